@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+RUNTIME_PACKAGES := python3-venv python3-dev gcc pkg-config libvirt-dev libnuma1
+LAB_PACKAGES := mmdebstrap debian-archive-keyring e2fsprogs cpio xz-utils openssh-client
+
+.PHONY: install demo lint quick test lab lab-down lab-packages clean
+
+install: .venv/installed
+
+.venv/installed: setup.cfg
+	scripts/need-packages $(RUNTIME_PACKAGES)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[libvirt]'
+	touch $@
+
+.venv/dev-installed: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[libvirt,dev]'
+	touch $@
+
+demo: install
+	$(BIN)/vnuioa demo
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+quick: lint
+	$(BIN)/pytest -q -m 'not lab'
+
+# If these cannot be had, the lab tests say what is missing: they skip, or fail under CI.
+lab-packages:
+	-scripts/need-packages $(LAB_PACKAGES)
+
+test: lint lab-packages
+	$(BIN)/pytest --durations=10
+
+lab: .venv/dev-installed lab-packages
+	$(BIN)/python -m tests.lab up
+
+lab-down: .venv/dev-installed
+	$(BIN)/python -m tests.lab down
+
+clean:
+	rm -rf .venv build dist *.egg-info .*_cache .hypothesis

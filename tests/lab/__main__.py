@@ -1,0 +1,47 @@
+"""`make lab` and `make lab-down`: a lab to try vNUIOA in by hand."""
+
+import shlex
+import shutil
+import sys
+
+from tests.lab.guests import Guest
+from tests.lab.image import CACHE, LabUnavailable, build_image, build_wheel, image_directory
+from tests.lab.machine import LabHost
+from tests.lab.product import Vnuioa
+
+WORK = CACHE / "running"
+
+
+def down():
+    LabHost(image_directory(), WORK).stop()
+    shutil.rmtree(WORK, ignore_errors=True)
+
+
+def up():
+    down()
+    print("Building the image (once) and booting. This takes a few minutes.", flush=True)
+    host = LabHost(build_image(), WORK)
+    WORK.mkdir(parents=True)
+    host.start()
+    host.install(build_wheel(WORK))
+    Vnuioa(host).configure()
+    web = Guest(host, "web", "virtio", node=1, slot=9).start(persistent=True)
+    firewall = Guest(host, "firewall", "failover", node=1, slot=5).start_with_ram_on(0)
+    web.wait_until_up().drag_to(0)
+    firewall.wait_until_up()
+    print(f"""
+The lab is running. Both guests have their NIC on node 1 and their memory on node 0.
+
+  ssh -F {shlex.quote(str(host.ssh_config))} {host.name}
+  ip netns exec peer netperf -H {web.address} -t TCP_RR -l 600 &    # traffic for web; firewall is {firewall.address}
+  vnuioa status
+  vnuioa run
+
+`make lab-down` stops it.""")
+
+
+if __name__ == "__main__":
+    try:
+        {"up": up, "down": down}[sys.argv[1]]()
+    except LabUnavailable as error:
+        sys.exit(f"The lab cannot run: {error}")

@@ -1,0 +1,73 @@
+import os
+import tempfile
+
+import pytest
+
+from tests.lab.guests import Guest
+from tests.lab.image import LabUnavailable, build_image, build_wheel
+from tests.lab.machine import LabHost
+from tests.lab.product import Vnuioa
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "lab" in item.fixturenames:
+            item.add_marker(pytest.mark.lab)
+    items.sort(key=lambda item: "lab" in item.fixturenames)  # quick tests first
+
+
+@pytest.fixture(scope="session")
+def lab():
+    """The two-socket host, booted once, with the wheel installed."""
+    with tempfile.TemporaryDirectory(prefix="lab") as work:
+        host = None
+        try:
+            try:
+                host = LabHost(build_image(), work)
+                host.start()
+            except LabUnavailable as error:
+                (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the lab cannot run: {error}")
+            host.install(build_wheel(work))
+            yield host
+        finally:
+            if host:
+                host.stop()
+
+
+@pytest.fixture
+def vnuioa(lab):
+    product = Vnuioa(lab)
+    product.reset()
+    yield product
+    print(product.log())  # shown if the test fails
+    product.reset()
+
+
+@pytest.fixture
+def guests(lab):
+    """Makes guests that are removed after the test."""
+    made = []
+
+    def make(name, *arguments, **options):
+        made.append(Guest(lab, name, *arguments, **options))
+        return made[-1]
+
+    yield make
+    for guest in made:
+        guest.remove()
+
+
+@pytest.fixture(scope="session")
+def booted_web(lab):
+    guest = Guest(lab, "web", "virtio", node=1, slot=9, extra="<iothreads>1</iothreads>")
+    guest.start(persistent=True).wait_until_up().virsh("suspend")
+    return guest
+
+
+@pytest.fixture
+def web(booted_web):
+    """A running virtio guest, floating, with its memory on node 0 and its NIC on node 1. It is shared: keep it clean."""
+    booted_web.drag_to(0)
+    booted_web.virsh("resume")
+    yield booted_web
+    booted_web.virsh("suspend")

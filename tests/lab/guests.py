@@ -1,0 +1,190 @@
+"""Lab guests, and what /proc says about them. Nothing here asks vNUIOA."""
+
+import re
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass
+from shlex import quote
+from xml.sax.saxutils import escape
+
+from tests.lab.machine import LabHost, pf_bus
+from tests.waiting import wait_for
+
+
+def parse_cpus(text):
+    ranges = (part.split("-") for part in text.strip().split(",") if part)
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
+
+
+@dataclass
+class Guest:
+    host: LabHost
+    name: str
+    nic: str = "virtio"  # or macvtap, vf, pci, pool, failover or none
+    node: int = 1  # whose PF the NIC is on
+    slot: int = 0  # picks the VF and the addresses
+    mib: int = 256
+    vcpu: str = "<vcpu>1</vcpu>"
+    extra: str = ""
+    cpu: str = ""
+    devices: str = ""
+
+    def __post_init__(self):
+        self.mac = f"52:54:00:aa:0{self.node}:0{self.slot}"
+        self.address = f"192.0.2.1{self.node}{self.slot}"
+        self.console = f"/var/log/libvirt/qemu/console-{self.node}-{self.slot}.log"
+        self.file = f"/root/guest-{self.node}-{self.slot}.xml"
+
+    def vf_xml(self):
+        function = f"bus='{pf_bus(self.node)}' slot='{0x10 + self.slot // 4}' function='{self.slot % 4 * 2}'"
+        if self.nic == "pci":
+            source = f"<source><address {function}/></source>"
+            return f"<hostdev mode='subsystem' type='pci' managed='yes'>{source}</hostdev>"
+        source = f"<source><address type='pci' {function}/></source>"
+        teaming = "<teaming type='transient' persistent='ua-standby'/>" if self.nic == "failover" else ""
+        return f"<interface type='hostdev' managed='yes'><mac address='{self.mac}'/>{source}{teaming}</interface>"
+
+    def _software_nic(self):
+        kind, source = {
+            "virtio": ("bridge", f"<source bridge='br{self.node}'/>"),
+            "failover": (
+                "bridge",
+                f"<source bridge='br{self.node}'/><alias name='ua-standby'/><teaming type='persistent'/>",
+            ),
+            "macvtap": ("direct", f"<source dev='pf{self.node}' mode='bridge'/>"),
+            "pool": ("network", f"<source network='pool{self.node}'/>"),
+        }.get(self.nic, (None, None))
+        model = "" if self.nic == "pool" else "<model type='virtio'/>"
+        return f"<interface type='{kind}'><mac address='{self.mac}'/>{source}{model}</interface>" if kind else ""
+
+    def xml(self, *, with_vf=True):
+        vf = self.vf_xml() if with_vf and self.nic in ("vf", "pci", "failover") else ""
+        return f"""<domain type='kvm'>
+          <name>{escape(self.name)}</name><memory unit='MiB'>{self.mib}</memory>{self.vcpu}{self.extra}
+          <os><type arch='x86_64' machine='q35'>hvm</type><kernel>/srv/kernel</kernel><initrd>/srv/initramfs</initrd>
+            <cmdline>quiet console=ttyS0 mitigations=off address={self.address}</cmdline></os>
+          <features><acpi/></features><cpu mode='host-passthrough'>{self.cpu}</cpu>
+          <devices>
+            <controller type='usb' model='none'/><memballoon model='none'/>
+            <controller type='pci' model='pcie-root'/>{"<controller type='pci' model='pcie-root-port'/>" * 3}
+            <serial type='file'><source path='{self.console}'/></serial>{self._software_nic()}{vf}{self.devices}
+          </devices>
+        </domain>"""
+
+    def virsh(self, verb, arguments="", **options):
+        return self.host.run(f"virsh -q {verb} --domain {quote(self.name)} {arguments}", **options)
+
+    def write(self, **options):
+        self.host.put(self.file, self.xml(**options))
+        self.host.run(f"rm -f {self.console}")
+        if self.nic == "virtio":
+            # A PF that has VFs drops unicast frames for addresses that it was not told about.
+            self.host.run(f"bridge fdb replace {self.mac} dev pf{self.node} self")
+
+    def start(self, *, paused=False, persistent=False):
+        self.write()
+        flag = "--paused" if paused else ""
+        if persistent:
+            self.host.run(f"virsh -q define {self.file}")
+            self.virsh("start", flag)
+        else:
+            self.host.run(f"virsh -q create {self.file} {flag}")
+        return self
+
+    def start_with_ram_on(self, node):
+        """Plugs the VF in while the threads are held on a node, so that it pins the RAM there."""
+        self.write(with_vf=False)
+        self.host.run(f"virsh -q create {self.file} --paused")
+        self.drag_to(node, then_float=False)
+        self.virsh("attach-device", "/dev/stdin --live", stdin=self.vf_xml())
+        self.let_float()
+        self.virsh("resume")
+        return self
+
+    def wait_until_up(self):
+        wait_for(lambda: self.host.succeeds(f"grep -q 'lab guest is up' {self.console}"), f"{self.name}", 240, 2)
+        wait_for(self.answers, f"{self.name} to answer a ping", 60)
+        return self
+
+    def answers(self):
+        return self.host.succeeds(f"ip netns exec peer ping -c 1 -W 2 {self.address}")
+
+    def remove(self):
+        self.virsh("destroy", check=False)
+        self.virsh("undefine", "--managed-save", check=False)
+        self.host.run(f"bridge fdb del {self.mac} dev pf{self.node} self", check=False)
+
+    @property
+    def pid(self):
+        return int(self.host.out(f"cat /run/libvirt/qemu/{quote(self.name)}.pid"))
+
+    def state(self):
+        return self.virsh("domstate").stdout.strip()
+
+    def live_xml(self):
+        return self.virsh("dumpxml").stdout
+
+    def threads(self):
+        """{tid: (name, allowed CPUs)}"""
+        text = self.host.out(f"grep -shE '^(Name|Pid|Cpus_allowed_list):' /proc/{self.pid}/task/*/status || true")
+        found = re.findall(r"Name:\t(.*)\nPid:\t(\d+)\nCpus_allowed_list:\t(.*)", text)
+        assert found
+        return {int(tid): (name, parse_cpus(cpus)) for name, tid, cpus in found}
+
+    def masks(self):
+        return {frozenset(cpus) for _, cpus in self.threads().values()}
+
+    def runs_on(self, cpus):
+        return self.masks() == {frozenset(cpus)}
+
+    def _mappings(self):
+        """(size in bytes, start address, {node: resident bytes}) of each mapping."""
+        pid = self.pid
+        maps, numa_maps = self.host.out(f"cat /proc/{pid}/maps; echo ==; cat /proc/{pid}/numa_maps").split("\n==\n")
+        ends = dict(line.split()[0].split("-") for line in maps.splitlines())
+        for line in numa_maps.splitlines():
+            start, page = line.split()[0], re.search(r"kernelpagesize_kB=(\d+)", line)
+            if page and start in ends:
+                pages = {int(node): int(n) * int(page[1]) * 1024 for node, n in re.findall(r" N(\d+)=(\d+)", line)}
+                yield int(ends[start], 16) - int(start, 16), int(start, 16), pages
+
+    def ram(self):
+        """Resident bytes of guest RAM per node, from the one mapping that has the guest's size."""
+        (pages,) = (pages for size, _, pages in self._mappings() if size == self.mib << 20)
+        return Counter(pages)
+
+    def share_on(self, node):
+        ram = self.ram()
+        return ram[node] / sum(ram.values())
+
+    def drag_to(self, node, *, then_float=True):
+        """Puts threads and memory on a node by hand."""
+        self.set_cpus(self.host.cpus(node))
+        self.host.run(f"migratepages {self.pid} {1 - node} {node}")
+        if then_float:
+            self.let_float()
+
+    def let_float(self):
+        self.set_cpus(self.host.cpus(0) | self.host.cpus(1))
+
+    def set_cpus(self, cpus):
+        self.host.run(f"taskset -apc {','.join(map(str, cpus))} {self.pid}")
+
+    @contextmanager
+    def traffic(self):
+        """One netperf connection for the length of the block. It must still be there at the end."""
+        log = f"/tmp/netperf-{self.address}"
+        pid = self.host.spawn(f"ip netns exec peer netperf -H {self.address} -t TCP_RR -l 900", log)
+        try:
+            wait_for(self._connections, "netperf to connect")
+            yield
+            before = self._connections()
+            wait_for(lambda: self._connections() > before, "netperf's connection to carry more data", 30)
+            assert self.host.alive(pid), self.host.out(f"cat {log}")
+        finally:
+            self.host.run(f"kill {pid}", check=False)
+
+    def _connections(self):
+        """Bytes received so far on the peer's open connections to this guest."""
+        sockets = self.host.out(f"ip netns exec peer ss -Hti state established dst {self.address}")
+        return sum(map(int, re.findall(r"bytes_received:(\d+)", sockets)))

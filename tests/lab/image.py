@@ -1,0 +1,72 @@
+"""Builds the lab's disk image and vNUIOA's wheel. The image is cached under a hash of its recipe."""
+
+import configparser
+import fcntl
+import hashlib
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).parent
+PROJECT = HERE.parent.parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vnuioa-lab"
+LAB_PYTHON = "3.13"
+
+
+class LabUnavailable(Exception):
+    pass
+
+
+def requirements():
+    setup = configparser.ConfigParser()
+    setup.read(PROJECT / "setup.cfg")
+    return setup["options"]["install_requires"].strip().splitlines()
+
+
+def image_directory():
+    recipe = [(HERE / name).read_text() for name in ("build-image", "guest-init")] + requirements()
+    return CACHE / hashlib.sha256("\n".join(recipe).encode()).hexdigest()[:12]
+
+
+def build_image():
+    if platform.machine() != "x86_64":
+        raise LabUnavailable("the lab's emulator runs only on x86-64")
+    if not shutil.which("ssh"):
+        raise LabUnavailable("ssh is not installed")
+    directory = image_directory()
+    directory.mkdir(parents=True, exist_ok=True)
+    with open(directory / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (directory / "disk.img").exists():
+            _build(directory)
+    return directory
+
+
+def _build(directory):
+    if not shutil.which("mmdebstrap"):
+        raise LabUnavailable("mmdebstrap is not installed; `make test` installs it on Debian and Ubuntu")
+    sudo = [] if os.geteuid() == 0 else ["sudo"] if sys.__stdin__.isatty() else ["sudo", "--non-interactive"]
+    if sudo and not shutil.which("sudo"):
+        raise LabUnavailable("building the lab's image needs root or sudo")
+    if not (directory / "key").exists():
+        _step("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "lab", "-f", directory / "key")
+    _step(
+        *(sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"),
+        *(f"--python-version={LAB_PYTHON}", "--dest", directory / "wheels", *requirements()),
+    )
+    _step(*sudo, HERE / "build-image", directory, str(os.getuid()))
+
+
+def _step(*command):
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise LabUnavailable(f"cannot build the lab's image: {done.stderr.strip()[-2000:]}")
+
+
+def build_wheel(directory):
+    """Builds by way of the sdist, so a file that the packages would lack is missing in the lab too."""
+    subprocess.run([sys.executable, "-m", "build", "--outdir", directory, PROJECT], check=True, capture_output=True)
+    return next(Path(directory).glob("*.whl"))

@@ -1,0 +1,63 @@
+"""vNUIOA as installed in a lab host, driven through its commands."""
+
+import json
+
+from tests.waiting import wait_for
+
+CONFIG = "/etc/vnuioa/config.toml"
+LOG = "/tmp/vnuioa.log"
+# netperf makes only a few hundred packets a second under emulation, and a guest alone nearly fills two CPUs.
+LAB_SETTINGS = {"io_threshold": 50}
+
+
+class Vnuioa:
+    def __init__(self, host):
+        self.host = host
+        self.pid = None
+
+    def __call__(self, arguments, **options):
+        return self.host.run(f"vnuioa {arguments}", **options)
+
+    def json(self, arguments):
+        return json.loads(self(f"{arguments} --json").stdout)
+
+    def status_of(self, guest):
+        return next(vm for vm in self.json("status")["vms"] if vm["name"] == guest.name)
+
+    def configure(self, **settings):
+        lines = (f"{key} = {json.dumps(value)}\n" for key, value in (LAB_SETTINGS | settings).items())
+        self.host.put(CONFIG, "".join(lines))
+
+    def start(self, arguments="", command="vnuioa run"):
+        self.pid = self.host.spawn(f"{command} {arguments}", LOG)
+        self.wait_for_log("Watching")
+
+    def log(self):
+        return self.host.out(f"cat {LOG} 2>/dev/null || true")
+
+    def wait_for_log(self, text, seconds=90):
+        wait_for(lambda: text in self.log(), lambda: f"{text!r} in the log:\n{self.log()}", seconds, 0.5)
+
+    def wait_for(self, condition, what, seconds=90):
+        wait_for(condition, lambda: f"{what}\n{self.log()}\n{self('status', check=False).stdout}", seconds, 1)
+
+    def wait_ticks(self, count):
+        """Each tick replaces the state file."""
+        seen = set()
+
+        def ticked():
+            seen.add(self.host.out("stat -c %y /run/vnuioa/state.json || true"))
+            return len(seen - {""}) > count
+
+        wait_for(ticked, lambda: f"{count} ticks:\n{self.log()}", 60 + 3 * count, 0.5)
+
+    def stop(self, signal="TERM"):
+        if self.pid:
+            self.host.run(f"kill -{signal} {self.pid}", check=False)
+            wait_for(lambda: not self.host.alive(self.pid), "the daemon to exit", 20)
+            self.pid = None
+
+    def reset(self):
+        self.stop("KILL")
+        self.host.run(f"rm -rf /var/lib/vnuioa /run/vnuioa {LOG}")
+        self.configure()

@@ -1,0 +1,145 @@
+"""The daemon and `apply` on running guests."""
+
+import re
+
+from tests.waiting import wait_for
+
+EVERYWHERE = {0, 1, 2, 3}
+
+
+def at_home(guest):
+    return guest.runs_on({2, 3}) and guest.share_on(1) >= 0.95
+
+
+def test_busy_virtio_guest_moves_to_its_nic_then_rests_and_is_undone_after_a_crash(lab, vnuioa, web):
+    definition = lab.out("sha256sum /etc/libvirt/qemu/web.xml; virsh dumpxml --inactive web")
+    web.set_cpus({0, 1})
+    before = web.threads()
+    assert web.share_on(0) >= 0.95
+    assert {"CPU 0/KVM", "IO iothread1", f"vhost-{web.pid}"} <= {name for name, _ in before.values()}
+    with web.traffic():
+        vnuioa.start()
+        vnuioa.wait_for(lambda: at_home(web), "web to reach node 1")
+        vnuioa.wait_for_log("web: moved")
+        settled = vnuioa.log()
+        vnuioa.wait_ticks(15)
+        assert vnuioa.log() == settled
+        assert vnuioa.json("status")["actions"] == []
+    assert "<vcpupin" not in web.live_xml()
+    assert "already running" in vnuioa("run", check=False).stderr
+
+    vnuioa.stop("KILL")
+    assert web.runs_on({2, 3})
+    vnuioa("undo")
+    assert web.masks() == {frozenset({0, 1})}
+    assert lab.out("sha256sum /etc/libvirt/qemu/web.xml; virsh dumpxml --inactive web") == definition
+    assert "Taint" not in web.virsh("dominfo").stdout
+    assert "nothing to undo" in vnuioa("undo").stdout
+
+
+def test_vf_guest_is_seen_by_its_interrupts_and_pinned_to_its_memory_through_libvirt(lab, vnuioa, guests):
+    firewall = guests("firewall", "vf", extra="<iothreads>1</iothreads>").start_with_ram_on(0).wait_until_up()
+    assert firewall.share_on(0) >= 0.99
+    with firewall.traffic():
+        vnuioa.start()
+        vnuioa.wait_for(lambda: firewall.runs_on({0, 1}), "the vCPUs to join their memory")
+        vnuioa.wait_for(lambda: vnuioa.status_of(firewall)["io_intensive"], "the guest to count as I/O-intensive")
+        status = vnuioa.status_of(firewall)
+    (link,) = status["vior"]["links"]
+    assert (link["device"], link["source"]) == ("pf1", "VF interrupts")
+    assert "pins its RAM" in status["reason"]
+    assert re.findall(r"<(\w+pin) .*cpuset='(.*)'", firewall.live_xml()) == [
+        ("vcpupin", "0-1"),
+        ("emulatorpin", "0-1"),
+        ("iothreadpin", "0-1"),
+    ]
+    assert firewall.share_on(0) >= 0.99
+    assert "migrate_memory" not in vnuioa.log()
+
+    vnuioa.stop("KILL")
+    vnuioa("undo")
+    assert firewall.runs_on(EVERYWHERE)
+    # The widened pins stay in the live XML, and must not pass for the operator's.
+    lab.put("/tmp/live.xml", firewall.live_xml())
+    assert vnuioa.json("inspect /tmp/live.xml")["operator_pinned"] is False
+
+
+def test_operator_pins_are_kept_and_avoided_and_a_cpuset_is_a_fence(lab, vnuioa, guests):
+    pinned = guests("pinned", slot=1, extra="<cputune><vcpupin vcpu='0' cpuset='2'/></cputune>").start(paused=True)
+    fenced = guests("fenced", "macvtap", slot=2, vcpu="<vcpu cpuset='1-3'>1</vcpu>").start().wait_until_up()
+    fenced.drag_to(0, then_float=False)
+    fenced.set_cpus({1})
+    before, ram = pinned.threads(), pinned.ram()
+    # One CPU is left on each node, and this keeps the guest well below one CPU of load.
+    ping = lab.spawn(f"ip netns exec peer ping -q -i 0.05 {fenced.address}", "/dev/null")
+    try:
+        vnuioa.configure(io_threshold=10, overload_percent=100)
+        vnuioa.start()
+        vnuioa.wait_for(lambda: fenced.runs_on({3}) and fenced.share_on(1) >= 0.95, "the fenced guest to reach CPU 3")
+        assert vnuioa.status_of(fenced)["vior"]["links"][0]["source"] == "macvtap counters"
+    finally:
+        lab.run(f"kill {ping}")
+    assert "operator" in vnuioa.status_of(pinned)["reason"]
+    after = pinned.threads()
+    assert all(after[tid] == before[tid] for tid in after.keys() & before.keys())
+    assert pinned.ram() == ram
+
+
+def test_observing_modes_and_dry_runs_change_nothing_and_apply_does(lab, vnuioa, web):
+    with web.traffic():
+        for mode, arguments in (("observe", ""), ("start-only", ""), ("active", "--dry-run")):
+            vnuioa.configure(mode=mode)
+            vnuioa.start(arguments)
+            vnuioa.wait_for_log("web: would pin and move")
+            vnuioa.stop()
+        assert "migrate memory" in vnuioa("apply --dry-run").stdout
+        assert web.runs_on(EVERYWHERE)
+        assert not lab.succeeds("ls /var/lib/vnuioa/journal/*")
+        web.drag_to(0)
+        vnuioa.configure(policy="paper", overload_percent=100)
+        outcomes = vnuioa.json("apply")["outcomes"]
+        assert [(outcome["kind"], outcome["ok"]) for outcome in outcomes] == [("pin", True), ("migrate_memory", True)]
+        assert at_home(web)
+
+
+def test_pause_and_undo_hold_a_running_daemon_off_until_resume(vnuioa, web):
+    vnuioa("pause --for 1h")
+    with web.traffic():
+        vnuioa.start()
+        vnuioa.wait_ticks(8)
+        assert web.runs_on(EVERYWHERE)
+        vnuioa("resume")
+        vnuioa.wait_for_log("web: moved")
+        vnuioa("undo web")
+        vnuioa.wait_ticks(8)
+        assert web.runs_on(EVERYWHERE)
+        assert "undone" in vnuioa.status_of(web)["reason"]
+        vnuioa("resume web")
+        vnuioa.wait_for(lambda: at_home(web), "web to be pinned again")
+
+
+def test_paced_move_is_stopped_by_sigterm_and_finished_by_the_next_daemon(lab, vnuioa, web):
+    lab.run("sysctl -q kernel.numa_balancing=0")  # or the kernel would finish the move for us
+    try:
+        with web.traffic():
+            vnuioa.configure(single_call_max_mib=0, move_mib_per_s=1)
+            vnuioa.start()
+            vnuioa.wait_for(lambda: web.share_on(1) > 0.05, "the move to begin")
+            assert lab.succeeds("pgrep -f '[p]age_mover'")
+            lab.run(f"kill {vnuioa.pid}; timeout 2 tail -s 0.1 --pid={vnuioa.pid} -f /dev/null")
+            wait_for(lambda: not lab.succeeds("pgrep -f '[p]age_mover'"), "the page mover to end", 5)
+            assert web.share_on(1) < 0.9
+            vnuioa.configure(single_call_max_mib=0)
+            vnuioa.start()
+            vnuioa.wait_for(lambda: at_home(web), "the rest to follow")
+    finally:
+        lab.run("sysctl -q kernel.numa_balancing=1")
+
+
+def test_daemon_follows_guests_across_a_libvirt_restart(lab, vnuioa, web, guests):
+    vnuioa.start()
+    lab.run("systemctl restart libvirtd")
+    guests("late", "none", slot=1).start(paused=True)
+    vnuioa.wait_for(lambda: "late" in {vm["name"] for vm in vnuioa.json("status")["vms"]}, "the new guest", 25)
+    with web.traffic():
+        vnuioa.wait_for(lambda: at_home(web), "web to reach node 1")

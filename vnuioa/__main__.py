@@ -1,0 +1,3 @@
+from vnuioa.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Turns two readings, and the time between them, into a Snapshot. Pure."""

@@ -1,0 +1,91 @@
+"""Puts the tables together."""
+
+from collections.abc import Mapping
+
+from vnuioa.analyzer.accesses import vna_of
+from vnuioa.analyzer.io_rate import links_of
+from vnuioa.analyzer.latency import describe_nic
+from vnuioa.model.affinity import shares
+from vnuioa.model.cpusets import CpuSet
+from vnuioa.model.reading import GuestReading, NodeReading, Reading
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Guest, NodeLoad, Snapshot
+
+STRAY_SHARE = 0.02
+
+
+def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
+    seconds = max(after.time - before.time, 1e-3)
+    topology = after.topology
+    earlier = {guest.process: guest for guest in before.guests}
+    nics = {nic.name: nic for guest in after.guests for port in guest.ports for nic in port.nics}
+    nics |= {nic.name: nic for nic in topology.nics}
+    return Snapshot(
+        time=after.time,
+        topology=topology,
+        nodes={node: _node_load(before.nodes.get(node), now, seconds) for node, now in after.nodes.items()},
+        devices={name: describe_nic(nic, topology, settings) for name, nic in sorted(nics.items())},
+        guests=tuple(_guest(earlier.get(now.process), now, seconds, topology.node_of) for now in after.guests),
+        reserved=settings.reserved,
+        notes=after.notes,
+    )
+
+
+def _rate(before: float | None, after: float | None, seconds: float) -> float | None:
+    return None if before is None or after is None else max(after - before, 0) / seconds
+
+
+def _node_load(before: NodeReading | None, after: NodeReading, seconds: float) -> NodeLoad:
+    if before is None:
+        return NodeLoad(after.pools)
+    busy = _rate(before.busy_s, after.busy_s, seconds)
+    return NodeLoad(after.pools, busy, min(_rate(before.bound_s, after.bound_s, seconds) or 0, busy or 0))
+
+
+def _guest(before: GuestReading | None, after: GuestReading, seconds: float, node_of: Mapping[int, int]) -> Guest:
+    cpu_share, waited = _vcpu_time(before, after, node_of)
+    running = _rate(before.cpu_s if before else None, after.cpu_s, seconds)
+    earlier = {port.path: port for port in before.ports} if before else {}
+    resident = after.residency.mib if after.residency else {}
+    total = sum(resident.values())
+    # Pinned RAM is all resident, so whatever exceeds it is QEMU's own memory, wherever that lies.
+    overhead = max(total - after.definition.memory_mib, 0) if after.definition.memory_pinned else 0
+    return Guest(
+        uuid=after.uuid,
+        definition=after.definition,
+        state=after.state,
+        process=after.process,
+        threads=after.threads,
+        fence=_fence(after.definition.fence, after.cgroup_cpus),
+        # Waiting counts, or a guest that has outgrown its node would never look larger than it.
+        cpu_load=None if running is None else running + waited / seconds,
+        cpu_share=cpu_share,
+        resident_mib=resident,
+        resident_source=after.residency.source if after.residency else None,
+        resident_measured=bool(after.residency and after.residency.measured),
+        stray_mib=overhead + round(total * STRAY_SHARE),
+        links=tuple(link for port in after.ports for link in links_of(earlier.get(port.path), port, seconds)),
+        vna=vna_of(before, after, cpu_share, node_of),
+    )
+
+
+def _fence(defined: CpuSet | None, cgroup: CpuSet | None) -> CpuSet | None:
+    return defined & cgroup if defined and cgroup else defined or cgroup
+
+
+def _vcpu_time(
+    before: GuestReading | None, after: GuestReading, node_of: Mapping[int, int]
+) -> tuple[dict[int, float], float]:
+    """The share of vCPU time on each node, and the seconds spent waiting for a CPU."""
+    earlier = {vcpu.index: vcpu for vcpu in before.vcpus} if before else {}
+    ran: dict[int, float] = {}
+    waited = 0.0
+    for vcpu in after.vcpus:
+        old = earlier.get(vcpu.index, vcpu)
+        if vcpu.cpu is not None and vcpu.cpu in node_of:
+            node = node_of[vcpu.cpu]
+            # The tiny term places an idle guest where its vCPUs ran last.
+            ran[node] = ran.get(node, 0) + max(vcpu.run_s - old.run_s, 1e-9)
+        if vcpu.wait_s and old.wait_s is not None:
+            waited += max(vcpu.wait_s - old.wait_s, 0)
+    return shares(ran), waited

@@ -1,0 +1,130 @@
+"""`plan`, `apply` and `run`."""
+
+from enum import Enum
+from typing import Annotated
+
+import typer
+from msgspec.structs import replace
+
+from vnuioa.cli.describe import ONE_NODE
+from vnuioa.cli.live import look, require_root
+from vnuioa.cli.options import Config, DryRun, Json, settings_from
+from vnuioa.cli.output import by_node, print_json, print_table, say, warn
+from vnuioa.cli.status import print_reasons
+from vnuioa.errors import Failure
+from vnuioa.host.topology import read_topology
+from vnuioa.managers.pauses import PauseFile
+from vnuioa.model.cpusets import format_list
+from vnuioa.model.plan import Outcome, Plan
+from vnuioa.model.settings import Settings
+from vnuioa.planner.planning import make_plan
+from vnuioa.sim.scenario import load_scenario
+
+
+class PolicyChoice(str, Enum):
+    default = "default"
+    paper = "paper"
+
+
+Policy = Annotated[PolicyChoice | None, typer.Option(help="Use this policy instead of the configured one.")]
+
+
+def _with_policy(settings: Settings, policy: PolicyChoice | None) -> Settings:
+    return replace(settings, policy=policy.value) if policy else settings
+
+
+def _one_node() -> bool:
+    if one := len(read_topology(devices=False).nodes) == 1:
+        warn(ONE_NODE)
+    return one
+
+
+def plan(
+    context: typer.Context,
+    scenario: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Plan this described host, not this one.")
+    ] = None,
+    policy: Policy = None,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Show the placement that the host should reach. Changes nothing."""
+    settings = _with_policy(settings_from(context, config), policy)
+    result = make_plan(load_scenario(scenario, settings), settings) if scenario else look(settings)[2]
+    if json:
+        print_json(_plan_json(result))
+    else:
+        _print_plan(result)
+
+
+def _plan_json(result: Plan) -> dict[str, object]:
+    keys = ("name", "uuid", "io_intensive", "now", "cpu_nodes", "memory_mib", "reason")
+    vms = [{key: getattr(vm, key) for key in keys} | {"cpus": format_list(vm.cpus.default)} for vm in result.vms]
+    return {"policy": result.policy, "vms": vms, "actions": result.actions}
+
+
+def _print_plan(result: Plan) -> None:
+    kinds: dict[str, list[str]] = {}
+    for action in result.actions:
+        kinds.setdefault(action.uuid, []).append(action.kind.replace("_", " "))
+    print_table(
+        f"Target placement (policy {result.policy})",
+        ("GUEST", "VCPUS ON", "MEMORY", "ACTIONS"),
+        (
+            (vm.name, format_list(vm.cpu_nodes), by_node(vm.memory_mib), ", ".join(kinds.get(vm.uuid, ["none"])))
+            for vm in result.vms
+        ),
+    )
+    print_reasons(result)
+
+
+def apply(
+    context: typer.Context, dry_run: DryRun = False, policy: Policy = None, config: Config = None, json: Json = False
+) -> None:
+    """Make one plan and carry it out."""
+    from vnuioa.daemon.once import carry_out
+    from vnuioa.daemon.service import Stop, become_the_only_one, stop_on_signals
+
+    settings = _with_policy(settings_from(context, config), policy)
+    if _one_node():
+        if json:
+            print_json(_plan_json(Plan(settings.policy, (), ())) | {"outcomes": []})
+        return
+    if settings.mode != "active" and not dry_run:
+        warn(f"the mode is {settings.mode}, which changes no running guest, so this is a dry run")
+        dry_run = True
+    if not dry_run:
+        require_root("change guests' placement")
+        become_the_only_one(settings)
+        # Undo keeps the daemon away. It should not thwart an operator who asks for a placement again.
+        PauseFile(settings).resume(lambda _, pause: pause.undone is not None)
+    host, _, result = look(settings)
+    if not json:
+        _print_plan(result)
+    outcomes: list[Outcome] = []
+    stop_on_signals()
+    try:
+        for outcome in () if dry_run else carry_out(host, settings, result):
+            outcomes.append(outcome)
+            if not json:
+                say(f"{outcome.vm}: {outcome.detail}")
+    except Stop:
+        raise Failure("interrupted; pages that have moved stay where they are") from None
+    if json:
+        print_json(_plan_json(result) | {"outcomes": outcomes})
+    elif not result.actions:
+        say("Nothing needs to change.")
+    if failed := [outcome for outcome in outcomes if not outcome.ok and not outcome.partial]:
+        raise Failure(f"{failed[0].vm}: {failed[0].kind} was not completed: {failed[0].detail}")
+
+
+def run(context: typer.Context, dry_run: DryRun = False, policy: Policy = None, config: Config = None) -> None:
+    """Run the daemon in the foreground."""
+    from vnuioa.daemon.service import serve
+
+    settings = _with_policy(settings_from(context, config), policy)
+    if _one_node():
+        return
+    if not dry_run:
+        require_root("run the daemon")
+    serve(settings, dry_run=dry_run)

@@ -1,0 +1,171 @@
+"""`status`: the paper's three tables and three affinities, and what vNUIOA makes of each guest."""
+
+from collections import defaultdict
+
+import typer
+
+from vnuioa.cli.live import look
+from vnuioa.cli.options import Config, Json, settings_from
+from vnuioa.cli.output import by_node, number, print_json, print_table, say
+from vnuioa.managers.published import read_fresh_state
+from vnuioa.model.affinity import affinities, main_device
+from vnuioa.model.cpusets import format_list
+from vnuioa.model.plan import GuestPlan, Plan
+from vnuioa.model.snapshot import Guest, Snapshot, Vna
+
+
+def status(context: typer.Context, config: Config = None, json: Json = False) -> None:
+    """Show where each guest is, how much I/O it does, and why it is there."""
+    settings = settings_from(context, config)
+    state = read_fresh_state(settings)
+    snapshot, plan = (state.snapshot, state.plan) if state else look(settings)[1:]
+    mode = state.mode if state else settings.mode
+    if json:
+        print_json(
+            {
+                "daemon": state and {"pid": state.pid, "written": state.written, "recent": state.recent},
+                "mode": mode,
+                "policy": plan.policy,
+                "nodes": [_node_json(snapshot, node) for node in snapshot.nodes],
+                "nics": list(snapshot.devices.values()),
+                "vms": [_guest_json(snapshot, guest, target) for guest, target in _pairs(snapshot, plan)],
+                "actions": plan.actions,
+                "notes": snapshot.notes,
+            }
+        )
+        return
+    say(f"From the daemon (process {state.pid}), in mode {mode}." if state else "Sampled now; no daemon is reporting.")
+    say()
+    _print_host(snapshot)
+    print_placement("Guests", snapshot, plan)
+    _print_tables(snapshot, [guest for guest, _ in _pairs(snapshot, plan)])
+    print_reasons(plan)
+    for note in snapshot.notes:
+        say(f"Note: {note}")
+
+
+def _pairs(snapshot: Snapshot, plan: Plan) -> list[tuple[Guest, GuestPlan]]:
+    guests = {guest.uuid: guest for guest in snapshot.guests}
+    return [(guests[target.uuid], target) for target in plan.vms if target.uuid in guests]
+
+
+def _cpu_share(snapshot: Snapshot, node: int) -> float | None:
+    busy, cpus = snapshot.nodes[node].cpu_busy, snapshot.topology.node_by_id[node].cpus
+    return busy / snapshot.topology.capacity(cpus) if cpus and busy is not None else None
+
+
+def _node_json(snapshot: Snapshot, node: int) -> dict[str, object]:
+    load = snapshot.nodes[node]
+    return {"id": node, "cpu_share": _cpu_share(snapshot, node), "memory_share": load.memory_share}
+
+
+def _guest_json(snapshot: Snapshot, guest: Guest, target: GuestPlan) -> dict[str, object]:
+    return {
+        "name": guest.name,
+        "uuid": guest.uuid,
+        "state": guest.state,
+        "pid": guest.process and guest.process.pid,
+        "io_intensive": target.io_intensive,
+        "memory_pinned": guest.memory_pinned,
+        "operator_pinned": guest.definition.operator_pinned,
+        "cpu_load": guest.cpu_load,
+        "cpu_nodes": snapshot.topology.nodes_of(guest.vcpu_cpus),
+        "threads": [{"tid": t.tid, "role": t.role, "cpus": format_list(t.cpus)} for t in guest.threads],
+        "now": affinities(guest, snapshot.devices),
+        "vmd": {"mib": guest.resident_mib, "source": guest.resident_source, "measured": guest.resident_measured},
+        "vior": {"events_per_s": guest.events_per_s, "links": guest.links},
+        "vna": guest.vna,
+        "reason": target.reason,
+    }
+
+
+def _print_host(snapshot: Snapshot) -> None:
+    print_table(
+        "Nodes",
+        ("NODE", "CPUS", "CPU LOAD", "MEMORY LOAD"),
+        (
+            (
+                node,
+                format_list(snapshot.topology.node_by_id[node].cpus) or "none",
+                number(_cpu_share(snapshot, node), ".0%"),
+                number(load.memory_share, ".0%"),
+            )
+            for node, load in snapshot.nodes.items()
+        ),
+    )
+    print_table(
+        "ACL: latency from each NIC to each node",
+        ("NIC", "NODE", "ACL", "SOURCE"),
+        (
+            (nic.name, nic.node, "  ".join(f"{node}: {acl:g}" for node, acl in nic.acl.items()) or None, nic.acl_source)
+            for nic in snapshot.devices.values()
+        ),
+    )
+
+
+def print_placement(title: str, snapshot: Snapshot, plan: Plan) -> None:
+    rows = []
+    for guest, target in _pairs(snapshot, plan):
+        now, nic = affinities(guest, snapshot.devices), main_device(guest, snapshot.devices)
+        rows.append(
+            (
+                guest.name,
+                "I/O" if target.io_intensive else "other",
+                nic and f"{nic.name} on {nic.node}",
+                format_list(snapshot.topology.nodes_of(guest.vcpu_cpus)) or None,
+                by_node(guest.resident_mib),
+                *(number(value) for value in (now.a_m, now.a_n, now.a_b, now.local)),
+            )
+        )
+    print_table(title, ("GUEST", "CLASS", "NIC", "VCPUS ON", "MEMORY", "A_m", "A_n", "A_b", "LOCAL"), rows)
+
+
+def print_reasons(plan: Plan) -> None:
+    print_table("Why", ("GUEST", "REASON"), ((target.name, target.reason) for target in plan.vms))
+
+
+def _source(name: str | None, measured: bool) -> str | None:
+    return name and f"{name} ({'measured' if measured else 'estimated'})"
+
+
+def _flows(vna: Vna) -> str:
+    flows: dict[tuple[int, int], float] = defaultdict(float)
+    for access in vna.accesses:
+        flows[access.cpu_node, access.region.node] += access.count
+    total = sum(flows.values())
+    return "  ".join(f"{cpu}>{memory}: {count / total:.0%}" for (cpu, memory), count in sorted(flows.items()))
+
+
+def _print_tables(snapshot: Snapshot, guests: list[Guest]) -> None:
+    print_table(
+        "VMD: MiB resident on each node",
+        ("GUEST", *(f"NODE {node}" for node in snapshot.nodes), "SOURCE"),
+        (
+            (
+                guest.name,
+                *(guest.resident_mib.get(node, 0) if guest.resident_source else None for node in snapshot.nodes),
+                _source(guest.resident_source, guest.resident_measured),
+            )
+            for guest in guests
+        ),
+    )
+    print_table(
+        "VIOR: I/O events a second",
+        ("GUEST", "PATH", "EVENTS/S", "MBIT/S", "SOURCE"),
+        (
+            (
+                guest.name,
+                " > ".join(link.path) + ("" if link.device else " (no NIC found)"),
+                number(link.events_per_s, ",.0f"),
+                number(None if link.bytes_per_s is None else link.bytes_per_s * 8e-6, ",.1f"),
+                _source(link.source, True) or "no counter sees its traffic",
+            )
+            for guest in guests
+            for link in guest.links
+        ),
+    )
+    print_table(
+        "VNA: accesses from vCPUs on a node to memory on a node",
+        ("GUEST", "ACCESSES", "SOURCE"),
+        ((g.name, g.vna and _flows(g.vna), g.vna and _source(g.vna.source, g.vna.measured)) for g in guests),
+    )

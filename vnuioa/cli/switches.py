@@ -1,0 +1,118 @@
+"""`undo`, `pause` and `resume`. They work whether or not the daemon and libvirt do."""
+
+import re
+import time
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from vnuioa.cli.live import require_root
+from vnuioa.cli.options import Config, DryRun, Json, OptionalGuest, settings_from
+from vnuioa.cli.output import print_json, say
+from vnuioa.errors import BadInput, Failure
+from vnuioa.host.inventory import Inventory
+from vnuioa.host.processes import find_qemu
+from vnuioa.host.status_files import read_status_files
+from vnuioa.host.topology import read_topology
+from vnuioa.managers.journal import Journal
+from vnuioa.managers.pauses import HOST, Pause, PauseFile
+from vnuioa.managers.undo import Undoer
+from vnuioa.model.definition import Definition
+from vnuioa.model.settings import Settings
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_SPAN = r"(\d{1,6}(?:\.\d+)?)\s*(s(?:ec)?|m(?:in)?|h(?:our)?|d(?:ay)?)s?\s*"
+
+
+def parse_duration(text: str) -> float:
+    text = text.strip().lower()
+    seconds = sum(float(amount) * _SECONDS[unit[0]] for amount, unit in re.findall(_SPAN, text))
+    if not seconds or not re.fullmatch(f"(?:{_SPAN})+", text) or text.endswith("ms"):
+        raise BadInput(f"{text!r} is not a duration such as 90s, 30m, 4h or 2d")
+    return seconds
+
+
+def find_guest(settings: Settings, guest: str) -> tuple[str, Definition]:
+    """By name or UUID. libvirt's status files are tried first, since libvirt itself may hang."""
+
+    def search(definitions: dict[str, Definition]) -> tuple[str, Definition] | None:
+        return next((found for found in definitions.items() if guest in (found[1].name, found[0])), None)
+
+    found = search(read_status_files()) or search(_ask_libvirt(Inventory(settings.libvirt_uri)))
+    if found is None:
+        raise BadInput(f"no running guest is called {guest!r}")
+    return found
+
+
+def _ask_libvirt(inventory: Inventory) -> dict[str, Definition]:
+    with suppress(Failure):  # the inventory then falls back on the status files
+        inventory.rescan()
+    return {uuid: definition for uuid, (definition, _) in inventory.domains.items()}
+
+
+def undo(
+    context: typer.Context,
+    guest: OptionalGuest = None,
+    dry_run: DryRun = False,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Take back vNUIOA's pins. The daemon then leaves those guests alone until `resume`."""
+    settings = settings_from(context, config)
+    require_root("undo placements")
+    uuids = Journal(settings).uuids()
+    if guest is not None:
+        uuid, definition = find_guest(settings, guest)
+        uuids = [uuid]
+        if not dry_run and (process := find_qemu("", definition.name, uuid)):
+            PauseFile(settings).pause(uuid, Pause(definition.name, undone=process))
+    inventory = Inventory(settings.libvirt_uri)
+    definitions = _ask_libvirt(inventory) if uuids else {}
+    undoer = Undoer(settings, None if inventory.trouble else inventory.hypervisor, read_topology(devices=False))
+    outcomes = list(undoer.undo(uuids, definitions, dry_run=dry_run))
+    if json:
+        print_json({"outcomes": outcomes})
+    else:
+        for outcome in outcomes:
+            if outcome.ok:
+                say(f"{outcome.vm}: {outcome.detail}")
+        if not outcomes:
+            say("There is nothing to undo.")
+        elif not dry_run and any(outcome.ok for outcome in outcomes):
+            say("Moved pages stay where they are. The daemon leaves these guests alone until `vnuioa resume`.")
+    if failed := [f"{outcome.vm}: {outcome.detail}" for outcome in outcomes if not outcome.ok]:
+        raise Failure(f"could not undo {'; '.join(failed)}")
+
+
+def pause(
+    context: typer.Context,
+    guest: OptionalGuest = None,
+    span: Annotated[
+        str | None, typer.Option("--for", metavar="TIME", help="Resume by itself after this long, such as 4h.")
+    ] = None,
+    config: Config = None,
+) -> None:
+    """Stop vNUIOA from changing anything. Existing pins stay."""
+    settings = settings_from(context, config)
+    until = None if span is None else time.time() + parse_duration(span)
+    require_root("pause vNUIOA")
+    key, name = HOST, "all guests"
+    if guest is not None:
+        key, definition = find_guest(settings, guest)
+        name = definition.name
+    PauseFile(settings).pause(key, Pause(name, until))
+    say(f"Paused for {name} until {time.strftime('%F %T', time.localtime(until)) if until else '`vnuioa resume`'}.")
+
+
+def resume(context: typer.Context, guest: OptionalGuest = None, config: Config = None) -> None:
+    """End a pause, or hand back guests that were undone."""
+    settings = settings_from(context, config)
+    require_root("resume vNUIOA")
+    pauses = PauseFile(settings)
+    ended = pauses.resume(lambda key, pause: guest is None or (key != HOST and guest in (key, pause.name)))
+    if guest is not None and not ended:
+        find_guest(settings, guest)
+    say(f"Resumed for {', '.join(pause.name for pause in ended)}." if ended else "There was no such pause.")
+    if HOST in pauses.read().paused:
+        say("The whole host is still paused; `vnuioa resume` without a guest ends that.")

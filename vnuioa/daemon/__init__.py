@@ -1,0 +1,1 @@
+"""The loop that reads the host, plans and acts, and the state that it publishes."""

@@ -1,0 +1,125 @@
+"""Carries out a plan's actions: pins at once, and memory one guest at a time."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from vnuioa.daemon.ports import Host, Move
+from vnuioa.model.plan import GuestPlan, Outcome, Plan
+from vnuioa.model.reading import ORDINARY, SETTLED_STATES
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Guest, Snapshot
+
+PARTIAL_MOVE_MIN_MIB = 64
+
+Done = tuple[Guest, Outcome]
+
+
+class Step(NamedTuple):
+    """All that one guest needs."""
+
+    target: GuestPlan
+    pin: bool
+    move: bool
+
+
+class Moving(NamedTuple):
+    guest: Guest
+    target: GuestPlan
+    move: Move
+
+
+def steps_of(plan: Plan) -> list[Step]:
+    """Starting guests are the hook's, so `place` is left out."""
+    targets = {target.uuid: target for target in plan.vms}
+    kinds: dict[str, set[str]] = {}
+    for action in plan.actions:
+        if action.kind != "place":
+            kinds.setdefault(action.uuid, set()).add(action.kind)
+    return [Step(targets[uuid], "pin" in wanted, "migrate_memory" in wanted) for uuid, wanted in kinds.items()]
+
+
+def why_no_moves(snapshot: Snapshot) -> str | None:
+    """A migration needs the memory bandwidth, and has a deadline that we do not."""
+    return "a guest is migrating" if any(guest.state == "migrating" for guest in snapshot.guests) else None
+
+
+class Executor:
+    def __init__(self, host: Host, settings: Settings) -> None:
+        self._host, self._settings = host, settings
+        self.steps: list[Step] = []
+        self.moving: Moving | None = None
+
+    def check_move(self, snapshot: Snapshot, paused: Mapping[str, str]) -> Done | None:
+        """Collects the move under way if it is over, or stops it if it should be."""
+        if self.moving is None:
+            return None
+        guest, _, move = self.moving
+        outcome = move.poll()
+        if outcome is None and (why := self._why_stop(guest, snapshot, paused)):
+            outcome = move.abort(why)
+        if outcome is None:
+            return None
+        self.moving = None
+        return guest, outcome
+
+    def stop(self, why: str) -> Done | None:
+        moving, self.moving = self.moving, None
+        return (moving.guest, moving.move.abort(why)) if moving else None
+
+    @staticmethod
+    def _why_stop(guest: Guest, snapshot: Snapshot, paused: Mapping[str, str]) -> str | None:
+        now = next((other for other in snapshot.guests if other.process == guest.process), None)
+        if now is None:
+            return "the guest has stopped"
+        if now.state not in SETTLED_STATES:
+            return f"the guest is {now.state}"
+        if now.definition.operator_pinned or now.definition.memory_pinned:
+            return "the guest was pinned meanwhile"
+        return paused.get(guest.uuid) or why_no_moves(snapshot)
+
+    def advance(self, snapshot: Snapshot) -> Iterator[Done]:
+        """Does what can be done now. A guest whose memory must move keeps its CPUs until that can begin."""
+        if not self.steps:
+            return
+        guests = {guest.uuid: guest for guest in snapshot.guests}
+        steps = [step for step in self.steps if step.target.uuid in guests]
+        self.steps = [step for step in steps if step.move]
+        for step in steps:
+            if not step.move:
+                yield guests[step.target.uuid], self._host.pin(guests[step.target.uuid], step.target)
+        if self.moving is None and not why_no_moves(snapshot):
+            yield from self._start_move(snapshot, guests)
+
+    def _start_move(self, snapshot: Snapshot, guests: Mapping[str, Guest]) -> Iterator[Done]:
+        fits = [(*self._fit(snapshot, guests[step.target.uuid], step.target), step) for step in self.steps]
+        step = next((step for needed, possible, step in fits if possible >= needed), None)
+        partly = step is None
+        if step is None and len(fits) > 1:
+            # Each waits for the room that another holds, so they take turns.
+            _, possible, step = max(fits, key=lambda fit: fit[1])
+            step = step if possible >= PARTIAL_MOVE_MIN_MIB else None
+        if step is None:
+            return
+        self.steps.remove(step)
+        guest = guests[step.target.uuid]
+        if step.pin:
+            pinned = self._host.pin(guest, step.target)
+            yield guest, pinned
+            if not pinned.ok:
+                return
+        move = self._host.move(guest, step.target, partly=partly)
+        if isinstance(move, Outcome):
+            yield guest, move
+        else:
+            self.moving = Moving(guest, step.target, move)
+
+    def _fit(self, snapshot: Snapshot, guest: Guest, target: GuestPlan) -> tuple[int, int]:
+        """The MiB that must arrive, and how many of them there is room for now."""
+        needed = possible = 0
+        for node, mib in target.memory_mib.items():
+            pool = snapshot.nodes[node].pools[guest.page_kib]
+            reserve = self._settings.reserve_mib(pool.total_mib) if guest.page_kib == ORDINARY else 0
+            arriving = max(mib - guest.resident_mib.get(node, 0), 0)
+            needed += arriving
+            possible += min(arriving, max(pool.free_mib + pool.cache_mib - reserve, 0))
+        return needed, possible

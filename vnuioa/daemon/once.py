@@ -1,0 +1,48 @@
+"""One look at the host, and one plan carried out, for the commands that run without the daemon."""
+
+from collections.abc import Iterator
+
+from vnuioa.analyzer.snapshot import analyze
+from vnuioa.daemon.executor import Executor, steps_of, why_no_moves
+from vnuioa.daemon.ports import Host
+from vnuioa.model.plan import Outcome, Plan
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Snapshot
+
+SAMPLE_S = 2.0  # some PFs refresh their per-VF counters only this often
+POLL_S = 0.25
+
+
+def sample(host: Host, settings: Settings) -> Snapshot:
+    before = host.read()
+    host.sleep(SAMPLE_S)
+    return analyze(before, host.read(), settings)
+
+
+def carry_out(host: Host, settings: Settings, plan: Plan) -> Iterator[Outcome]:
+    executor = Executor(host, settings)
+    executor.steps = steps_of(plan)
+    steps = {step.target.uuid: step for step in executor.steps}
+
+    def look() -> Snapshot:
+        reading = host.read()
+        return analyze(reading, reading, settings)
+
+    try:
+        while executor.steps or executor.moving:
+            snapshot, waiting = look(), len(executor.steps)
+            if done := executor.check_move(snapshot, host.paused(snapshot)):
+                guest, outcome = done
+                yield outcome
+                if outcome.partial:
+                    executor.steps.append(steps[guest.uuid]._replace(pin=False))
+                continue
+            yield from (outcome for _, outcome in executor.advance(snapshot))
+            if executor.moving:
+                host.sleep(POLL_S)
+            elif len(executor.steps) == waiting:
+                why = why_no_moves(snapshot) or "there is no room for it yet"
+                yield from (Outcome("migrate_memory", t.name, t.uuid, False, why) for t, _, _ in executor.steps)
+                return
+    finally:
+        executor.stop("the command was interrupted")

@@ -1,0 +1,33 @@
+"""What the loop needs from a host, real or simulated."""
+
+from typing import Protocol
+
+from vnuioa.model.plan import GuestPlan, Outcome
+from vnuioa.model.reading import Reading
+from vnuioa.model.snapshot import Guest, Snapshot
+
+
+class Move(Protocol):
+    def poll(self) -> Outcome | None:
+        """None while the move is under way."""
+
+    def abort(self, why: str) -> Outcome: ...
+
+
+class Host(Protocol):
+    def now(self) -> float: ...
+
+    def sleep(self, seconds: float) -> None: ...
+
+    def read(self) -> Reading: ...
+
+    def paused(self, snapshot: Snapshot) -> dict[str, str]:
+        """The reason, by UUID, for each guest that the operator has switched off."""
+
+    def pin(self, guest: Guest, target: GuestPlan) -> Outcome: ...
+
+    def move(self, guest: Guest, target: GuestPlan, *, partly: bool) -> Move | Outcome:
+        """Starts moving memory, or says why not."""
+
+    def tidy(self, snapshot: Snapshot) -> list[Outcome]:
+        """Lets go of guests that have gone or are no longer ours."""

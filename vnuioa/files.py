@@ -1,0 +1,125 @@
+"""Reading users' files, and storing vNUIOA's own."""
+
+import codecs
+import fcntl
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+import msgspec
+
+from vnuioa.errors import BadInput, Failure
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+T = TypeVar("T")
+INPUT_LIMIT_MIB = 4
+LOCK_WAIT_S = 5.0
+
+
+def read_input(path: str) -> str:
+    """The text of a file that a user wrote, in UTF-8 or, given a byte order mark, UTF-16."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read((INPUT_LIMIT_MIB << 20) + 1)
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}") from error
+    if len(data) > INPUT_LIMIT_MIB << 20:
+        raise BadInput(f"{path} is larger than the limit of {INPUT_LIMIT_MIB} MiB")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+    except UnicodeError as error:
+        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise BadInput(f"{path}: line {line} is not UTF-8 text") from error
+
+
+def read_toml(path: str, shape: type[T]) -> T:
+    try:
+        table = tomllib.loads(read_input(path))
+    except (tomllib.TOMLDecodeError, ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is not valid TOML: {error}") from error
+    try:
+        return msgspec.convert(table, shape, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise BadInput(f"{path}: {_explain(str(error), shape)}") from error
+
+
+def _explain(message: str, shape: type) -> str:
+    import difflib
+
+    message = message.replace("`$.", "`").replace(" - at ", " at ").replace("Object missing required field", "no")
+    unknown = re.match(r"Object contains unknown field `(.*?)`(.*)", message, re.DOTALL)
+    if not unknown:
+        return message
+    _, schemas = msgspec.json.schema_components([shape])
+    keys = {key for schema in schemas.values() for key in schema.get("properties", ())} - {unknown[1]}
+    close = difflib.get_close_matches(unknown[1], sorted(keys), 1)
+    return f"unknown key `{unknown[1]}`{unknown[2]}" + (f"; did you mean `{close[0]}`?" if close else "")
+
+
+def replace_file(path: str, data: bytes, *, mode: int = 0o644) -> None:
+    """Readers see the old content or the new, never a mixture."""
+    directory, name = os.path.split(path)
+    os.makedirs(directory, exist_ok=True)
+    draft = os.path.join(directory, f".{name}.{os.getpid()}")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+            file.write(data)
+        os.chmod(draft, mode)
+        os.replace(draft, path)
+    except BaseException:
+        remove_file(draft)
+        raise
+
+
+def store_json(path: str, value: Any) -> None:
+    try:
+        replace_file(path, msgspec.json.encode(value))
+    except OSError as error:
+        raise Failure(f"cannot write {path}: {error.strerror}") from error
+
+
+def remove_file(path: str) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def open_lock(path: str) -> int:
+    try:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        return os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    except PermissionError as error:
+        raise Failure(f"no permission to use {os.path.dirname(path)}; run this as root") from error
+    except OSError as error:
+        raise Failure(f"cannot open {path}: {error.strerror}") from error
+
+
+def try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+@contextmanager
+def locked(path: str, wait_s: float = LOCK_WAIT_S) -> Iterator[None]:
+    """A lock between processes. It gives up rather than hang behind a holder that is stopped."""
+    descriptor = open_lock(path)
+    try:
+        deadline = time.monotonic() + wait_s
+        while not try_lock(descriptor):
+            if time.monotonic() > deadline:
+                raise Failure(f"another process has held {path} for {wait_s:.0f} s")
+            time.sleep(0.005)
+        yield
+    finally:
+        os.close(descriptor)

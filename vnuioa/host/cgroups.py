@@ -1,0 +1,44 @@
+"""A guest's cgroup."""
+
+import re
+
+from vnuioa.host.kernel_files import read_cpus, read_text
+from vnuioa.model.cpusets import CpuSet
+
+MOUNT = "/sys/fs/cgroup"
+_LIBVIRT_LEVELS = re.compile(r"(/libvirt)?(/emulator)?$")
+
+
+def guest_cgroup(root: str, pid: int, controller: str) -> str | None:
+    """The directory of the guest as a whole, above the groups that libvirt makes for its threads."""
+    unified = None
+    for line in (read_text(f"{root}/proc/{pid}/cgroup") or "").splitlines():
+        _, controllers, path = line.split(":", 2)
+        # A process outside a machine's group shares its cgroup with others, whose memory is not the guest's.
+        if "machine" not in path:
+            continue
+        path = _LIBVIRT_LEVELS.sub("", path)
+        if controller in controllers.split(","):
+            return f"{root}{MOUNT}/{controllers}{path}"
+        if not controllers:
+            unified = f"{root}{MOUNT}{path}"
+    return unified
+
+
+def read_cpu_limit(directory: str) -> CpuSet | None:
+    return read_cpus(f"{directory}/cpuset.cpus.effective") or read_cpus(f"{directory}/cpuset.effective_cpus")
+
+
+def read_numa_stat(directory: str, page_bytes: int) -> dict[int, int] | None:
+    """Bytes of anonymous and shared memory per node. The kernel keeps these counts, so no page table is walked."""
+    text = read_text(f"{directory}/memory.numa_stat")
+    if not text:
+        return None
+    version_1 = text.startswith("total=")
+    pattern = r"^hierarchical_(?:anon|unevictable)=\d+ (.*)" if version_1 else r"^(?:anon|shmem) (.*)"
+    resident: dict[int, int] = {}
+    for row in re.findall(pattern, text, re.MULTILINE):
+        for item in row.split():
+            node, _, amount = item[1:].partition("=")
+            resident[int(node)] = resident.get(int(node), 0) + int(amount) * (page_bytes if version_1 else 1)
+    return resident or None

@@ -1,0 +1,219 @@
+"""Parses libvirt's domain XML, and its status files, which wrap it."""
+
+import re
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+from vnuioa.errors import BadInput
+from vnuioa.model.cpusets import ID_LIMIT, CpuSet, format_list, parse_list
+from vnuioa.model.definition import EMULATOR, Attach, Cell, Definition, Interface, iothread_group, vcpu_group
+
+PINS_NAMESPACE = "urn:vnuioa:pins:1"
+DEFAULT_HUGEPAGE_KIB = 2048
+_CLOUD_MANAGERS = {"openstack.org": "Nova", "ovirt.org": "oVirt", "kubevirt": "KubeVirt", "opennebula": "OpenNebula"}
+_UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgtpe", 1)
+    for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
+}
+
+
+def parse_domain(text: str, origin: str = "the domain XML") -> Definition:
+    if "<!ENTITY" in text:
+        raise BadInput(f"{origin} defines XML entities, which a domain has no use for")
+    try:
+        # The text is already decoded, whatever its declaration says.
+        root = ElementTree.fromstring(re.sub(r"\A\s*<\?xml[^>]*\?>", "", text))
+    except (ElementTree.ParseError, ValueError) as error:
+        raise BadInput(f"{origin} is not well-formed XML: {error}") from error
+    domain = root.find("domain") if root.tag == "domstatus" else root
+    if domain is None or domain.tag != "domain":
+        raise BadInput(f"{origin} is not a libvirt domain: its root is <{root.tag}>")
+    try:
+        return _definition(domain)
+    except ValueError as error:
+        raise BadInput(f"{origin}: {error}") from error
+
+
+def pins_metadata(pins: dict[str, set[CpuSet]]) -> str:
+    """The live metadata that marks these pins as ours."""
+    root = Element("pins")
+    for group, masks in sorted(pins.items()):
+        for cpus in sorted(map(format_list, masks)):
+            ElementTree.SubElement(root, "pin", group=group, cpuset=cpus)
+    return ElementTree.tostring(root, encoding="unicode")
+
+
+def _definition(domain: Element) -> Definition:
+    name = domain.findtext("name") or ""
+    if not name.strip():
+        raise ValueError("the domain has no <name>")
+    cells = _cells(domain)
+    interfaces = _interfaces(domain)
+    vcpu = domain.find("vcpu")
+    fence = None if vcpu is None else vcpu.get("cpuset")
+    pins = _pins(domain)
+    marked = {
+        (pin.get("group"), parse_list(pin.get("cpuset", "")))
+        for pin in domain.iterfind(f"metadata/{{{PINS_NAMESPACE}}}pins/*")
+    }
+    machine = domain.find("os/type")
+    return Definition(
+        name=name,
+        uuid=(domain.findtext("uuid") or "").strip().lower() or None,
+        domain_id=int(domain.get("id", "")) if domain.get("id", "").isdecimal() else None,
+        vcpus=_vcpus(domain),
+        memory_mib=_memory_mib(domain, cells),
+        hugepage_kib=_hugepage_kib(domain, cells),
+        memory_pinned=any(port.attach != "virtio" for port in interfaces) or _has_other_pinning_device(domain),
+        cells=cells,
+        interfaces=interfaces,
+        fence=parse_list(fence) if fence else None,
+        operator_pins={group: cpus for group, cpus in pins.items() if (group, cpus) not in marked},
+        operator_binding=_binding(domain),
+        our_pins={group: cpus for group, cpus in pins.items() if (group, cpus) in marked},
+        cloud_manager=_cloud_manager(domain),
+        machine="" if machine is None else machine.get("machine", ""),
+    )
+
+
+def _number(text: str | None, what: str) -> int:
+    digits = (text or "").strip()
+    if not (digits.isascii() and digits.isdecimal() and len(digits) <= 20):
+        raise ValueError(f"{what} is {digits[:40]!r}, not a whole number")
+    return int(digits)
+
+
+def _bytes(text: str | None, unit: str | None, what: str) -> int:
+    scale = _UNITS.get((unit or "KiB").strip().lower())
+    if scale is None:
+        raise ValueError(f"{what} has the unknown unit {unit!r}")
+    return _number(text, what) * scale
+
+
+def _mib(size: int) -> int:
+    return -(-size >> 20)  # libvirt rounds up too
+
+
+def _vcpus(domain: Element) -> int:
+    vcpu = domain.find("vcpu")
+    enabled = len(domain.findall("vcpus/vcpu[@enabled='yes']"))
+    count = enabled or (1 if vcpu is None else _number(vcpu.get("current", vcpu.text), "<vcpu>"))
+    if not 0 < count <= ID_LIMIT:
+        raise ValueError(f"<vcpu> is {count}; it must be between 1 and {ID_LIMIT}")
+    return count
+
+
+def _cells(domain: Element) -> tuple[Cell, ...]:
+    cells = (
+        Cell(
+            _number(cell.get("id", str(position)), "a cell's id"),
+            parse_list(cell.get("cpus", "")),
+            _mib(_bytes(cell.get("memory"), cell.get("unit"), "a cell's memory")),
+        )
+        for position, cell in enumerate(domain.iterfind("cpu/numa/cell"))
+    )
+    return tuple(sorted(cells, key=lambda cell: cell.id))
+
+
+def _memory_mib(domain: Element, cells: tuple[Cell, ...]) -> int:
+    for tag in ("memory",) if cells else ("memory", "currentMemory"):
+        if (element := domain.find(tag)) is not None:
+            return _mib(_bytes(element.text, element.get("unit"), f"<{tag}>"))
+    if not cells:
+        raise ValueError("the domain has no <memory>")
+    modules = domain.iterfind("devices/memory[@model='dimm']/target/size")
+    plugged = sum(_mib(_bytes(size.text, size.get("unit"), "a DIMM's size")) for size in modules)
+    return sum(cell.memory_mib for cell in cells) + plugged
+
+
+def _hugepage_kib(domain: Element, cells: tuple[Cell, ...]) -> int | None:
+    """The page size that backs the most memory."""
+    backing = domain.find("memoryBacking/hugepages")
+    if backing is None:
+        return None
+
+    def backed_mib(page: Element) -> int:
+        nodeset = page.get("nodeset")
+        return sum(cell.memory_mib for cell in cells if not nodeset or cell.id in parse_list(nodeset))
+
+    page = max(backing.iterfind("page"), key=backed_mib, default=None)
+    return DEFAULT_HUGEPAGE_KIB if page is None else _bytes(page.get("size"), page.get("unit"), "<page>") >> 10
+
+
+def _pins(domain: Element) -> dict[str, CpuSet]:
+    pins = {}
+    for pin in domain.iterfind("cputune/*"):
+        if pin.tag == "vcpupin":
+            group = vcpu_group(_number(pin.get("vcpu"), "<vcpupin vcpu>"))
+        elif pin.tag == "iothreadpin":
+            group = iothread_group(_number(pin.get("iothread"), "<iothreadpin iothread>"))
+        elif pin.tag == "emulatorpin":
+            group = EMULATOR
+        else:
+            continue
+        pins[group] = parse_list(pin.get("cpuset", ""))
+    return pins
+
+
+def _binding(domain: Element) -> str | None:
+    if domain.find("vcpu[@placement='auto']") is not None:
+        return "placement='auto'"
+    bound = domain.find("numatune/*") is not None or domain.find("devices/memory/source/nodemask") is not None
+    return "numatune" if bound else None
+
+
+def _cloud_manager(domain: Element) -> str | None:
+    tags = " ".join(child.tag for child in domain.iterfind("metadata/*")).lower()
+    return next((manager for mark, manager in _CLOUD_MANAGERS.items() if mark in tags), None)
+
+
+def _has_other_pinning_device(domain: Element) -> bool:
+    paths = ("hostdev[@type='mdev']", "disk[@type='nvme']", "disk[@type='vhostvdpa']")
+    return any(domain.find(f"devices/{path}") is not None for path in paths)
+
+
+def _attribute(element: Element, path: str, name: str) -> str | None:
+    child = element.find(path)
+    return None if child is None else child.get(name)
+
+
+def _pci_address(device: Element) -> str | None:
+    address = device.find("source/address")
+    if address is None or address.get("type", "pci") != "pci":
+        return None
+
+    def part(name: str) -> int:
+        text = address.get(name, "0").strip().lower()
+        try:
+            return int(text, 16 if text.startswith("0x") else 8 if text.startswith("0") else 10)
+        except ValueError:
+            raise ValueError(f"a PCI address has {text[:40]!r} as its {name}") from None
+
+    return f"{part('domain'):04x}:{part('bus'):02x}:{part('slot'):02x}.{part('function'):x}"
+
+
+def _interfaces(domain: Element) -> tuple[Interface, ...]:
+    found = []
+    for device in (*domain.iterfind("devices/interface"), *domain.iterfind("devices/hostdev[@type='pci']")):
+        # In a status file, <actual> says what a libvirt network turned out to be.
+        actual = device.find("actual")
+        actual = device if actual is None else actual
+        kind = actual.get("type", "")
+        attach: Attach = "vf" if kind in ("hostdev", "pci") else "vdpa" if kind == "vdpa" else "virtio"
+        found.append(
+            Interface(
+                attach=attach,
+                kind=kind,
+                mac=_attribute(device, "mac", "address"),
+                alias=_attribute(device, "alias", "name"),
+                pci=_pci_address(actual) if attach == "vf" else None,
+                source=_attribute(actual, "source", "bridge") or _attribute(actual, "source", "dev"),
+                tap=_attribute(device, "target", "dev"),
+                standby=_attribute(device, "teaming", "type") == "persistent",
+                standby_alias=_attribute(device, "teaming", "persistent"),
+            )
+        )
+    # A VF from a pool can be listed twice: as its interface, and as the hostdev that libvirt made of it.
+    owned = {port.pci for port in found if port.kind == "hostdev"}
+    return tuple(port for port in found if port.kind != "pci" or port.pci not in owned)

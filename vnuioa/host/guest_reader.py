@@ -1,0 +1,102 @@
+"""Reads one running guest, tick after tick."""
+
+import zlib
+
+from vnuioa.host import cgroups, processes
+from vnuioa.host.access_probe import AccessProbe, PerfSupport
+from vnuioa.host.io_counters import IoCounters
+from vnuioa.host.residency import read_residency
+from vnuioa.host.uplinks import Uplink, UplinkFinder
+from vnuioa.model.cpusets import CpuSet
+from vnuioa.model.definition import Definition, Interface
+from vnuioa.model.reading import GuestReading, GuestState, Port, Process, Thread, VcpuReading
+
+SURVEY_TICKS = 5  # threads, masks and uplinks change rarely, so each guest's are read every so many ticks
+
+
+class GuestReader:
+    def __init__(self, root: str, uuid: str, process: Process, perf: PerfSupport) -> None:
+        self.process = process
+        self.threads: tuple[Thread, ...] = ()
+        self._root, self._uuid = root, uuid
+        self._directory = f"{root}/proc/{process.pid}"
+        self._probe = AccessProbe(root, process.pid, perf)
+        self._turn = zlib.crc32(uuid.encode())  # spreads the surveys over the ticks
+        self._surveyed: tuple[Definition, int, list[int]] | None = None
+        self._vcpus: dict[int, int] = {}
+        self._uplinks: list[tuple[Interface, Uplink]] = []
+        self._memory_cgroup: str | None = None
+        self._cpu_limit: CpuSet | None = None
+        self._numa_faults: dict[int, dict[int, int] | None] = {}
+        self._last: dict[int, VcpuReading] = {}
+
+    def forget(self) -> None:
+        """Makes the next reading a thorough one."""
+        self._surveyed = None
+
+    def close(self) -> None:
+        self._probe.close()
+
+    def read(
+        self,
+        definition: Definition,
+        state: GuestState,
+        *,
+        uplinks: UplinkFinder,
+        counters: IoCounters,
+        kernel_workers: list[int],
+        balancing: bool,
+    ) -> GuestReading | None:
+        """None once the process has gone."""
+        stat = processes.read_stat(self._directory)
+        if stat is None or stat.start_time != self.process.start_time:
+            return None
+        self._turn += 1
+        if self._surveyed != (definition, stat.threads, kernel_workers) or self._turn % SURVEY_TICKS == 0:
+            self._surveyed = definition, stat.threads, kernel_workers
+            self._survey(definition, uplinks, kernel_workers, balancing)
+        workers = (processes.read_stat(f"{self._root}/proc/{pid}") for pid in kernel_workers)
+        vcpus = (self._read_vcpu(index, tid) for index, tid in self._vcpus.items())
+        self._last = {vcpu.index: vcpu for vcpu in vcpus if vcpu}
+        return GuestReading(
+            uuid=self._uuid,
+            definition=definition,
+            state=state,
+            process=self.process,
+            cpu_s=stat.cpu_s + sum(worker.cpu_s for worker in workers if worker),
+            vcpus=tuple(self._last.values()),
+            threads=self.threads,
+            cgroup_cpus=self._cpu_limit,
+            residency=read_residency(self._root, self.process.pid, definition, self._memory_cgroup),
+            ports=tuple(Port(port.attach, up.nics, up.path, counters.of(port, up)) for port, up in self._uplinks),
+            faults=self._probe.faults(definition),
+        )
+
+    def _survey(self, definition: Definition, uplinks: UplinkFinder, workers: list[int], balancing: bool) -> None:
+        root, pid = self._root, self.process.pid
+        self.threads = processes.read_threads(root, pid, workers)
+        self._vcpus = {int(thread.group[4:]): thread.tid for thread in self.threads if thread.role == "vcpu"}
+        self._probe.watch(self._vcpus)
+        self._uplinks = [(port, uplink) for port in definition.interfaces if (uplink := uplinks.find(port))]
+        self._memory_cgroup = cgroups.guest_cgroup(root, pid, "memory")
+        cpuset = cgroups.guest_cgroup(root, pid, "cpuset")
+        self._cpu_limit = cgroups.read_cpu_limit(cpuset) if cpuset else None
+        # The balancer skips pinned memory and hugepages, so its counts would be about QEMU's own memory.
+        hinted = balancing and not definition.memory_pinned and not definition.hugepage_kib
+        self._numa_faults = {
+            index: processes.read_numa_faults(f"{self._directory}/task/{tid}")
+            for index, tid in self._vcpus.items()
+            if hinted
+        }
+
+    def _read_vcpu(self, index: int, tid: int) -> VcpuReading | None:
+        task = f"{self._directory}/task/{tid}"
+        times, last = processes.read_schedstat(task), self._last.get(index)
+        if times and last and times[0] == last.run_s:
+            cpu = last.cpu  # it has not run since
+        elif stat := processes.read_stat(task):
+            cpu = stat.last_cpu
+        else:
+            return None
+        run_s, wait_s = times or (stat.cpu_s if stat else 0.0, None)
+        return VcpuReading(index, run_s, wait_s, cpu, self._probe.node_loads(index), self._numa_faults.get(index))

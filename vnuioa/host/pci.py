@@ -1,0 +1,68 @@
+"""PCI network functions and the interfaces on them."""
+
+import os
+import re
+
+from vnuioa.host.kernel_files import entries, link_name, numbered, read_int
+from vnuioa.model.topology import NetworkFunction, Nic
+
+ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
+NETWORK_CLASS = 0x02
+
+
+def device_directory(root: str, address: str) -> str:
+    return f"{root}/sys/bus/pci/devices/{address}"
+
+
+def _node(directory: str) -> int | None:
+    """Firmware sometimes gives a node only to the PF, or to a bridge above."""
+    places = [directory, f"{directory}/physfn"]
+    parent = os.path.dirname(os.path.realpath(directory))
+    while ADDRESS.fullmatch(os.path.basename(parent)):
+        places.append(parent)
+        parent = os.path.dirname(parent)
+    nodes = (read_int(f"{place}/numa_node") for place in places)
+    return next((node for node in nodes if node is not None and node >= 0), None)
+
+
+def read_function(root: str, address: str) -> NetworkFunction | None:
+    """None unless this is a network function."""
+    directory = device_directory(root, address)
+    if (read_int(f"{directory}/class", 16) or 0) >> 16 != NETWORK_CLASS:
+        return None
+    physfn = link_name(f"{directory}/physfn")
+    siblings = numbered(f"{directory}/physfn", "virtfn") if physfn else []
+    index = next((n for n in siblings if link_name(f"{directory}/physfn/virtfn{n}") == address), None)
+    return NetworkFunction(address, _node(directory), physfn, index)
+
+
+def read_functions(root: str) -> tuple[NetworkFunction, ...]:
+    functions = (read_function(root, address) for address in sorted(entries(f"{root}/sys/bus/pci/devices")))
+    return tuple(function for function in functions if function)
+
+
+def read_nic(root: str, name: str) -> Nic | None:
+    """None unless a PCI function backs this interface."""
+    interface = f"{root}/sys/class/net/{name}"
+    if not os.path.islink(f"{interface}/device"):
+        return None
+    directory = os.path.realpath(f"{interface}/device")
+    # virtio and auxiliary devices sit one level below their function. USB adapters lie deeper, and are not counted.
+    for candidate in (directory, os.path.dirname(directory)):
+        if ADDRESS.fullmatch(address := os.path.basename(candidate)):
+            mbps = read_int(f"{interface}/speed") or 0
+            return Nic(name, address, _node(candidate), mbps / 1000 if 0 < mbps < 1 << 31 else None)
+    return None
+
+
+def read_nics(root: str) -> tuple[Nic, ...]:
+    nics = (read_nic(root, name) for name in sorted(entries(f"{root}/sys/class/net")))
+    return tuple(nic for nic in nics if nic)
+
+
+def nic_of(root: str, function: NetworkFunction) -> Nic:
+    """The NIC that a passed-through function is part of. Without an interface on the host, its address names it."""
+    address = function.physfn or function.pci
+    names = sorted(entries(f"{device_directory(root, address)}/net"))
+    nic = read_nic(root, names[0]) if names else None
+    return nic or Nic(address, address, function.node)

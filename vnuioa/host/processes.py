@@ -1,0 +1,118 @@
+"""A QEMU process and its threads, from procfs."""
+
+import os
+import re
+from typing import NamedTuple
+
+from vnuioa.host.kernel_files import numbered, read_text
+from vnuioa.host.nodes import CLOCK_TICKS
+from vnuioa.model.cpusets import CpuSet, parse_list
+from vnuioa.model.definition import EMULATOR, iothread_group, vcpu_group
+from vnuioa.model.reading import Process, Thread
+
+LIBVIRT_RUN = "/run/libvirt/qemu"
+KTHREADD = 2
+_PF_KTHREAD = 0x200000
+_VCPU = re.compile(r"CPU (\d+)/")
+_IOTHREAD = re.compile(r"IO iothread(\d+)")
+_ALLOWED = re.compile(r"^Cpus_allowed_list:\s*(\S+)", re.MULTILINE)
+_NUMA_FAULTS = re.compile(r"numa_faults node=(\d+) task_private=(\d+) task_shared=(\d+)")
+
+
+class Stat(NamedTuple):
+    cpu_s: float
+    threads: int
+    start_time: int
+    last_cpu: int
+    kernel: bool
+
+
+def read_stat(directory: str) -> Stat | None:
+    """None if the task has exited."""
+    # The name may hold spaces and brackets, so fields are counted from its end.
+    fields = (read_text(f"{directory}/stat") or "").rpartition(")")[2].split(None, 37)
+    if len(fields) < 37 or fields[0] in "ZX":
+        return None
+    cpu_s = (int(fields[11]) + int(fields[12])) / CLOCK_TICKS
+    return Stat(cpu_s, int(fields[17]), int(fields[19]), int(fields[36]), bool(int(fields[6]) & _PF_KTHREAD))
+
+
+def identify(root: str, pid: int) -> Process | None:
+    stat = read_stat(f"{root}/proc/{pid}")
+    return Process(pid, stat.start_time) if stat else None
+
+
+def is_alive(root: str, process: Process) -> bool:
+    return identify(root, process.pid) == process
+
+
+def read_boot_id(root: str = "") -> str:
+    return (read_text(f"{root}/proc/sys/kernel/random/boot_id") or "").strip()
+
+
+def find_qemu(root: str, name: str, uuid: str) -> Process | None:
+    """By libvirt's pid file, or else by a search. Either way the command line must name the guest."""
+
+    def runs_guest(pid: int) -> bool:
+        return f"\0-uuid\0{uuid}\0" in (read_text(f"{root}/proc/{pid}/cmdline") or "")
+
+    recorded = (read_text(f"{root}{LIBVIRT_RUN}/{name}.pid") or "").strip()
+    if recorded.isdecimal():
+        return identify(root, int(recorded)) if runs_guest(int(recorded)) else None
+    for pid in numbered(f"{root}/proc"):
+        # Any user can fake a command line, but cannot join a machine's cgroup.
+        if "/machine" in (read_text(f"{root}/proc/{pid}/cgroup") or "") and runs_guest(pid):
+            return identify(root, pid)
+    return None
+
+
+def read_allowed(root: str, tid: int) -> CpuSet | None:
+    if not root:  # the system call is ten times cheaper than the file
+        try:
+            return frozenset(os.sched_getaffinity(tid))
+        except OSError:
+            return None
+    match = _ALLOWED.search(read_text(f"{root}/proc/{tid}/status") or "")
+    return parse_list(match[1]) if match else None
+
+
+def vhost_kernel_threads(root: str) -> dict[int, list[int]]:
+    """By owner's pid. Before Linux 6.4, and by choice on later ones, vhost workers are kernel threads."""
+    children = read_text(f"{root}/proc/{KTHREADD}/task/{KTHREADD}/children")
+    workers: dict[int, list[int]] = {}
+    for pid in numbered(f"{root}/proc") if children is None else map(int, children.split()):
+        owner = re.fullmatch(r"vhost-(\d+)\n?", read_text(f"{root}/proc/{pid}/comm") or "")
+        if owner and f"\nPPid:\t{KTHREADD}\n" in (read_text(f"{root}/proc/{pid}/status") or ""):
+            workers.setdefault(int(owner[1]), []).append(pid)
+    return workers
+
+
+def read_threads(root: str, pid: int, kernel_workers: list[int] | None = None) -> tuple[Thread, ...]:
+    threads = []
+    masks: dict[CpuSet, CpuSet] = {}  # one object for equal masks: a large host has thousands of threads
+    for tid in (*numbered(f"{root}/proc/{pid}/task"), *(kernel_workers or ())):
+        name = read_text(f"{root}/proc/{tid}/comm")
+        cpus = read_allowed(root, tid)
+        # io_uring's workers refuse an affinity; they take their creator's.
+        if name is None or cpus is None or name.startswith("iou-"):
+            continue
+        cpus = masks.setdefault(cpus, cpus)
+        if vcpu := _VCPU.match(name):
+            threads.append(Thread(tid, "vcpu", vcpu_group(int(vcpu[1])), cpus))
+        elif iothread := _IOTHREAD.match(name):
+            threads.append(Thread(tid, "iothread", iothread_group(int(iothread[1])), cpus))
+        else:
+            threads.append(Thread(tid, "vhost" if name.startswith("vhost-") else "emulator", EMULATOR, cpus))
+    return tuple(threads)
+
+
+def read_schedstat(task: str) -> tuple[float, float] | None:
+    """Seconds spent running, and waiting for a CPU."""
+    fields = (read_text(f"{task}/schedstat") or "").split()
+    return (int(fields[0]) / 1e9, int(fields[1]) / 1e9) if len(fields) == 3 else None
+
+
+def read_numa_faults(task: str) -> dict[int, int] | None:
+    """The balancer's decaying count of this thread's hinting faults, by the node of the page."""
+    rows = _NUMA_FAULTS.findall(read_text(f"{task}/sched") or "")
+    return {int(node): int(private) + int(shared) for node, private, shared in rows} or None

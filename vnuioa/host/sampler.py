@@ -1,0 +1,100 @@
+"""Takes a Reading of the host from /proc and /sys. It never calls libvirt, so it cannot hang with it."""
+
+from collections.abc import Mapping
+
+from vnuioa.host import nodes, processes
+from vnuioa.host.access_probe import PerfSupport
+from vnuioa.host.guest_reader import SURVEY_TICKS, GuestReader
+from vnuioa.host.host_load import BoundProcesses
+from vnuioa.host.io_counters import IoCounters, VfStatistics
+from vnuioa.host.kernel_files import read_int
+from vnuioa.host.topology import read_online, read_topology
+from vnuioa.host.uplinks import UplinkFinder
+from vnuioa.model.definition import Definition
+from vnuioa.model.reading import GuestReading, GuestState, NodeReading, Reading
+
+TOPOLOGY_TICKS = 60
+
+Domains = Mapping[str, tuple[Definition, GuestState]]
+
+
+class Sampler:
+    def __init__(self, root: str = "", *, perf: bool = True) -> None:
+        self._root = root
+        self._perf = PerfSupport(root, enabled=perf)
+        self._vf_statistics = None if root else VfStatistics()
+        self._bound = BoundProcesses(root)
+        self._readers: dict[str, GuestReader] = {}
+        self._kernel_workers: dict[int, list[int]] = {}
+        self._uplinks = UplinkFinder(root)
+        self._online = read_online(root)
+        self._ticks = 0
+        self.topology = read_topology(root, devices=False)
+
+    def forget(self, uuid: str) -> None:
+        if reader := self._readers.get(uuid):
+            reader.forget()
+
+    def read(self, now: float, domains: Domains, notes: tuple[str, ...] = ()) -> Reading:
+        self._refresh(domains)
+        counters = IoCounters(self._root, self._vf_statistics)
+        balancing = bool(read_int(f"{self._root}/proc/sys/kernel/numa_balancing"))
+        guests = []
+        for uuid, (definition, state) in domains.items():
+            try:
+                if guest := self._read_guest(uuid, definition, state, counters, balancing):
+                    guests.append(guest)
+            except (OSError, ValueError) as error:
+                notes += (f"{definition.name} cannot be read: {error}",)
+        return Reading(now, self.topology, self._read_nodes(now), tuple(guests), (*notes, *self._perf.notes))
+
+    def _refresh(self, domains: Domains) -> None:
+        for uuid in self._readers.keys() - domains.keys():
+            self._readers.pop(uuid).close()
+        online = read_online(self._root)
+        changed = online != self._online
+        if changed or self._ticks % TOPOLOGY_TICKS == TOPOLOGY_TICKS - 1:
+            self._online = online
+            self.topology = read_topology(self._root, devices=False)
+        if changed:
+            for reader in self._readers.values():
+                reader.forget()
+        if self._ticks % SURVEY_TICKS == 0:
+            self._uplinks = UplinkFinder(self._root)
+            if self._may_have_kernel_workers(domains):
+                self._kernel_workers = processes.vhost_kernel_threads(self._root)
+        self._ticks += 1
+
+    def _may_have_kernel_workers(self, domains: Domains) -> bool:
+        """Searching the kernel's threads is dear, and needless once workers have been seen inside QEMU."""
+        inside = any(thread.role == "vhost" for reader in self._readers.values() for thread in reader.threads)
+        tapped = any(port.tap for definition, _ in domains.values() for port in definition.interfaces)
+        return bool(self._kernel_workers) or (tapped and not inside)
+
+    def _read_guest(
+        self, uuid: str, definition: Definition, state: GuestState, counters: IoCounters, balancing: bool
+    ) -> GuestReading | None:
+        if uuid not in self._readers:
+            process = processes.find_qemu(self._root, definition.name, uuid)
+            if process is None:
+                return None
+            self._readers[uuid] = GuestReader(self._root, uuid, process, self._perf)
+        reader = self._readers[uuid]
+        workers = self._kernel_workers.get(reader.process.pid, [])
+        reading = reader.read(
+            definition, state, uplinks=self._uplinks, counters=counters, kernel_workers=workers, balancing=balancing
+        )
+        if reading is None:
+            self._readers.pop(uuid).close()
+        return reading
+
+    def _read_nodes(self, now: float) -> dict[int, NodeReading]:
+        self._bound.update(now, self.topology, {reader.process.pid for reader in self._readers.values()})
+        times = nodes.read_cpu_times(self._root)
+        readings = {}
+        for node in self.topology.nodes:
+            own = [times[cpu] for cpu in node.cpus if cpu in times]
+            busy = sum(busy for busy, _ in own) if own else None
+            bound = sum(irq for _, irq in own) + self._bound.seconds.get(node.id, 0) if own else None
+            readings[node.id] = NodeReading(nodes.read_pools(self._root, node.id), busy, bound)
+        return readings

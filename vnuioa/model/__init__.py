@@ -1,0 +1,1 @@
+"""Frozen values and the affinity formulas. Nothing here has a clock or does I/O."""

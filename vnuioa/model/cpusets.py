@@ -1,0 +1,42 @@
+"""Sets of CPUs or nodes, as the kernel and libvirt write them."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+CpuSet = frozenset[int]
+NO_CPUS: CpuSet = frozenset()
+ID_LIMIT = 16384  # libvirt's own bound on a cpuset
+
+_ITEM = re.compile(r"(\^?)\s*(\d{1,9})(?:\s*-\s*(\d{1,9}))?", re.ASCII)
+
+
+@lru_cache(maxsize=1024)
+def parse_list(text: str) -> CpuSet:
+    """Parses `0-3,8`, and libvirt's exclusions as in `0-7,^3`."""
+    ids: set[int] = set()
+    for item in filter(None, (item.strip(" \t\n\0") for item in text.split(","))):
+        match = _ITEM.fullmatch(item)
+        if not match:
+            raise ValueError(f"{text[:60]!r} is not a list such as 0-3,8")
+        first, last = int(match[2]), int(match[3] or match[2])
+        if not first <= last < ID_LIMIT:
+            raise ValueError(f"{item!r} is not a rising range below {ID_LIMIT}")
+        (ids.difference_update if match[1] else ids.update)(range(first, last + 1))
+    return frozenset(ids)
+
+
+def parse_mask(text: str) -> CpuSet:
+    """Parses the hexadecimal form, `ff,00000003`."""
+    bits = int(text.strip(" \n\0").replace(",", ""), 16)
+    return frozenset(bit for bit in range(bits.bit_length()) if bits >> bit & 1)
+
+
+def format_list(ids: Iterable[int]) -> str:
+    runs: list[list[int]] = []
+    for number in sorted(ids):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)

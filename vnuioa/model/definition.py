@@ -1,0 +1,68 @@
+"""What a guest's domain XML says, as far as placement is concerned."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from vnuioa.model.cpusets import CpuSet
+
+Attach = Literal["vf", "virtio", "vdpa"]  # "vf" is any PCI function passed through; "virtio" any software NIC
+EMULATOR = "emulator"
+
+
+def vcpu_group(index: int) -> str:
+    return f"vcpu{index}"
+
+
+def iothread_group(index: int) -> str:
+    return f"iothread{index}"
+
+
+class Interface(Struct, frozen=True):
+    """A network interface, or a passed-through PCI function that may turn out to be one."""
+
+    attach: Attach
+    kind: str  # libvirt's type of connection
+    mac: str | None = None
+    alias: str | None = None
+    pci: str | None = None
+    source: str | None = None  # the host's bridge or device
+    tap: str | None = None
+    standby: bool = False  # the virtio half of a failover pair
+    standby_alias: str | None = None  # on the VF half: the alias of its standby
+
+
+class Cell(Struct, frozen=True):
+    """One of the guest's own NUMA nodes."""
+
+    id: int
+    vcpus: CpuSet
+    memory_mib: int
+
+
+class Definition(Struct, frozen=True):
+    name: str
+    uuid: str | None
+    vcpus: int
+    memory_mib: int
+    domain_id: int | None = None
+    hugepage_kib: int | None = None
+    memory_pinned: bool = False
+    cells: tuple[Cell, ...] = ()
+    interfaces: tuple[Interface, ...] = ()
+    fence: CpuSet | None = None  # <vcpu cpuset>
+    operator_pins: dict[str, CpuSet] = {}  # thread group -> CPUs
+    operator_binding: str | None = None  # "numatune" or "placement='auto'"
+    our_pins: dict[str, CpuSet] = {}
+    cloud_manager: str | None = None
+    machine: str = ""
+
+    @property
+    def operator_pinned(self) -> bool:
+        return bool(self.operator_pins or self.operator_binding)
+
+    @property
+    def can_migrate(self) -> bool:
+        """A passed-through function ties a guest to its host, unless something is there to unplug it."""
+        tied = any(port.attach == "vf" and not port.standby_alias for port in self.interfaces)
+        return bool(self.cloud_manager) or not tied

@@ -1,0 +1,66 @@
+"""Where every guest should be, why, and the ordered actions that lead there."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from vnuioa.model.affinity import Affinities
+from vnuioa.model.cpusets import NO_CPUS, CpuSet
+
+ActionKind = Literal["place", "pin", "migrate_memory"]
+
+
+class CpuTarget(Struct, frozen=True):
+    """A CPU set for each group of threads."""
+
+    default: CpuSet = NO_CPUS
+    groups: dict[str, CpuSet] = {}
+
+    def of(self, group: str) -> CpuSet:
+        return self.groups.get(group, self.default)
+
+
+class GuestPlan(Struct, frozen=True):
+    name: str
+    uuid: str
+    io_intensive: bool
+    now: Affinities
+    cpu_nodes: tuple[int, ...]
+    memory_mib: dict[int, int]
+    reason: str
+    cpus: CpuTarget
+    cell_nodes: dict[int, int] = {}  # guest cell -> host node
+
+
+class Action(Struct, frozen=True):
+    kind: ActionKind
+    vm: str
+    uuid: str
+
+
+class Plan(Struct, frozen=True):
+    policy: str
+    vms: tuple[GuestPlan, ...]
+    actions: tuple[Action, ...]
+
+
+class History(Struct, frozen=True):
+    """What the past asks of the next plan. Each entry maps a guest's UUID to the reason."""
+
+    hands_off: dict[str, str] = {}
+    keep_memory: dict[str, str] = {}
+    tolerance: float = 0.0  # how far past the overload mark a node may stay, as a share of the node
+
+
+class Outcome(Struct, frozen=True):
+    """What an action really did."""
+
+    kind: str
+    vm: str
+    uuid: str
+    ok: bool
+    detail: str
+    moved_mib: int = 0
+    shared_mib: int = 0  # left in place because another process maps it too
+    interrupted: bool = False  # cut short by us or by the guest's life cycle, so worth trying again
+    partial: bool = False  # interrupted only because the rest must wait for room

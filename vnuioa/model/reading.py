@@ -1,0 +1,104 @@
+"""Raw counters from one look at the host. Whatever could not be read is None."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from vnuioa.model.cpusets import CpuSet
+from vnuioa.model.definition import Attach, Definition
+from vnuioa.model.topology import Nic, Topology
+
+GuestState = Literal["running", "paused", "starting", "migrating", "saving", "stopping", "unresponsive"]
+SETTLED_STATES = ("running", "paused")
+
+
+class Process(Struct, frozen=True):
+    """Pids are reused, so a process is known by its start time too."""
+
+    pid: int
+    start_time: int
+
+
+class Thread(Struct, frozen=True):
+    tid: int
+    role: Literal["vcpu", "iothread", "vhost", "emulator"]
+    group: str  # the unit that libvirt pins: vcpuN, iothreadN or emulator
+    cpus: CpuSet
+
+
+class VcpuReading(Struct, frozen=True):
+    index: int
+    run_s: float
+    wait_s: float | None
+    cpu: int | None  # where it ran last
+    node_loads: tuple[int, int] | None = None  # local and remote
+    numa_faults: dict[int, int] | None = None
+
+
+class Fault(Struct, frozen=True):
+    """A sampled guest access."""
+
+    vcpu: int
+    cpu: int
+    offset_mib: int  # within guest RAM
+    node: int
+
+
+class IoCounter(Struct, frozen=True):
+    source: str
+    events: int
+    bytes: int | None = None
+
+
+class Port(Struct, frozen=True):
+    """A guest interface, traced to the NICs that carry it."""
+
+    attach: Attach
+    nics: tuple[Nic, ...]
+    path: tuple[str, ...] = ()
+    counters: tuple[IoCounter, ...] = ()  # best source first
+
+
+class Residency(Struct, frozen=True):
+    mib: dict[int, int]
+    source: str
+    measured: bool = True
+
+
+class GuestReading(Struct, frozen=True):
+    uuid: str
+    definition: Definition
+    state: GuestState
+    process: Process | None = None
+    cpu_s: float | None = None
+    vcpus: tuple[VcpuReading, ...] = ()
+    threads: tuple[Thread, ...] = ()
+    cgroup_cpus: CpuSet | None = None
+    residency: Residency | None = None
+    ports: tuple[Port, ...] = ()
+    faults: tuple[Fault, ...] = ()
+
+
+class Pool(Struct, frozen=True):
+    """A node's ordinary memory, or its hugepages of one size."""
+
+    total_mib: int
+    free_mib: int
+    cache_mib: int = 0  # reclaimable
+
+
+class NodeReading(Struct, frozen=True):
+    pools: dict[int, Pool]  # by page size in KiB
+    busy_s: float | None = None
+    bound_s: float | None = None  # the part of busy_s that is no guest's and cannot leave the node
+
+
+ORDINARY = 0  # the key of the pool that is not hugepages
+
+
+class Reading(Struct, frozen=True):
+    time: float
+    topology: Topology
+    nodes: dict[int, NodeReading]
+    guests: tuple[GuestReading, ...]
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,50 @@
+"""The operator's settings. docs/configuration.md describes each key."""
+
+import math
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from vnuioa.model.cpusets import CpuSet, parse_list
+
+Mode = Literal["off", "observe", "start-only", "active"]
+PolicyName = Literal["default", "paper"]
+Positive = Annotated[float, Meta(gt=0, le=1e12)]
+NotNegative = Annotated[float, Meta(ge=0, le=1e12)]
+
+
+class Settings(Struct, frozen=True, forbid_unknown_fields=True):
+    version: Literal[1] = 1
+    mode: Mode = "active"
+    policy: PolicyName = "default"
+    io_threshold: Positive = 500
+    pin_via: Literal["auto", "libvirt", "affinity"] = "auto"
+    reserved_cpus: str | tuple[int, ...] = ""
+    overload_percent: Annotated[float, Meta(ge=10, le=100)] = 80
+    memory_reserve_percent: Annotated[float, Meta(ge=0, le=50)] = 2
+    interval_s: Annotated[float, Meta(ge=0.1, le=60)] = 1
+    perf: bool = True
+    move_mib_per_s: Positive = 512
+    single_call_max_mib: NotNegative = 1024
+    acl: dict[str, dict[int, Positive]] = {}
+    libvirt_uri: str = "qemu:///system"
+    state_dir: Annotated[str, Meta(pattern="^/")] = "/var/lib/vnuioa"
+    runtime_dir: Annotated[str, Meta(pattern="^/")] = "/run/vnuioa"
+
+    def __post_init__(self) -> None:
+        try:
+            _ = self.reserved
+        except ValueError as error:
+            raise ValueError(f"reserved_cpus: {error}") from error
+
+    @property
+    def reserved(self) -> CpuSet:
+        cpus = self.reserved_cpus
+        return parse_list(cpus if isinstance(cpus, str) else ",".join(map(str, cpus)))
+
+    @property
+    def overload(self) -> float:
+        return self.overload_percent / 100
+
+    def reserve_mib(self, node_mib: int) -> int:
+        return math.ceil(node_mib * self.memory_reserve_percent / 100)

@@ -1,0 +1,135 @@
+"""The host at one moment, in the terms of the model: VMD, VIOR, VNA, ACL and node loads."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from vnuioa.model.cpusets import NO_CPUS, CpuSet
+from vnuioa.model.definition import Attach, Definition
+from vnuioa.model.reading import ORDINARY, GuestState, Pool, Process, Thread
+from vnuioa.model.topology import Topology
+
+
+class Device(Struct, frozen=True):
+    """Something that guests do I/O through, with its row of ACL."""
+
+    name: str
+    node: int | None
+    acl: dict[int, float] = {}  # empty when the node is unknown
+    acl_source: str | None = None
+    kind: Literal["nic"] = "nic"
+    gbps: float | None = None
+
+
+class Link(Struct, frozen=True):
+    """A guest's I/O through one device: its entry in VIOR."""
+
+    device: str | None
+    attach: Attach
+    events_per_s: float | None = None
+    bytes_per_s: float | None = None
+    source: str | None = None
+    weight: float = 1.0
+    path: tuple[str, ...] = ()
+
+
+class Region(Struct, frozen=True):
+    """Guest memory on one node: all of it, or what lies in one slice of guest RAM."""
+
+    node: int
+    start_mib: int | None = None
+    end_mib: int | None = None
+
+
+class Access(Struct, frozen=True):
+    """Accesses from vCPUs on one node to one region: an entry in VNA."""
+
+    vcpu: int | None  # None where the source cannot tell vCPUs apart
+    cpu_node: int
+    region: Region
+    count: float
+
+
+class Vna(Struct, frozen=True):
+    accesses: tuple[Access, ...]
+    source: str
+    measured: bool
+
+
+class Guest(Struct, frozen=True):
+    uuid: str
+    definition: Definition
+    state: GuestState = "running"
+    process: Process | None = None
+    threads: tuple[Thread, ...] = ()
+    fence: CpuSet | None = None
+    cpu_load: float | None = None  # CPUs kept busy or waited for
+    cpu_share: dict[int, float] = {}  # of vCPU time, by node
+    resident_mib: dict[int, int] = {}
+    resident_source: str | None = None
+    resident_measured: bool = True
+    stray_mib: int = 0  # this much on a node may be QEMU's own, or shared, rather than the guest's
+    links: tuple[Link, ...] = ()
+    vna: Vna | None = None
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    @property
+    def load(self) -> float:
+        return self.definition.vcpus / 2 if self.cpu_load is None else self.cpu_load
+
+    @property
+    def page_kib(self) -> int:
+        return self.definition.hugepage_kib or ORDINARY
+
+    @property
+    def memory_pinned(self) -> bool:
+        return self.definition.memory_pinned and self.state != "starting"
+
+    @property
+    def vcpu_cpus(self) -> CpuSet:
+        return NO_CPUS.union(*{thread.cpus for thread in self.threads if thread.role == "vcpu"})
+
+    @property
+    def events_per_s(self) -> float | None:
+        rates = [link.events_per_s for link in self.links if link.events_per_s is not None]
+        return sum(rates) if rates else None
+
+    def io_intensive(self, threshold: float) -> bool:
+        if self.state == "starting" and any(link.attach != "virtio" for link in self.links):
+            return True
+        return (self.events_per_s or 0) > threshold
+
+
+class NodeLoad(Struct, frozen=True):
+    pools: dict[int, Pool]
+    cpu_busy: float | None = None  # CPUs
+    host_cpu: float = 0.0  # CPUs of load that is no guest's and cannot leave the node
+
+    @property
+    def memory_share(self) -> float | None:
+        pool = self.pools.get(ORDINARY)
+        return 1 - (pool.free_mib + pool.cache_mib) / pool.total_mib if pool and pool.total_mib else None
+
+
+class Irq(Struct, frozen=True):
+    number: int
+    name: str
+    counts: dict[int, int]  # by CPU
+
+
+class Snapshot(Struct, frozen=True):
+    time: float
+    topology: Topology
+    nodes: dict[int, NodeLoad]
+    devices: dict[str, Device]
+    guests: tuple[Guest, ...]
+    reserved: CpuSet = NO_CPUS
+    notes: tuple[str, ...] = ()
+
+
+def qemu_overhead_mib(definition: Definition) -> int:
+    """QEMU's own memory, and the page tables for the guest's."""
+    return 64 + 4 * definition.vcpus + definition.memory_mib // 512

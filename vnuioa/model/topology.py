@@ -1,0 +1,83 @@
+"""The host's hardware: nodes, cores, caches and network functions."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from msgspec import Struct
+
+from vnuioa.model.cpusets import NO_CPUS, CpuSet
+
+LOCAL_DISTANCE = 10
+SIBLING_WORTH = 0.25  # what a core gains from running more than one thread
+
+
+class Node(Struct, frozen=True):
+    id: int
+    cpus: CpuSet
+    memory_bytes: int | None
+    distances: dict[int, int] = {}
+    hugepages: dict[int, int] = {}  # page size in KiB -> pages in the pool
+
+
+class Nic(Struct, frozen=True):
+    """A network interface that a PCI function backs."""
+
+    name: str
+    pci: str | None
+    node: int | None
+    gbps: float | None = None
+
+
+class NetworkFunction(Struct, frozen=True):
+    """A PCI network function, which need not have an interface on the host."""
+
+    pci: str
+    node: int | None
+    physfn: str | None = None
+    vf_index: int | None = None
+
+
+class Topology(Struct, frozen=True, dict=True):
+    nodes: tuple[Node, ...]
+    nics: tuple[Nic, ...] = ()
+    functions: tuple[NetworkFunction, ...] = ()
+    cores: tuple[CpuSet, ...] = ()
+    l3_domains: tuple[CpuSet, ...] = ()
+    isolated: CpuSet = NO_CPUS
+    offline: CpuSet = NO_CPUS
+
+    @cached_property
+    def node_by_id(self) -> dict[int, Node]:
+        return {node.id: node for node in self.nodes}
+
+    @cached_property
+    def node_of(self) -> dict[int, int]:
+        return {cpu: node.id for node in self.nodes for cpu in node.cpus}
+
+    @cached_property
+    def cpus(self) -> CpuSet:
+        return frozenset(self.node_of)
+
+    @cached_property
+    def _core_of(self) -> dict[int, CpuSet]:
+        return {cpu: core for core in self.cores for cpu in core}
+
+    def nodes_of(self, cpus: CpuSet) -> tuple[int, ...]:
+        return tuple(node.id for node in self.nodes if not node.cpus.isdisjoint(cpus))
+
+    def cpus_of(self, nodes: Iterable[int]) -> CpuSet:
+        return NO_CPUS.union(*(self.node_by_id[node].cpus for node in nodes))
+
+    def with_siblings(self, cpus: CpuSet) -> CpuSet:
+        return cpus.union(*(self._core_of.get(cpu, NO_CPUS) for cpu in cpus))
+
+    def capacity(self, cpus: CpuSet) -> float:
+        """What these CPUs are worth, in whole cores."""
+        cores = {self._core_of.get(cpu) or frozenset((cpu,)) for cpu in cpus}
+        return sum(1 + SIBLING_WORTH * (len(core & cpus) > 1) for core in cores)
+
+    def distance(self, first: int, second: int) -> int:
+        """The firmware's distance, or the kernel's default where there is none."""
+        node = self.node_by_id.get(first)
+        default = LOCAL_DISTANCE if first == second else 2 * LOCAL_DISTANCE
+        return node.distances.get(second, default) if node else default

@@ -1,0 +1,109 @@
+"""Says, in an operator's terms, why a guest is where the plan puts it."""
+
+from vnuioa.model.affinity import main_device
+from vnuioa.model.reading import ORDINARY
+from vnuioa.model.snapshot import Device, Guest
+from vnuioa.planner.site import Site, Spot, is_new, own_memory
+from vnuioa.planner.spots import needed_mib
+from vnuioa.planner.tally import Tally
+from vnuioa.text import node_names, size
+
+
+def left_alone(site: Site, guest: Guest) -> str:
+    nic = main_device(guest, site.snapshot.devices)
+    remote = nic and site.is_intensive(guest) and own_memory(guest) and own_memory(guest).keys() != {nic.node}
+    aside = f" Its I/O is remote: {nic.name} is on node {nic.node}." if nic and remote else ""
+    return f"Left alone: {site.left_alone[guest.uuid]}.{aside}"
+
+
+def placed(site: Site, tally: Tally, guest: Guest, spot: Spot) -> str:
+    """`tally` holds the whole plan, this guest included."""
+    nic = main_device(guest, site.snapshot.devices)
+    what = _what(site, guest, spot)
+    if nic and nic.node is not None and (site.is_intensive(guest) or is_new(guest)):
+        if nic.node in spot.memory and nic.node in spot.cpu_nodes:
+            sentence = f"{what}, beside {nic.name}{_demand(site, guest)}."
+        else:
+            obstacle = _obstacle(site, tally, guest, spot, nic, nic.node)
+            sentence = f"{what}, although {nic.name} is on node {nic.node}: {obstacle}."
+    else:
+        sentence = f"{what}{_without_pull(site, guest, spot)}."
+    return sentence + _width(site, guest, spot)
+
+
+def _what(site: Site, guest: Guest, spot: Spot) -> str:
+    where = node_names(spot.cpu_nodes)
+    if is_new(guest):
+        return f"Starts on {where}"
+    if spot.memory != own_memory(guest):
+        return f"Moves to {where}"
+    if spot.cpu_nodes == site.cpu_nodes_now(guest):
+        return f"Stays on {where}"
+    return f"Its vCPUs {'join its memory on' if {*spot.cpu_nodes} == {*spot.memory} else 'move to'} {where}"
+
+
+def _demand(site: Site, guest: Guest) -> str:
+    rate = guest.events_per_s
+    if rate is not None and rate > site.settings.io_threshold:
+        return f": it does {rate:,.0f} I/O events a second"
+    return ": a VF will pin its memory there" if site.is_intensive(guest) else ""
+
+
+def _obstacle(site: Site, tally: Tally, guest: Guest, spot: Spot, nic: Device, node: int) -> str:
+    if why := site.why_memory_stays(guest):
+        return why
+    if not site.topology.node_by_id[node].cpus:
+        return "that node has no CPUs"
+    if node not in site.cpus_for(guest):
+        fenced = guest.fence is not None and guest.fence.isdisjoint(site.topology.node_by_id[node].cpus)
+        return "its cpuset has no CPU there" if fenced else "the CPUs there are reserved, isolated or pinned to others"
+    if not site.total.get((node, guest.page_kib)):
+        return f"that node has no {'memory' if guest.page_kib == ORDINARY else 'hugepages of its size'}"
+    more_mib = needed_mib(guest) + site.overhead_mib(guest) - spot.memory.get(node, 0)
+    room = max(tally.room(node, guest), 0)
+    if room < more_mib and guest.page_kib != ORDINARY:
+        have, need = (mib * 1024 // guest.page_kib for mib in (room, more_mib))
+        return f"that node has {have} free hugepages, {need - have} short of the {need} needed"
+    if room < more_mib:
+        return f"that node has room for {size(room)} of the {size(more_mib)} needed"
+    more_load = guest.load * (1 - site.cpu_shares(guest, spot.cpu_nodes).get(node, 0))
+    cpu = tally.cpu_share(node, more_load)
+    memory = tally.memory_share(node, more_mib) if guest.page_kib == ORDINARY else 0
+    if max(cpu, memory) > site.settings.overload:
+        return f"it would take that node to {max(cpu, memory):.0%} of its {'CPUs' if cpu >= memory else 'memory'}"
+    if guest.load > site.capacity_for(guest)[node]:
+        return f"it needs {guest.load:.1f} CPUs, more than it may use there"
+    if len({link.device for link in guest.links}) > 1:
+        return "its other NICs draw it here"
+    if node in spot.cpu_nodes:
+        return "too few of its accesses are remote for its memory to follow"
+    return f"moving {size(more_mib)} would cost more than being closer to {nic.name} would gain"
+
+
+def _without_pull(site: Site, guest: Guest, spot: Spot) -> str:
+    """The rest of the sentence for a guest that no NIC draws."""
+    memory = own_memory(guest)
+    if is_new(guest):
+        return ", where there is most room"
+    if spot.memory != memory:
+        if len(memory) > len(spot.memory) or {*spot.memory} == {*site.cpu_nodes_now(guest)}:
+            return ", so that its vCPUs and memory are together"
+        return f", to make room on {node_names(memory)}"
+    if site.is_intensive(guest):
+        named = [link.device for link in guest.links if link.device]
+        return f": the node of {named[0]} is unknown" if named else ": no NIC was found behind its interfaces"
+    if site.is_quiet(guest):
+        return ": it is idle, so a move would gain nothing"
+    if not guest.links:
+        return ": it has no NIC to be near"
+    if guest.events_per_s is None:
+        return ": its I/O rate is not known"
+    return f": its {guest.events_per_s:,.0f} I/O events a second are too few to draw it to its NIC"
+
+
+def _width(site: Site, guest: Guest, spot: Spot) -> str:
+    if spot.untouched or len(spot.cpu_nodes) < 2:
+        return ""
+    if extra := {*spot.cpu_nodes} - {*site.cpu_nodes_near(guest, spot.memory)}:
+        return f" It borrows CPUs on {node_names(extra)}, as its own are full and its memory cannot follow."
+    return " No one node has room for it." if spot.memory != own_memory(guest) else ""

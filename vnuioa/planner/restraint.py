@@ -1,0 +1,90 @@
+"""Remembers what was done to each guest and how it went, and holds the planner back accordingly."""
+
+import math
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from vnuioa.model.plan import History, Outcome
+from vnuioa.model.reading import Process
+from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.text import duration
+
+TOLERANCE = 0.05
+COOL_DOWN_S = 120.0  # doubles with each further move
+FORGIVE_S = 3600.0
+RETRY_PIN_S = 5.0  # doubles with each further failure
+RETRY_MOVE_S = 600.0
+TUG_PINS, TUG_WINDOW_S, TUG_PAUSE_S = 6, 120.0, 900.0
+
+
+@dataclass
+class Record:
+    moves: int = 0
+    failed_moves: int = 0
+    failed_pins: int = 0
+    shared_mib: int = 0
+    pinned_at: list[float] = field(default_factory=list)
+    hands_off: tuple[float, str] = (-math.inf, "")  # until when, and why
+    keep_memory: tuple[float, str] = (-math.inf, "")
+
+
+class Restraint:
+    def __init__(self) -> None:
+        self._records: dict[Process | None, Record] = {}
+
+    def note(self, guest: Guest, outcome: Outcome, now: float) -> None:
+        record = self._records.setdefault(guest.process, Record())
+        if outcome.interrupted:
+            return
+        if outcome.kind == "pin":
+            self._note_pin(record, outcome, now)
+        elif outcome.kind == "migrate_memory":
+            self._note_move(record, outcome, now)
+
+    def forgive(self, guest: Guest) -> None:
+        self._records.pop(guest.process, None)
+
+    @staticmethod
+    def _note_pin(record: Record, outcome: Outcome, now: float) -> None:
+        if not outcome.ok:
+            wait = min(RETRY_PIN_S * 2**record.failed_pins, FORGIVE_S)
+            record.failed_pins = min(record.failed_pins + 1, 20)
+            record.hands_off = now + wait, f"pinning failed ({outcome.detail}); retrying after {duration(wait)}"
+            return
+        record.failed_pins = 0
+        record.pinned_at = [*(time for time in record.pinned_at if time > now - TUG_WINDOW_S), now]
+        if len(record.pinned_at) >= TUG_PINS:
+            why = "its threads keep needing to be pinned again, so another program (numad?) may be moving them"
+            record.hands_off = now + TUG_PAUSE_S, why
+
+    @staticmethod
+    def _note_move(record: Record, outcome: Outcome, now: float) -> None:
+        if outcome.ok:
+            record.moves = 1 if now > record.keep_memory[0] + FORGIVE_S else min(record.moves + 1, 8)
+            record.failed_moves, record.shared_mib = 0, outcome.shared_mib
+            wait = COOL_DOWN_S * 2 ** (record.moves - 1)
+            record.keep_memory = now + wait, f"its memory was moved lately, and rests for {duration(wait)}"
+            return
+        record.failed_moves += 1
+        until = now + RETRY_MOVE_S if record.failed_moves == 1 else math.inf
+        remedy = "restart the guest, or run `vnuioa pause` and `resume` on it to try again"
+        record.keep_memory = until, f"its memory did not move ({outcome.detail}); {remedy}"
+
+    def history(self, snapshot: Snapshot, now: float) -> History:
+        known = [(guest, self._records[guest.process]) for guest in snapshot.guests if guest.process in self._records]
+        self._records = {guest.process: record for guest, record in known}
+        return History(
+            hands_off={guest.uuid: record.hands_off[1] for guest, record in known if record.hands_off[0] > now},
+            keep_memory={guest.uuid: record.keep_memory[1] for guest, record in known if record.keep_memory[0] > now},
+            tolerance=TOLERANCE,
+        )
+
+    def discount_shared(self, snapshot: Snapshot) -> Snapshot:
+        """Pages that a move left behind for their other users are no reason for a second move."""
+        shared = {process: record.shared_mib for process, record in self._records.items() if record.shared_mib}
+        guests = (
+            replace(guest, stray_mib=guest.stray_mib + shared[guest.process]) if guest.process in shared else guest
+            for guest in snapshot.guests
+        )
+        return replace(snapshot, guests=tuple(guests))

@@ -1,0 +1,184 @@
+"""The host as a policy sees it: which guests it may place, on which CPUs, and in how much room."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec import Struct
+
+from vnuioa.model.affinity import shares
+from vnuioa.model.cpusets import NO_CPUS, CpuSet
+from vnuioa.model.plan import History
+from vnuioa.model.reading import ORDINARY, SETTLED_STATES
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Guest, Snapshot, qemu_overhead_mib
+from vnuioa.text import listed
+
+QUIET_LOAD = 0.1  # CPUs; below this a guest without I/O gains nothing from being placed
+HOUSEKEEPING_LOAD = 0.5  # CPUs of the host's own per node that the headroom is there to absorb
+
+PoolKey = tuple[int, int]  # node, and page size in KiB
+
+
+class Spot(Struct, frozen=True):
+    """A place for one guest."""
+
+    cpu_nodes: tuple[int, ...]
+    memory: dict[int, int]  # MiB by node
+    untouched: bool = False  # leave its threads exactly as they are
+
+
+def is_new(guest: Guest) -> bool:
+    """Whether it has yet to allocate anything."""
+    return guest.state == "starting" and guest.process is None
+
+
+def own_memory(guest: Guest) -> dict[int, int]:
+    """Resident memory, without the nodes that hold only strays."""
+    largest = max(guest.resident_mib.values(), default=0)
+    return {
+        node: mib for node, mib in sorted(guest.resident_mib.items()) if mib > guest.stray_mib or mib == largest > 0
+    }
+
+
+class Site:
+    def __init__(self, snapshot: Snapshot, settings: Settings, history: History) -> None:
+        self.snapshot, self.settings, self.history = snapshot, settings, history
+        self.topology = topology = snapshot.topology
+        self.guests = sorted(snapshot.guests, key=lambda guest: (guest.name, guest.uuid))
+        self._dedicated = {guest.uuid: self._dedicated_cpus(guest) for guest in self.guests}
+        taken = topology.isolated | snapshot.reserved | topology.with_siblings(NO_CPUS.union(*self._dedicated.values()))
+        free = topology.cpus - taken
+        # Where every guest is fenced, as under Nova, the CPUs outside the fences are no room for any of them.
+        fences = {guest.fence for guest in self.guests if not guest.definition.operator_pinned}
+        if fences and None not in fences:
+            free &= NO_CPUS.union(*filter(None, fences))
+        self._usable = {node.id: node.cpus & free for node in topology.nodes if node.cpus & free}
+        self._fenced: dict[CpuSet | None, tuple[dict[int, CpuSet], dict[int, float]]] = {}
+        self._nodes_of: dict[CpuSet, tuple[int, ...]] = {}
+        self.capacity = self._within(None)[1]
+        self.total = {
+            (node, page): pool.total_mib for node, load in snapshot.nodes.items() for page, pool in load.pools.items()
+        }
+        self.used = {
+            (node, page): pool.total_mib - pool.free_mib - pool.cache_mib
+            for node, load in snapshot.nodes.items()
+            for page, pool in load.pools.items()
+        }
+        self.left_alone = {guest.uuid: why for guest in self.guests if (why := self._why_left_alone(guest))}
+        self.managed = [guest for guest in self.guests if guest.uuid not in self.left_alone]
+        self.fixed_load = self._fixed_load()
+
+    def _dedicated_cpus(self, guest: Guest) -> CpuSet:
+        """The CPUs that an operator set aside for this guest. A pin to most of a node shares it instead."""
+        return NO_CPUS.union(
+            *(
+                part
+                for pin in set(guest.definition.operator_pins.values())
+                for node in self.topology.nodes
+                if 2 * len(part := pin & node.cpus) <= len(node.cpus)
+            )
+        )
+
+    def _within(self, fence: CpuSet | None) -> tuple[dict[int, CpuSet], dict[int, float]]:
+        if fence not in self._fenced:
+            cpus = {node: cpus if fence is None else cpus & fence for node, cpus in self._usable.items()}
+            cpus = {node: within for node, within in cpus.items() if within}
+            self._fenced[fence] = cpus, {node: self.topology.capacity(within) for node, within in cpus.items()}
+        return self._fenced[fence]
+
+    def cpus_for(self, guest: Guest) -> dict[int, CpuSet]:
+        """The CPUs that this guest may use, on each node that has any."""
+        return self._within(guest.fence)[0]
+
+    def capacity_for(self, guest: Guest) -> dict[int, float]:
+        return self._within(guest.fence)[1]
+
+    def limit(self, pool: PoolKey) -> int:
+        total = self.total.get(pool, 0)
+        return total - self.settings.reserve_mib(total) if pool[1] == ORDINARY else total
+
+    def homes(self, guest: Guest) -> list[int]:
+        """The nodes that could hold this guest's memory: with CPUs for it, unless none has both."""
+        with_memory = [node.id for node in self.topology.nodes if self.total.get((node.id, guest.page_kib))]
+        usable = self.cpus_for(guest)
+        return [node for node in with_memory if node in usable] or with_memory
+
+    def cpu_nodes_near(self, guest: Guest, memory_nodes: Iterable[int]) -> tuple[int, ...]:
+        usable = self.cpus_for(guest)
+        nearest = (
+            node if node in usable else min(usable, key=lambda other: self.topology.distance(node, other))
+            for node in memory_nodes
+        )
+        return tuple(sorted(set(nearest)))
+
+    def cpu_nodes_now(self, guest: Guest) -> tuple[int, ...]:
+        cpus = guest.vcpu_cpus or guest.fence or self.topology.cpus
+        if cpus not in self._nodes_of:
+            self._nodes_of[cpus] = self.topology.nodes_of(cpus)
+        return self._nodes_of[cpus]
+
+    def present(self, guest: Guest) -> Spot:
+        return Spot(self.cpu_nodes_now(guest), own_memory(guest), untouched=True)
+
+    def cpu_shares(self, guest: Guest, cpu_nodes: tuple[int, ...]) -> dict[int, float]:
+        """The scheduler spreads a guest over whatever CPUs it may use."""
+        if len(cpu_nodes) == 1:
+            return {cpu_nodes[0]: 1.0}
+        capacity = self.capacity_for(guest)
+        return shares({node: capacity.get(node, 0) for node in cpu_nodes}) or shares(dict.fromkeys(cpu_nodes, 1))
+
+    def overhead_mib(self, guest: Guest) -> int:
+        """What a new guest needs in its pool beyond its RAM. A running guest's overhead is already in use."""
+        return qemu_overhead_mib(guest.definition) if is_new(guest) and guest.page_kib == ORDINARY else 0
+
+    def footprint(self, guest: Guest, memory: Mapping[int, int]) -> dict[PoolKey, int]:
+        overhead = self.overhead_mib(guest) // max(len(memory), 1)
+        return {(node, guest.page_kib): mib + overhead for node, mib in memory.items()}
+
+    def is_intensive(self, guest: Guest) -> bool:
+        return guest.io_intensive(self.settings.io_threshold)
+
+    def is_quiet(self, guest: Guest) -> bool:
+        return guest.load < QUIET_LOAD and not self.is_intensive(guest)
+
+    def why_memory_stays(self, guest: Guest) -> str | None:
+        if guest.memory_pinned:
+            by_vdpa = all(link.attach != "vf" for link in guest.links) and any(
+                link.attach == "vdpa" for link in guest.links
+            )
+            device = "vDPA device" if by_vdpa else "VF" if guest.links else "passed-through device"
+            return f"its {device} pins its RAM for DMA, and Linux cannot move pinned memory"
+        return self.history.keep_memory.get(guest.uuid)
+
+    def _why_left_alone(self, guest: Guest) -> str | None:
+        definition = guest.definition
+        if definition.operator_pinned:
+            pins = {group.rstrip("0123456789") + "pin" for group in definition.operator_pins}
+            means = listed(sorted(pins | set(filter(None, [definition.operator_binding]))))
+            return f"its operator placed it ({means})"
+        if guest.state not in SETTLED_STATES and not is_new(guest):
+            return "libvirt does not answer for it" if guest.state == "unresponsive" else f"it is {guest.state}"
+        if guest.uuid in self.history.hands_off:
+            return self.history.hands_off[guest.uuid]
+        if len(self.topology.nodes) < 2 and not is_new(guest):
+            return "this host has one NUMA node"
+        if not self.cpus_for(guest):
+            return "every CPU that it may use is reserved, isolated or pinned to another guest"
+        if is_new(guest):
+            return None if self.homes(guest) else "no node has the kind of memory that it needs"
+        return None if own_memory(guest) else "where its memory lies is not known"
+
+    def _fixed_load(self) -> dict[int, float]:
+        """The load on each node's usable CPUs that no policy can move."""
+        nodes = self.snapshot.nodes
+        load = {node: max(nodes[node].host_cpu - HOUSEKEEPING_LOAD, 0) for node in self.capacity}
+        for guest in self.guests:
+            if guest.uuid in self.left_alone and not self._runs_apart(guest):
+                for node, share in self.cpu_shares(guest, self.cpu_nodes_now(guest)).items():
+                    if node in load:
+                        load[node] += share * guest.load
+        return load
+
+    def _runs_apart(self, guest: Guest) -> bool:
+        """Whether its vCPUs use none of the CPUs that other guests are placed on."""
+        cpus = guest.vcpu_cpus
+        return bool(cpus) and all(cpus.isdisjoint(usable) for usable in self._usable.values())

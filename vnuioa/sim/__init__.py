@@ -1,0 +1,1 @@
+"""Hosts that are described rather than read: scenarios, and a simulated host behind the loop's interface."""

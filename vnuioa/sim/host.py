@@ -1,0 +1,173 @@
+"""A simulated host behind the loop's interface. It produces raw counters, so the real analyzer runs too."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from vnuioa.daemon.ports import Move
+from vnuioa.model.affinity import shares
+from vnuioa.model.cpusets import format_list
+from vnuioa.model.definition import vcpu_group
+from vnuioa.model.plan import CpuTarget, GuestPlan, Outcome
+from vnuioa.model.reading import (
+    GuestReading,
+    IoCounter,
+    NodeReading,
+    Pool,
+    Port,
+    Reading,
+    Residency,
+    Thread,
+    VcpuReading,
+)
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.text import node_names, size
+
+
+@dataclass
+class SimGuest:
+    """A guest's true state, which the daemon sees only through counters."""
+
+    guest: Guest
+    load: float
+    rates: list[float]  # events a second on each link
+    resident: dict[int, int]
+    threads: tuple[Thread, ...] = ()
+    cpu_share: dict[int, float] = field(default_factory=dict)
+    cpu_s: float = 0.0
+    run_s: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    events: Counter[int] = field(default_factory=Counter)
+
+
+class SimMove:
+    def __init__(self, host: "SimHost", guest: SimGuest, target: dict[int, int]) -> None:
+        self._host, self.guest, self._target = host, guest, target
+        self._moved = 0
+        self._stalled = False
+
+    def advance(self, budget: int) -> None:
+        resident = dict(self.guest.resident)
+        for node, wanted in self._target.items():
+            for source in [other for other in resident if resident[other] > self._target.get(other, 0)]:
+                surplus = resident[source] - self._target.get(source, 0)
+                mib = min(budget, surplus, wanted - resident.get(node, 0), self._host.room(node, self.guest))
+                if mib > 0:
+                    resident[source] -= mib
+                    resident[node] = resident.get(node, 0) + mib
+                    self._host.set_resident(self.guest, resident)
+                    budget -= mib
+                    self._moved += mib
+        self._stalled = budget > 0
+
+    def poll(self) -> Outcome | None:
+        done = self.guest.resident == self._target
+        return self._end(done, "") if done or self._stalled else None
+
+    def abort(self, why: str) -> Outcome:
+        return self._end(False, f"; stopped because {why}")
+
+    def _end(self, ok: bool, remark: str) -> Outcome:
+        self._host.moving = None
+        guest, partial = self.guest.guest, not ok and not remark and self._moved > 0
+        detail = f"moved {size(self._moved)} to {node_names(self._target)}{remark}"
+        return Outcome("migrate_memory", guest.name, guest.uuid, ok, detail, self._moved, 0, not ok, partial)
+
+
+class SimHost:
+    def __init__(self, start: Snapshot, settings: Settings) -> None:
+        self.topology, self._settings = start.topology, settings
+        self._pools = {node: dict(load.pools) for node, load in start.nodes.items()}
+        self._nics = {nic.name: nic for nic in start.topology.nics}
+        self._busy_s: dict[int, float] = dict.fromkeys(start.nodes, 0.0)
+        self._time = 0.0
+        self.moving: SimMove | None = None
+        self.guests: dict[str, SimGuest] = {}
+        for guest in start.guests:
+            if guest.process:
+                self.adopt(guest, guest.resident_mib, CpuTarget(guest.vcpu_cpus))
+
+    def adopt(self, guest: Guest, resident: dict[int, int], cpus: CpuTarget) -> SimGuest:
+        """Takes on a guest whose memory the pools already count."""
+        simulated = SimGuest(guest, guest.load, [link.events_per_s or 0 for link in guest.links], resident)
+        self._set_cpus(simulated, cpus)
+        self.guests[guest.uuid] = simulated
+        return simulated
+
+    def room(self, node: int, guest: SimGuest) -> int:
+        pool = self._pools[node][guest.guest.page_kib]
+        return pool.free_mib + pool.cache_mib
+
+    def set_resident(self, guest: SimGuest, resident: dict[int, int]) -> None:
+        page = guest.guest.page_kib
+        for node in {*resident, *guest.resident}:
+            pool = self._pools[node][page]
+            arriving = resident.get(node, 0) - guest.resident.get(node, 0)
+            self._pools[node][page] = Pool(pool.total_mib, pool.free_mib - arriving, pool.cache_mib)
+        guest.resident = {node: mib for node, mib in sorted(resident.items()) if mib}
+
+    def _set_cpus(self, guest: SimGuest, cpus: CpuTarget) -> None:
+        groups = map(vcpu_group, range(guest.guest.definition.vcpus))
+        guest.threads = tuple(Thread(index, "vcpu", group, cpus.of(group)) for index, group in enumerate(groups))
+        guest.cpu_share = shares({node.id: len(node.cpus & cpus.default) for node in self.topology.nodes})
+
+    def now(self) -> float:
+        return self._time
+
+    def sleep(self, seconds: float) -> None:
+        self._time += seconds
+        for guest in self.guests.values():
+            guest.cpu_s += guest.load * seconds
+            for node, share in guest.cpu_share.items():
+                guest.run_s[node] += share * guest.load * seconds
+                self._busy_s[node] += share * guest.load * seconds
+            for index, rate in enumerate(guest.rates):
+                guest.events[index] += round(rate * seconds)
+        if self.moving:
+            self.moving.advance(round(self._settings.move_mib_per_s * seconds))
+
+    def read(self) -> Reading:
+        nodes = {node: NodeReading(dict(pools), self._busy_s[node], 0.0) for node, pools in self._pools.items()}
+        return Reading(self._time, self.topology, nodes, tuple(map(self._read_guest, self.guests.values())))
+
+    def _read_guest(self, simulated: SimGuest) -> GuestReading:
+        guest = simulated.guest
+        # One vCPU on each node stands for all that run there.
+        vcpus = (
+            VcpuReading(node, simulated.run_s[node], 0.0, next(iter(self.topology.node_by_id[node].cpus)))
+            for node in simulated.cpu_share
+        )
+        ports = (
+            Port(link.attach, (self._nics[link.device],), (str(n),), (IoCounter("simulated", simulated.events[n]),))
+            for n, link in enumerate(guest.links)
+            if link.device
+        )
+        return GuestReading(
+            uuid=guest.uuid,
+            definition=guest.definition,
+            state=guest.state,
+            process=guest.process,
+            cpu_s=simulated.cpu_s,
+            vcpus=tuple(vcpus),
+            threads=simulated.threads,
+            residency=Residency(simulated.resident, "simulated"),
+            ports=tuple(ports),
+        )
+
+    def paused(self, snapshot: Snapshot) -> dict[str, str]:
+        return {}
+
+    def tidy(self, snapshot: Snapshot) -> list[Outcome]:
+        return []
+
+    def pin(self, guest: Guest, target: GuestPlan) -> Outcome:
+        self._set_cpus(self.guests[guest.uuid], target.cpus)
+        return Outcome("pin", guest.name, guest.uuid, True, f"pinned to CPUs {format_list(target.cpus.default)}")
+
+    def move(self, guest: Guest, target: GuestPlan, *, partly: bool) -> Move | Outcome:
+        if guest.memory_pinned:
+            return Outcome("migrate_memory", guest.name, guest.uuid, False, "its memory is pinned")
+        simulated = self.guests[guest.uuid]
+        strays = sum(simulated.resident.values()) - sum(target.memory_mib.values())
+        first = next(iter(target.memory_mib))
+        self.moving = SimMove(self, simulated, target.memory_mib | {first: target.memory_mib[first] + strays})
+        return self.moving

@@ -1,0 +1,30 @@
+"""Wording helpers, and the defence against guest names and other untrusted text."""
+
+from collections.abc import Iterable
+
+
+def plain(text: str) -> str:
+    """Escapes whatever a terminal or a log would act on: control codes, newlines, direction overrides."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+
+
+def size(mib: float) -> str:
+    return f"{mib:,.0f} MiB" if abs(mib) < 1024 else f"{mib / 1024:,.1f}".removesuffix(".0") + " GiB"
+
+
+def listed(words: Iterable[object]) -> str:
+    *first, last = [str(word) for word in words] or ["none"]
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def node_names(nodes: Iterable[int]) -> str:
+    ids = sorted(nodes)
+    return f"node {ids[0]}" if len(ids) == 1 else f"nodes {listed(ids)}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"
