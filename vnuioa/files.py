@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from vnuioa.errors import BadInput, Failure
+from vnuioa.text import listed
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -57,12 +58,15 @@ def _explain(message: str, shape: type) -> str:
 
     message = message.replace("`$.", "`").replace(" - at ", " at ").replace("Object missing required field", "no")
     unknown = re.match(r"Object contains unknown field `(.*?)`(.*)", message, re.DOTALL)
-    if not unknown:
-        return message
     _, schemas = msgspec.json.schema_components([shape])
-    keys = {key for schema in schemas.values() for key in schema.get("properties", ())} - {unknown[1]}
-    close = difflib.get_close_matches(unknown[1], sorted(keys), 1)
-    return f"unknown key `{unknown[1]}`{unknown[2]}" + (f"; did you mean `{close[0]}`?" if close else "")
+    keys = {key: rule for schema in schemas.values() for key, rule in schema.get("properties", {}).items()}
+    if unknown:
+        close = difflib.get_close_matches(unknown[1], sorted(keys.keys() - {unknown[1]}), 1)
+        return f"unknown key `{unknown[1]}`{unknown[2]}" + (f"; did you mean `{close[0]}`?" if close else "")
+    choice = re.fullmatch(r"Invalid enum (value .*?(\w+)`)", message, re.DOTALL)
+    if choice and (allowed := keys.get(choice[2], {}).get("enum")):
+        return f"unknown {choice[1]}; it may be {listed(map(repr, allowed), 'or')}"
+    return message
 
 
 def replace_file(path: str, data: bytes, *, mode: int = 0o644) -> None:

@@ -14,9 +14,9 @@ def size(mib: float) -> str:
     return f"{mib:,.0f} MiB" if abs(mib) < 1024 else f"{mib / 1024:,.1f}".removesuffix(".0") + " GiB"
 
 
-def listed(words: Iterable[object]) -> str:
+def listed(words: Iterable[object], conjunction: str = "and") -> str:
     *first, last = [str(word) for word in words] or ["none"]
-    return f"{', '.join(first)} and {last}" if first else last
+    return f"{', '.join(first)} {conjunction} {last}" if first else last
 
 
 def node_names(nodes: Iterable[int]) -> str:

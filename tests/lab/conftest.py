@@ -66,7 +66,7 @@ def booted_web(lab):
 
 @pytest.fixture
 def web(booted_web):
-    """A running virtio guest, floating, with its memory on node 0 and its NIC on node 1. It is shared: keep it clean."""
+    """A running virtio guest, floating, with its memory on node 0 and its NIC on node 1. Tests share it."""
     booted_web.drag_to(0)
     booted_web.virsh("resume")
     yield booted_web

@@ -89,7 +89,7 @@ class SimHost:
     def adopt(self, guest: Guest, resident: dict[int, int], cpus: CpuTarget) -> SimGuest:
         """Takes on a guest whose memory the pools already count."""
         simulated = SimGuest(guest, guest.load, [link.events_per_s or 0 for link in guest.links], resident)
-        self._set_cpus(simulated, cpus)
+        self.set_cpus(simulated, cpus)
         self.guests[guest.uuid] = simulated
         return simulated
 
@@ -105,7 +105,7 @@ class SimHost:
             self._pools[node][page] = Pool(pool.total_mib, pool.free_mib - arriving, pool.cache_mib)
         guest.resident = {node: mib for node, mib in sorted(resident.items()) if mib}
 
-    def _set_cpus(self, guest: SimGuest, cpus: CpuTarget) -> None:
+    def set_cpus(self, guest: SimGuest, cpus: CpuTarget) -> None:
         groups = map(vcpu_group, range(guest.guest.definition.vcpus))
         guest.threads = tuple(Thread(index, "vcpu", group, cpus.of(group)) for index, group in enumerate(groups))
         guest.cpu_share = shares({node.id: len(node.cpus & cpus.default) for node in self.topology.nodes})
@@ -160,7 +160,7 @@ class SimHost:
         return []
 
     def pin(self, guest: Guest, target: GuestPlan) -> Outcome:
-        self._set_cpus(self.guests[guest.uuid], target.cpus)
+        self.set_cpus(self.guests[guest.uuid], target.cpus)
         return Outcome("pin", guest.name, guest.uuid, True, f"pinned to CPUs {format_list(target.cpus.default)}")
 
     def move(self, guest: Guest, target: GuestPlan, *, partly: bool) -> Move | Outcome:
