@@ -5,27 +5,25 @@ import shutil
 import sys
 
 from tests.lab.guests import Guest
-from tests.lab.image import CACHE, LabUnavailable, build_image, build_wheel, image_directory
+from tests.lab.image import RUNNING, LabUnavailable, build_image, build_wheel, image_directory
 from tests.lab.machine import LabHost
 from tests.lab.product import Vnuioa
 
-WORK = CACHE / "running"
-
 
 def down():
-    LabHost(image_directory(), WORK).stop()
-    shutil.rmtree(WORK, ignore_errors=True)
+    LabHost(image_directory(), RUNNING).stop()
+    shutil.rmtree(RUNNING, ignore_errors=True)
 
 
 def up():
     down()
     print("Building the image (once) and booting. This takes a few minutes.", flush=True)
-    host = LabHost(build_image(), WORK)
-    WORK.mkdir(parents=True)
+    host = LabHost(build_image(), RUNNING)
+    RUNNING.mkdir(parents=True)
     host.start()
-    host.install(build_wheel(WORK))
+    host.install(build_wheel(RUNNING))
     Vnuioa(host).configure()
-    web = Guest(host, "web", "virtio", node=1, slot=9).start(persistent=True)
+    web = Guest(host, "web", "virtio", node=1, slot=9, extra="<iothreads>1</iothreads>").start(persistent=True)
     firewall = Guest(host, "firewall", "failover", node=1, slot=5).start_with_ram_on(0)
     web.wait_until_up().drag_to(0)
     firewall.wait_until_up()

@@ -10,6 +10,8 @@ from xml.sax.saxutils import escape
 from tests.lab.machine import LabHost, pf_bus
 from tests.waiting import wait_for
 
+GUEST_KERNEL = "quiet console=ttyS0 mitigations=off init_on_alloc=0 nokaslr cryptomgr.notests nowatchdog audit=0 lsm="
+
 
 def parse_cpus(text):
     ranges = (part.split("-") for part in text.strip().split(",") if part)
@@ -51,7 +53,7 @@ class Guest:
                 "bridge",
                 f"<source bridge='br{self.node}'/><alias name='ua-standby'/><teaming type='persistent'/>",
             ),
-            "macvtap": ("direct", f"<source dev='pf{self.node}' mode='bridge'/>"),
+            "macvtap": ("direct", f"<source dev='br{self.node}' mode='bridge'/>"),
             "pool": ("network", f"<source network='pool{self.node}'/>"),
         }.get(self.nic, (None, None))
         model = "" if self.nic == "pool" else "<model type='virtio'/>"
@@ -62,7 +64,7 @@ class Guest:
         return f"""<domain type='kvm'>
           <name>{escape(self.name)}</name><memory unit='MiB'>{self.mib}</memory>{self.vcpu}{self.extra}
           <os><type arch='x86_64' machine='q35'>hvm</type><kernel>/srv/kernel</kernel><initrd>/srv/initramfs</initrd>
-            <cmdline>quiet console=ttyS0 mitigations=off address={self.address}</cmdline></os>
+            <cmdline>{GUEST_KERNEL} address={self.address}</cmdline></os>
           <features><acpi/></features><cpu mode='host-passthrough'>{self.cpu}</cpu>
           <devices>
             <controller type='usb' model='none'/><memballoon model='none'/>
@@ -77,7 +79,7 @@ class Guest:
     def write(self, **options):
         self.host.put(self.file, self.xml(**options))
         self.host.run(f"rm -f {self.console}")
-        if self.nic == "virtio":
+        if self.nic in ("virtio", "macvtap"):
             # A PF that has VFs drops unicast frames for addresses that it was not told about.
             self.host.run(f"bridge fdb replace {self.mac} dev pf{self.node} self")
 

@@ -13,6 +13,7 @@ from pathlib import Path
 HERE = Path(__file__).parent
 PROJECT = HERE.parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vnuioa-lab"
+RUNNING = CACHE / "running"  # the lab that `make lab` leaves
 LAB_PYTHON = "3.13"
 
 

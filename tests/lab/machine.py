@@ -66,7 +66,11 @@ class LabHost:
 
     def install(self, wheel):
         self.put(f"/root/{wheel.name}", wheel.read_bytes())
-        self.run(f"/opt/vnuioa/bin/pip install --quiet --no-index --no-deps --force-reinstall /root/{wheel.name}")
+        # libvirt probes QEMU once, slowly. That can go on meanwhile.
+        self.run(
+            "virsh domcapabilities >/dev/null & "
+            f"/opt/vnuioa/bin/pip install --quiet --no-index --no-deps --force-reinstall /root/{wheel.name}; wait"
+        )
 
     def start(self):
         # Now and then the emulated kernel loses a timer interrupt while booting. Only the boot is retried.
@@ -124,7 +128,8 @@ class LabHost:
         yield from {
             "machine": "q35,kernel-irqchip=split",
             "accel": "tcg,thread=multi",
-            "cpu": "max",
+            # Five-level paging, protection keys, byte-wise string copies and AVX are all slow to emulate.
+            "cpu": "max,la57=off,pku=off,pks=off,smap=off,erms=off,fsrm=off,fsrs=off,fzrm=off,avx=off,avx2=off",
             "smp": f"sockets=2,cores={self.cpus_per_node}",
             "m": f"{2 * NODE_MIB}M",
             "uuid": f"1ab00000-0000-4000-8000-00000000ab0{self.index}",
@@ -132,6 +137,7 @@ class LabHost:
             "kernel": root / "srv/kernel",
             "initrd": self.image / "initrd",
             "append": "root=/dev/vda rw quiet console=ttyS0 net.ifnames=0 mitigations=off intel_iommu=on iommu=pt "
+            "init_on_alloc=0 norandmaps audit=0 nowatchdog cryptomgr.notests kvm.halt_poll_ns=0 "
             f"systemd.hostname={self.name} systemd.firstboot=off",
             "drive": f"if=none,id=root,format=raw,snapshot=on,file={self.image}/disk.img",
             "display": "none",
