@@ -69,11 +69,11 @@ def _explain(message: str, shape: type) -> str:
     return message
 
 
-def replace_file(path: str, data: bytes, *, mode: int = 0o644) -> None:
+def replace_file(path: str, data: bytes, *, mode: int = 0o644, draft_in: str | None = None) -> None:
     """Readers see the old content or the new, never a mixture."""
     directory, name = os.path.split(path)
     os.makedirs(directory, exist_ok=True)
-    draft = os.path.join(directory, f".{name}.{os.getpid()}")
+    draft = os.path.join(draft_in or directory, f".{name}.{os.getpid()}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(data)

@@ -77,3 +77,19 @@ def web(booted_web):
     booted_web.virsh("resume")
     yield booted_web
     booted_web.virsh("suspend")
+
+
+@pytest.fixture
+def hugepages(lab):
+    pools = "/sys/devices/system/node/node[01]/hugepages/hugepages-2048kB/nr_hugepages"
+    lab.run(f"echo 3 >/proc/sys/vm/drop_caches; echo 170 | tee {pools}")
+    yield "<memoryBacking><hugepages/></memoryBacking>"
+    lab.run(f"echo 0 | tee {pools}")
+
+
+@pytest.fixture
+def no_balancing(lab):
+    """Keeps the kernel from moving pages for us."""
+    lab.run("sysctl -q kernel.numa_balancing=0")
+    yield
+    lab.run("sysctl -q kernel.numa_balancing=1")

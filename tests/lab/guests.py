@@ -30,6 +30,7 @@ class Guest:
     extra: str = ""
     cpu: str = ""
     devices: str = ""
+    queues: int = 1
 
     def __post_init__(self):
         self.mac = f"52:54:00:aa:0{self.node}:0{self.slot}"
@@ -56,7 +57,7 @@ class Guest:
             "macvtap": ("direct", f"<source dev='br{self.node}' mode='bridge'/>"),
             "pool": ("network", f"<source network='pool{self.node}'/>"),
         }.get(self.nic, (None, None))
-        model = "" if self.nic == "pool" else "<model type='virtio'/>"
+        model = "" if self.nic == "pool" else f"<model type='virtio'/><driver queues='{self.queues}'/>"
         return f"<interface type='{kind}'><mac address='{self.mac}'/>{source}{model}</interface>" if kind else ""
 
     def xml(self, *, with_vf=True):
@@ -103,6 +104,20 @@ class Guest:
         self.virsh("resume")
         return self
 
+    def pin_ram_on(self, node):
+        """Takes a running guest's VF out, drags its RAM to a node and plugs the VF back."""
+        alias = re.search(r"<alias name='(hostdev\d+)'", self.live_xml())[1]
+        self.virsh("detach-device-alias", f"{alias} --live")
+        wait_for(lambda: not self.has_vf(), "the VF to leave")
+        self.drag_to(node, then_float=False)
+        self.virsh("attach-device", "/dev/stdin --live", stdin=self.vf_xml())
+        self.let_float()
+
+    def has_vf(self):
+        """Whether a VF is in the guest and has pinned its RAM."""
+        locked_kib = int(self.host.out(f"grep VmLck /proc/{self.pid}/status").split()[1])
+        return locked_kib >= self.mib * 1000 and "name='hostdev" in self.live_xml()
+
     def wait_until_up(self):
         wait_for(lambda: self.host.succeeds(f"grep -q 'lab guest is up' {self.console}"), f"{self.name}", 240, 2)
         wait_for(self.answers, f"{self.name} to answer a ping", 60)
@@ -113,8 +128,7 @@ class Guest:
 
     def remove(self):
         self.virsh("destroy", check=False)
-        self.virsh("undefine", "--managed-save", check=False)
-        self.host.run(f"bridge fdb del {self.mac} dev pf{self.node} self", check=False)
+        self.virsh("undefine", f"--managed-save; bridge fdb del {self.mac} dev pf{self.node} self", check=False)
 
     @property
     def pid(self):
@@ -152,12 +166,16 @@ class Guest:
 
     def ram(self):
         """Resident bytes of guest RAM per node, from the one mapping that has the guest's size."""
-        (pages,) = (pages for size, _, pages in self._mappings() if size == self.mib << 20)
-        return Counter(pages)
+        found = [pages for size, _, pages in self._mappings() if size == self.mib << 20]
+        assert len(found) <= 1
+        return Counter(*found)
 
     def share_on(self, node):
         ram = self.ram()
         return ram[node] / sum(ram.values())
+
+    def is_on(self, node):
+        return self.runs_on(self.host.cpus(node)) and self.share_on(node) >= 0.95
 
     def drag_to(self, node, *, then_float=True):
         """Puts threads and memory on a node by hand."""
@@ -171,6 +189,16 @@ class Guest:
 
     def set_cpus(self, cpus):
         self.host.run(f"taskset -apc {','.join(map(str, cpus))} {self.pid}")
+
+    @contextmanager
+    def pings(self, interval=0.1):
+        """Light traffic. Yields a function that gives the numbers of the pings answered so far."""
+        log = f"/tmp/ping-{self.address}"
+        pid = self.host.spawn(f"ip netns exec peer ping -i {interval} {self.address}", log)
+        try:
+            yield lambda: {int(number) for number in re.findall(r"icmp_seq=(\d+) ttl", self.host.out(f"cat {log}"))}
+        finally:
+            self.host.run(f"kill {pid}", check=False)
 
     @contextmanager
     def traffic(self):

@@ -51,6 +51,9 @@ class Vnuioa:
 
         wait_for(ticked, lambda: f"{count} ticks:\n{self.log()}", 60 + 3 * count, 0.5)
 
+    def is_moving_pages(self):
+        return self.host.succeeds("pgrep -f '[p]age_mover'")
+
     def stop(self, signal="TERM"):
         if self.pid:
             self.host.run(f"kill -{signal} {self.pid}", check=False)

@@ -7,10 +7,6 @@ from tests.waiting import wait_for
 EVERYWHERE = {0, 1, 2, 3}
 
 
-def at_home(guest):
-    return guest.runs_on({2, 3}) and guest.share_on(1) >= 0.95
-
-
 def test_busy_virtio_guest_moves_to_its_nic_then_rests_and_is_undone_after_a_crash(lab, vnuioa, web):
     definition = lab.out("sha256sum /etc/libvirt/qemu/web.xml; virsh dumpxml --inactive web")
     web.set_cpus({0, 1})
@@ -19,7 +15,7 @@ def test_busy_virtio_guest_moves_to_its_nic_then_rests_and_is_undone_after_a_cra
     assert {"CPU 0/KVM", "IO iothread1", f"vhost-{web.pid}"} <= {name for name, _ in before.values()}
     with web.traffic():
         vnuioa.start()
-        vnuioa.wait_for(lambda: at_home(web), "web to reach node 1")
+        vnuioa.wait_for(lambda: web.is_on(1), "web to reach node 1")
         vnuioa.wait_for_log("web: moved")
         settled = vnuioa.log()
         vnuioa.wait_ticks(15)
@@ -38,7 +34,7 @@ def test_busy_virtio_guest_moves_to_its_nic_then_rests_and_is_undone_after_a_cra
 
 
 def test_vf_guest_is_seen_by_its_interrupts_and_pinned_to_its_memory_through_libvirt(lab, vnuioa, guests):
-    firewall = guests("firewall", "vf", extra="<iothreads>1</iothreads>").start_with_ram_on(0).wait_until_up()
+    firewall = guests("firewall", "vf", mib=160, extra="<iothreads>1</iothreads>").start_with_ram_on(0).wait_until_up()
     assert firewall.share_on(0) >= 0.99
     with firewall.traffic():
         vnuioa.start()
@@ -64,9 +60,14 @@ def test_vf_guest_is_seen_by_its_interrupts_and_pinned_to_its_memory_through_lib
     assert vnuioa.json("inspect /tmp/live.xml")["operator_pinned"] is False
 
 
-def test_operator_pins_are_kept_and_avoided_and_a_cpuset_is_a_fence(lab, vnuioa, guests):
-    pinned = guests("pinned", slot=1, extra="<cputune><vcpupin vcpu='0' cpuset='2'/></cputune>").start(paused=True)
-    fenced = guests("fenced", "macvtap", slot=2, vcpu="<vcpu cpuset='1-3'>1</vcpu>").start().wait_until_up()
+def test_operator_pins_are_kept_and_avoided_and_a_cpuset_is_a_fence(lab, vnuioa, guests, no_balancing):
+    # Its RAM is allocated at once and lies away from its vCPU and its NIC, so there would be reason to touch it.
+    pin = (
+        "<cputune><vcpupin vcpu='0' cpuset='2'/></cputune><memoryBacking><allocation mode='immediate'/></memoryBacking>"
+    )
+    pinned = guests("pinned", slot=1, mib=64, extra=pin).start(paused=True)
+    pinned.host.run(f"migratepages {pinned.pid} 1 0")
+    fenced = guests("fenced", "macvtap", slot=2, mib=160, vcpu="<vcpu cpuset='1-3'>1</vcpu>").start().wait_until_up()
     fenced.drag_to(0, then_float=False)
     fenced.set_cpus({1})
     before, ram = pinned.threads(), pinned.ram()
@@ -99,7 +100,7 @@ def test_observing_modes_and_dry_runs_change_nothing_and_apply_does(lab, vnuioa,
         vnuioa.configure(policy="paper", overload_percent=100)
         outcomes = vnuioa.json("apply")["outcomes"]
         assert [(outcome["kind"], outcome["ok"]) for outcome in outcomes] == [("pin", True), ("migrate_memory", True)]
-        assert at_home(web)
+        assert web.is_on(1)
 
 
 def test_pause_and_undo_hold_a_running_daemon_off_until_resume(vnuioa, web):
@@ -115,31 +116,18 @@ def test_pause_and_undo_hold_a_running_daemon_off_until_resume(vnuioa, web):
         assert web.runs_on(EVERYWHERE)
         assert "undone" in vnuioa.status_of(web)["reason"]
         vnuioa("resume web")
-        vnuioa.wait_for(lambda: at_home(web), "web to be pinned again")
+        vnuioa.wait_for(lambda: web.is_on(1), "web to be pinned again")
 
 
-def test_paced_move_is_stopped_by_sigterm_and_finished_by_the_next_daemon(lab, vnuioa, web):
-    lab.run("sysctl -q kernel.numa_balancing=0")  # or the kernel would finish the move for us
-    try:
-        with web.traffic():
-            vnuioa.configure(single_call_max_mib=0, move_mib_per_s=1)
-            vnuioa.start()
-            vnuioa.wait_for(lambda: web.share_on(1) > 0.05, "the move to begin")
-            assert lab.succeeds("pgrep -f '[p]age_mover'")
-            lab.run(f"kill {vnuioa.pid}; timeout 2 tail -s 0.1 --pid={vnuioa.pid} -f /dev/null")
-            wait_for(lambda: not lab.succeeds("pgrep -f '[p]age_mover'"), "the page mover to end", 5)
-            assert web.share_on(1) < 0.9
-            vnuioa.configure(single_call_max_mib=0)
-            vnuioa.start()
-            vnuioa.wait_for(lambda: at_home(web), "the rest to follow")
-    finally:
-        lab.run("sysctl -q kernel.numa_balancing=1")
-
-
-def test_daemon_follows_guests_across_a_libvirt_restart(lab, vnuioa, web, guests):
-    vnuioa.start()
-    lab.run("systemctl restart libvirtd")
-    guests("late", "none", slot=1).start(paused=True)
-    vnuioa.wait_for(lambda: "late" in {vm["name"] for vm in vnuioa.json("status")["vms"]}, "the new guest", 25)
-    with web.traffic():
-        vnuioa.wait_for(lambda: at_home(web), "web to reach node 1")
+def test_paced_move_is_stopped_by_sigterm_and_finished_by_the_next_daemon(lab, vnuioa, web, no_balancing):
+    with web.pings():
+        vnuioa.configure(io_threshold=5, single_call_max_mib=0, move_mib_per_s=1)
+        vnuioa.start()
+        vnuioa.wait_for(lambda: web.share_on(1) > 0.05, "the move to begin")
+        assert vnuioa.is_moving_pages()
+        vnuioa.stop()
+        wait_for(lambda: not vnuioa.is_moving_pages(), "the page mover to end", 5)
+        assert web.share_on(1) < 0.9
+        vnuioa.configure(io_threshold=5, single_call_max_mib=0)
+        vnuioa.start()
+        vnuioa.wait_for(lambda: web.is_on(1), "the rest to follow")

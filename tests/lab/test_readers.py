@@ -1,7 +1,5 @@
 """The readers against a real kernel and libvirt."""
 
-import pytest
-
 
 def test_topology_has_both_nodes_with_their_pfs_and_vfs(vnuioa):
     topology = vnuioa.json("topology")
@@ -40,14 +38,6 @@ def test_a_booting_guest_is_sampled_with_perf_and_missing_counters_are_named(lab
     vmd = vnuioa.status_of(guest)["vmd"]
     assert vmd["source"] == "cgroup"
     assert guest.ram()[1] >> 20 <= vmd["mib"]["1"] <= (guest.ram()[1] >> 20) + 64
-
-
-@pytest.fixture
-def hugepages(lab):
-    pools = "/sys/devices/system/node/node[01]/hugepages/hugepages-2048kB/nr_hugepages"
-    lab.run(f"echo 3 >/proc/sys/vm/drop_caches; echo 170 | tee {pools}")
-    yield "<memoryBacking><hugepages/></memoryBacking>"
-    lab.run(f"echo 0 | tee {pools}")
 
 
 def test_a_large_hugepage_guest_is_sampled_and_moved_in_batches(hugepages, vnuioa, guests):

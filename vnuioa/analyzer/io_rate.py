@@ -12,7 +12,7 @@ def links_of(before: Port | None, after: Port, seconds: float) -> list[Link]:
     names: list[str | None] = [nic.name for nic in after.nics]
     names = names or [None]
     events, octets, source = _rates(before, after, seconds * len(names))
-    return [Link(name, after.attach, events, octets, source, path=after.path) for name in names]
+    return [Link(name, after.attach, events, octets, source, after.weight / len(names), after.path) for name in names]
 
 
 def _rates(before: Port | None, after: Port, seconds: float) -> tuple[float | None, float | None, str | None]:

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from vnuioa.analyzer.accesses import vna_of
 from vnuioa.analyzer.io_rate import links_of
 from vnuioa.analyzer.latency import describe_nic
 from vnuioa.model.affinity import shares
 from vnuioa.model.cpusets import CpuSet
+from vnuioa.model.promises import with_promises
 from vnuioa.model.reading import GuestReading, NodeReading, Reading
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, NodeLoad, Snapshot
@@ -20,12 +23,19 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
     earlier = {guest.process: guest for guest in before.guests}
     nics = {nic.name: nic for guest in after.guests for port in guest.ports for nic in port.nics}
     nics |= {nic.name: nic for nic in topology.nics}
+    guests = [_guest(earlier.get(now.process), now, seconds, topology.node_of) for now in after.guests]
+    nodes = {node: _node_load(before.nodes.get(node), now, seconds) for node, now in after.nodes.items()}
+    if after.promises:
+        resident = {guest.uuid: guest.resident_mib for guest in guests}
+        nodes = with_promises(nodes, after.promises, resident, counted=resident)
+        reasons = {promise.uuid: promise.reason for promise in after.promises}
+        guests = [replace(guest, start_reason=reasons.get(guest.uuid, "")) for guest in guests]
     return Snapshot(
         time=after.time,
         topology=topology,
-        nodes={node: _node_load(before.nodes.get(node), now, seconds) for node, now in after.nodes.items()},
+        nodes=nodes,
         devices={name: describe_nic(nic, topology, settings) for name, nic in sorted(nics.items())},
-        guests=tuple(_guest(earlier.get(now.process), now, seconds, topology.node_of) for now in after.guests),
+        guests=tuple(guests),
         reserved=settings.reserved,
         notes=after.notes,
     )

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from vnuioa import __version__
-from vnuioa.cli import demo, describe, placing, status, switches
+from vnuioa.cli import demo, describe, placing, rehome, setup, status, switches
 from vnuioa.cli.options import Config
 from vnuioa.cli.output import warn
 from vnuioa.errors import Failure
@@ -22,9 +22,12 @@ for command in (
     switches.undo,
     switches.pause,
     switches.resume,
+    rehome.rehome,
+    setup.setup,
     demo.demo,
 ):
     app.command()(command)
+app.command(hidden=True)(rehome.release_holds)
 
 
 def _print_version(wanted: bool) -> None:

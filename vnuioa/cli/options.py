@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -17,6 +18,11 @@ OptionalGuest = Annotated[
 ]
 
 
-def settings_from(context: typer.Context, config: str | None) -> Settings:
+def config_path(context: typer.Context, config: str | None) -> str | None:
     """--config may stand before the command or after it."""
-    return load_settings(config or context.find_root().obj)
+    path = config or context.find_root().obj
+    return os.path.abspath(path) if path else None
+
+
+def settings_from(context: typer.Context, config: str | None) -> Settings:
+    return load_settings(config_path(context, config))

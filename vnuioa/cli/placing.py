@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from vnuioa.cli.describe import ONE_NODE
 from vnuioa.cli.live import look, require_root
-from vnuioa.cli.options import Config, DryRun, Json, settings_from
+from vnuioa.cli.options import Config, DryRun, Json, config_path, settings_from
 from vnuioa.cli.output import by_node, print_json, print_table, say, warn
 from vnuioa.cli.status import print_reasons
 from vnuioa.errors import Failure
@@ -127,4 +127,4 @@ def run(context: typer.Context, dry_run: DryRun = False, policy: Policy = None, 
         return
     if not dry_run:
         require_root("run the daemon")
-    serve(settings, dry_run=dry_run)
+    serve(settings, config_path(context, config), dry_run=dry_run)

@@ -76,6 +76,7 @@ def _guest_json(snapshot: Snapshot, guest: Guest, target: GuestPlan) -> dict[str
         "vior": {"events_per_s": guest.events_per_s, "links": guest.links},
         "vna": guest.vna,
         "reason": target.reason,
+        "start_reason": guest.start_reason or None,
     }
 
 

@@ -16,8 +16,10 @@ from vnuioa.host.processes import find_qemu
 from vnuioa.host.status_files import read_status_files
 from vnuioa.host.topology import read_topology
 from vnuioa.managers.journal import Journal
+from vnuioa.managers.ledger import Ledger
 from vnuioa.managers.pauses import HOST, Pause, PauseFile
 from vnuioa.managers.undo import Undoer
+from vnuioa.managers.unplugging import VfManager
 from vnuioa.model.definition import Definition
 from vnuioa.model.settings import Settings
 
@@ -70,7 +72,11 @@ def undo(
     inventory = Inventory(settings.libvirt_uri)
     definitions = _ask_libvirt(inventory) if uuids else {}
     undoer = Undoer(settings, None if inventory.trouble else inventory.hypervisor, read_topology(devices=False))
-    outcomes = list(undoer.undo(uuids, definitions, dry_run=dry_run))
+    outcomes = [] if dry_run else list(VfManager(settings, inventory.hypervisor).release_abandoned())
+    outcomes += undoer.undo(uuids, definitions, dry_run=dry_run)
+    if not dry_run:
+        with Journal(settings).lock():
+            Ledger(settings).sweep()
     if json:
         print_json({"outcomes": outcomes})
     else:

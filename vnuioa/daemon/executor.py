@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from vnuioa.daemon.ports import Host, Move
+from vnuioa.daemon.ports import REHOMING, Host, Move
 from vnuioa.model.plan import GuestPlan, Outcome, Plan
 from vnuioa.model.reading import ORDINARY, SETTLED_STATES
 from vnuioa.model.settings import Settings
@@ -73,9 +73,17 @@ class Executor:
             return "the guest has stopped"
         if now.state not in SETTLED_STATES:
             return f"the guest is {now.state}"
-        if now.definition.operator_pinned or now.definition.memory_pinned:
+        if now.definition.operator_pinned or now.memory_pinned > guest.memory_pinned:
             return "the guest was pinned meanwhile"
-        return paused.get(guest.uuid) or why_no_moves(snapshot)
+        why = paused.get(guest.uuid)
+        return (None if why == REHOMING and guest.memory_pinned else why) or why_no_moves(snapshot)
+
+    def rehome(self, guest: Guest, target: GuestPlan) -> Done | None:
+        move = self._host.rehome(guest)
+        if isinstance(move, Outcome):
+            return guest, move
+        self.moving = Moving(guest, target, move)
+        return None
 
     def advance(self, snapshot: Snapshot) -> Iterator[Done]:
         """Does what can be done now. A guest whose memory must move keeps its CPUs until that can begin."""
@@ -121,5 +129,5 @@ class Executor:
             reserve = self._settings.reserve_mib(pool.total_mib) if guest.page_kib == ORDINARY else 0
             arriving = max(mib - guest.resident_mib.get(node, 0), 0)
             needed += arriving
-            possible += min(arriving, max(pool.free_mib + pool.cache_mib - reserve, 0))
+            possible += min(arriving, max(pool.available_mib - reserve, 0))
         return needed, possible

@@ -1,19 +1,24 @@
 """The real host: /proc, /sys and libvirt behind the loop's interface."""
 
+import os
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import TypeVar
 
-from vnuioa.daemon.ports import Move
+from msgspec.structs import replace
+
+from vnuioa.daemon.housekeeping import Housekeeper
+from vnuioa.daemon.ports import REHOMING, Move
+from vnuioa.daemon.rehome_job import RehomeJob
 from vnuioa.errors import Failure
 from vnuioa.host.inventory import Inventory
 from vnuioa.host.sampler import Sampler
-from vnuioa.managers.journal import Journal
+from vnuioa.managers.installation import HOOK, WITHOUT_HOOK
+from vnuioa.managers.ledger import Ledger
 from vnuioa.managers.memory import PageMove
 from vnuioa.managers.pauses import PauseFile
 from vnuioa.managers.threads import ThreadManager, Withdrawn
-from vnuioa.managers.undo import Undoer
+from vnuioa.managers.unplugging import VfManager
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import GuestPlan, Outcome
 from vnuioa.model.reading import SETTLED_STATES, Process, Reading
@@ -21,16 +26,16 @@ from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 
 T = TypeVar("T")
-RETRY_RELEASE_S = 30.0
 
 
 class LiveHost:
-    def __init__(self, settings: Settings, inventory: Inventory, root: str = "") -> None:
-        self._settings, self._inventory = settings, inventory
+    def __init__(self, settings: Settings, inventory: Inventory, config: str | None = None, root: str = "") -> None:
+        self._settings, self._inventory, self._config = settings, inventory, config
         self._sampler = Sampler(root, perf=settings.perf)
         self._threads = ThreadManager(settings, inventory.hypervisor)
-        self._journal, self._pauses = Journal(settings), PauseFile(settings)
-        self._tried: dict[str, float] = {}
+        self._pauses, self._ledger = PauseFile(settings), Ledger(settings)
+        self._vfs = VfManager(settings, inventory.hypervisor)
+        self._housekeeper = Housekeeper(settings, inventory)
 
     def now(self) -> float:
         return time.monotonic()
@@ -40,12 +45,18 @@ class LiveHost:
 
     def read(self) -> Reading:
         trouble = self._inventory.trouble
-        notes = (f"No guest is touched until libvirt is back: {trouble}",) if trouble else ()
-        return self._sampler.read(self.now(), self._inventory.domains, notes)
+        notes = [f"No guest is touched until libvirt is back: {trouble}"] if trouble else []
+        if not os.path.exists(HOOK):
+            notes.append(f"The libvirt hook is not installed (`vnuioa setup`), so {WITHOUT_HOOK}")
+        reading = self._sampler.read(self.now(), self._inventory.domains, tuple(notes))
+        return replace(reading, promises=tuple(start.promise() for start in self._ledger.current()))
 
     def paused(self, snapshot: Snapshot) -> dict[str, str]:
         pauses = self._pauses.read()
-        return {guest.uuid: why for guest in snapshot.guests if (why := pauses.why(guest.uuid, guest.process))}
+        held = {hold.uuid: REHOMING for hold in self._vfs.current()}
+        # Until the hook has finished with a guest, its scope's limit would pass for a fence.
+        held |= {start.uuid: "it is starting" for start in self._ledger.current() if not start.started}
+        return held | {guest.uuid: why for guest in snapshot.guests if (why := pauses.why(guest.uuid, guest.process))}
 
     def pin(self, guest: Guest, target: GuestPlan) -> Outcome:
         def pin(definition: Definition, process: Process) -> Outcome:
@@ -66,10 +77,10 @@ class LiveHost:
         """Asks libvirt once more, since the plan rests on a list that may be a moment old."""
         try:
             definition, process = self._confirm(guest)
-            if definition.operator_pinned:
-                raise Withdrawn("its operator has pinned it meanwhile")
+            if definition.operator_pinned or self._settings.why_excluded(definition):
+                raise Withdrawn("its operator has taken it over meanwhile")
             return action(definition, process)
-        except Failure as error:
+        except (Failure, OSError) as error:
             return Outcome(kind, guest.name, guest.uuid, False, str(error), interrupted=isinstance(error, Withdrawn))
         finally:
             self._sampler.forget(guest.uuid)
@@ -83,34 +94,11 @@ class LiveHost:
             raise Withdrawn(f"the guest is {state}")
         return definition, guest.process
 
-    def tidy(self, snapshot: Snapshot) -> list[Outcome]:
-        guests = {guest.uuid: guest for guest in snapshot.guests}
-        now = self.now()
-        self._tried = {uuid: at for uuid, at in self._tried.items() if now - at < RETRY_RELEASE_S}
-        undoer = Undoer(self._settings, self._inventory.hypervisor, snapshot.topology)
-        outcomes = []
-        for uuid in self._journal.uuids():
-            guest = guests.get(uuid)
-            if uuid in self._tried:
-                continue
-            if guest is None and not self._inventory.trouble:
-                with suppress(Failure):
-                    undoer.drop_if_stale(uuid)
-            elif guest and guest.definition.operator_pinned and guest.state in SETTLED_STATES:
-                self._tried[uuid] = now
-                outcomes += self._hand_over(undoer, guest)
-        return outcomes
+    def rehome(self, guest: Guest) -> Move | Outcome:
+        return self._act("rehome", guest, lambda *_: RehomeJob(guest, self._config))
 
-    def _hand_over(self, undoer: Undoer, guest: Guest) -> list[Outcome]:
-        try:
-            definition, _ = self._confirm(guest)
-            entry = undoer.entry(guest.uuid, definition)
-            if entry is None:
-                undoer.drop_if_stale(guest.uuid)
-                return []
-            detail = f"it is no longer vNUIOA's to place; {undoer.release(entry, definition)}"
-            return [Outcome("release", guest.name, guest.uuid, True, detail)]
-        except Failure as error:
-            return [Outcome("release", guest.name, guest.uuid, False, str(error))]
-        finally:
-            self._sampler.forget(guest.uuid)
+    def tidy(self, snapshot: Snapshot) -> list[Outcome]:
+        outcomes = self._housekeeper.tidy(snapshot, self.now())
+        for outcome in outcomes:
+            self._sampler.forget(outcome.uuid)
+        return outcomes

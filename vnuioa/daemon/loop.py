@@ -7,13 +7,14 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from vnuioa.analyzer.snapshot import analyze
-from vnuioa.daemon.executor import Done, Executor, steps_of
+from vnuioa.daemon.executor import Done, Executor, steps_of, why_no_moves
 from vnuioa.daemon.ports import Host
 from vnuioa.model.plan import History, Outcome, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
 from vnuioa.planner.planning import Policy, make_plan
 from vnuioa.planner.projection import project
+from vnuioa.planner.rehoming import next_to_rehome
 from vnuioa.planner.restraint import Restraint
 from vnuioa.planner.site import own_memory
 from vnuioa.planner.steadying import Steadier
@@ -98,6 +99,9 @@ class Daemon:
         self.plan = make_plan(steadied, self._settings, history, self._policy)
         self._executor.steps = steps_of(self.plan) if self._acts else []
         self._announce(snapshot)
+        if self._acts and self.idle and not why_no_moves(snapshot):
+            astray = next_to_rehome(steadied, self._settings, history)
+            self._record(astray and self._executor.rehome(*astray))
 
     def _announce(self, snapshot: Snapshot) -> None:
         """Logs each note, and each action that the mode forbids, once."""

@@ -6,6 +6,8 @@ from vnuioa.model.plan import GuestPlan, Outcome
 from vnuioa.model.reading import Reading
 from vnuioa.model.snapshot import Guest, Snapshot
 
+REHOMING = "it is being rehomed"
+
 
 class Move(Protocol):
     def poll(self) -> Outcome | None:
@@ -28,6 +30,9 @@ class Host(Protocol):
 
     def move(self, guest: Guest, target: GuestPlan, *, partly: bool) -> Move | Outcome:
         """Starts moving memory, or says why not."""
+
+    def rehome(self, guest: Guest) -> Move | Outcome:
+        """Starts moving a guest whose VF must come out for that."""
 
     def tidy(self, snapshot: Snapshot) -> list[Outcome]:
         """Lets go of guests that have gone or are no longer ours."""

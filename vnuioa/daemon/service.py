@@ -48,14 +48,14 @@ def become_the_only_one(settings: Settings) -> None:
         os.write(descriptor, str(os.getpid()).encode())
 
 
-def connect(settings: Settings) -> LiveHost:
+def connect(settings: Settings, config: str | None = None) -> LiveHost:
     # perf takes up to three descriptors for each vCPU on the host.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 16), hard))
     inventory = Inventory(settings.libvirt_uri)
     inventory.rescan()
     inventory.watch()
-    return LiveHost(settings, inventory)
+    return LiveHost(settings, inventory, config)
 
 
 class Publisher:
@@ -84,7 +84,7 @@ class Publisher:
         return True
 
 
-def serve(settings: Settings, *, dry_run: bool) -> None:
+def serve(settings: Settings, config: str | None, *, dry_run: bool) -> None:
     handler = logging.StreamHandler(sys.stderr)
     # journald adds the time itself.
     handler.setFormatter(_OneLine("%(message)s" if "JOURNAL_STREAM" in os.environ else "%(asctime)s %(message)s"))
@@ -98,7 +98,7 @@ def serve(settings: Settings, *, dry_run: bool) -> None:
             log.info("The mode is off, so nothing is watched or changed")
             while True:
                 signal.pause()
-        daemon = Daemon(connect(settings), settings, dry_run=dry_run)
+        daemon = Daemon(connect(settings, config), settings, dry_run=dry_run)
         mode = "dry run" if dry_run else f"mode {settings.mode}"
         log.info("Watching %d guests (%s, policy %s)", len(daemon.snapshot.guests), mode, settings.policy)
         daemon.run((lambda _: True) if dry_run else Publisher(settings))

@@ -1,8 +1,9 @@
 """A guest's cgroup."""
 
+import os
 import re
 
-from vnuioa.host.kernel_files import read_cpus, read_text
+from vnuioa.host.kernel_files import read_cpus, read_int, read_text
 from vnuioa.model.cpusets import CpuSet
 
 MOUNT = "/sys/fs/cgroup"
@@ -27,6 +28,23 @@ def guest_cgroup(root: str, pid: int, controller: str) -> str | None:
 
 def read_cpu_limit(directory: str) -> CpuSet | None:
     return read_cpus(f"{directory}/cpuset.cpus.effective") or read_cpus(f"{directory}/cpuset.effective_cpus")
+
+
+def partition_cpus(root: str, partition: str) -> CpuSet | None:
+    """The CPUs of the slice that libvirt will start a guest in, or of its nearest parent that exists."""
+    parts = [part.removesuffix(".partition").replace("-", "\\x2d") for part in partition.split("/") if part]
+    slices = [f"{'-'.join(parts[: depth + 1])}.slice" for depth in range(len(parts))]
+    limits = (read_cpu_limit(os.path.join(root + MOUNT, *slices[:depth])) for depth in range(len(slices), 0, -1))
+    return next(filter(None, limits), None)
+
+
+def memory_headroom(root: str, pid: int) -> int | None:
+    """Bytes that a process can allocate before one of its cgroups reaches its limit. None if none has a limit."""
+    path = re.search(r"^0::(.*)", read_text(f"{root}/proc/{pid}/cgroup") or "", re.MULTILINE)
+    parts = path[1].split("/") if path else []
+    groups = [root + MOUNT + "/".join(parts[:depth]) for depth in range(1, len(parts) + 1)]
+    limits = [(read_int(f"{group}/memory.max"), read_int(f"{group}/memory.current")) for group in groups]
+    return min((limit - (used or 0) for limit, used in limits if limit is not None), default=None)
 
 
 def read_numa_stat(directory: str, page_bytes: int) -> dict[int, int] | None:

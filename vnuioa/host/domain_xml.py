@@ -4,12 +4,14 @@ import re
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from vnuioa.errors import BadInput
+from vnuioa.errors import BadInput, Failure
 from vnuioa.model.cpusets import ID_LIMIT, CpuSet, format_list, parse_list
 from vnuioa.model.definition import EMULATOR, Attach, Cell, Definition, Interface, iothread_group, vcpu_group
 
 PINS_NAMESPACE = "urn:vnuioa:pins:1"
+GUEST_NAMESPACE = "urn:vnuioa:guest:1"
 DEFAULT_HUGEPAGE_KIB = 2048
+_GUEST_METADATA = f"metadata/{{{GUEST_NAMESPACE}}}guest"
 _CLOUD_MANAGERS = {"openstack.org": "Nova", "ovirt.org": "oVirt", "kubevirt": "KubeVirt", "opennebula": "OpenNebula"}
 _UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power
@@ -44,6 +46,16 @@ def pins_metadata(pins: dict[str, set[CpuSet]]) -> str:
     return ElementTree.tostring(root, encoding="unicode")
 
 
+def device_xml(text: str, interface: Interface) -> str:
+    """The element of a domain that defines this passed-through function, ready to be plugged in again."""
+    for device in ElementTree.fromstring(text).iterfind("devices/*"):
+        by_mac = interface.mac and _attribute(device, "mac", "address") == interface.mac
+        by_address = not interface.mac and device.tag == "hostdev" and _pci_address(device) == interface.pci
+        if (by_mac and _attribute(device, "teaming", "type") != "persistent") or by_address:
+            return ElementTree.tostring(device, encoding="unicode").strip()
+    raise Failure(f"{interface.pci} is not in the guest's XML")
+
+
 def _definition(domain: Element) -> Definition:
     name = domain.findtext("name") or ""
     if not name.strip():
@@ -66,6 +78,7 @@ def _definition(domain: Element) -> Definition:
         memory_mib=_memory_mib(domain, cells),
         hugepage_kib=_hugepage_kib(domain, cells),
         memory_pinned=any(port.attach != "virtio" for port in interfaces) or _has_other_pinning_device(domain),
+        other_pinning_device=_has_other_pinning_device(domain),
         cells=cells,
         interfaces=interfaces,
         fence=parse_list(fence) if fence else None,
@@ -74,6 +87,8 @@ def _definition(domain: Element) -> Definition:
         our_pins={group: cpus for group, cpus in pins.items() if (group, cpus) in marked},
         cloud_manager=_cloud_manager(domain),
         machine="" if machine is None else machine.get("machine", ""),
+        partition=(domain.findtext("resource/partition") or "/machine").strip(),
+        manage=_manage(domain),
     )
 
 
@@ -168,6 +183,20 @@ def _cloud_manager(domain: Element) -> str | None:
     return next((manager for mark, manager in _CLOUD_MANAGERS.items() if mark in tags), None)
 
 
+def _manage(domain: Element) -> bool | None:
+    """Anything but a clear yes is a no: whoever mistyped it did not want the default."""
+    word = _attribute(domain, _GUEST_METADATA, "manage")
+    return None if word is None else word.strip().lower() in ("yes", "true", "on", "1")
+
+
+def _weight(domain: Element, mac: str | None) -> float:
+    for element in domain.iterfind(f"{_GUEST_METADATA}/*"):
+        weight = element.get("weight", "").strip()
+        if mac and element.get("mac", "").lower() == mac.lower() and re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", weight):
+            return float(weight)
+    return 1.0
+
+
 def _has_other_pinning_device(domain: Element) -> bool:
     paths = ("hostdev[@type='mdev']", "disk[@type='nvme']", "disk[@type='vhostvdpa']")
     return any(domain.find(f"devices/{path}") is not None for path in paths)
@@ -212,6 +241,8 @@ def _interfaces(domain: Element) -> tuple[Interface, ...]:
                 tap=_attribute(device, "target", "dev"),
                 standby=_attribute(device, "teaming", "type") == "persistent",
                 standby_alias=_attribute(device, "teaming", "persistent"),
+                link_down=_attribute(device, "link", "state") == "down",
+                weight=_weight(domain, _attribute(device, "mac", "address")),
             )
         )
     # A VF from a pool can be listed twice: as its interface, and as the hostdev that libvirt made of it.

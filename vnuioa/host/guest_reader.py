@@ -68,7 +68,9 @@ class GuestReader:
             threads=self.threads,
             cgroup_cpus=self._cpu_limit,
             residency=read_residency(self._root, self.process.pid, definition, self._memory_cgroup),
-            ports=tuple(Port(port.attach, up.nics, up.path, counters.of(port, up)) for port, up in self._uplinks),
+            ports=tuple(
+                Port(port.attach, up.nics, up.path, counters.of(port, up), port.weight) for port, up in self._uplinks
+            ),
             faults=self._probe.faults(definition),
         )
 

@@ -17,6 +17,7 @@ from vnuioa.model.reading import GuestState
 
 T = TypeVar("T")
 DEADLINE_S = 10.0
+SLOW_DEADLINE_S = 600.0  # plugging a VF pins all of a guest's RAM
 _EVENTS = ("LIFECYCLE", "TUNABLE", "METADATA_CHANGE", "DEVICE_ADDED", "DEVICE_REMOVED", "MIGRATION_ITERATION")
 
 
@@ -78,6 +79,23 @@ class Hypervisor:
             self.on_domain(uuid, lambda domain: domain.pinVcpuFlags(index, mask, live))
         else:
             self.on_domain(uuid, lambda domain: domain.pinIOThread(index, mask, live))
+
+    def portable_xml(self, uuid: str) -> str:
+        """With each interface as it was defined: a VF from a pool is named by its network."""
+        return self.on_domain(uuid, lambda domain: str(domain.XMLDesc(bindings().VIR_DOMAIN_XML_MIGRATABLE)))
+
+    def request_unplug(self, uuid: str, alias: str) -> None:
+        """By alias, since a failover pair shares its MAC address. The guest complies in its own time."""
+        live = bindings().VIR_DOMAIN_AFFECT_LIVE
+        self.on_domain(uuid, lambda domain: domain.detachDeviceAlias(alias, live), SLOW_DEADLINE_S)
+
+    def plug(self, uuid: str, xml: str) -> None:
+        live = bindings().VIR_DOMAIN_AFFECT_LIVE
+        self.on_domain(uuid, lambda domain: domain.attachDeviceFlags(xml, live), SLOW_DEADLINE_S)
+
+    def start_and_destroy(self, xml: str) -> None:
+        flags = bindings().VIR_DOMAIN_START_PAUSED | bindings().VIR_DOMAIN_START_AUTODESTROY
+        self._call(None, lambda connection: connection.createXML(xml, flags).destroy(), SLOW_DEADLINE_S)
 
     def on_domain(self, uuid: str, function: Callable[[Any], T], seconds: float = DEADLINE_S) -> T:
         return self._call(uuid, lambda connection: function(connection.lookupByUUIDString(uuid)), seconds)

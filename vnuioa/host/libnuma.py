@@ -4,7 +4,8 @@ import ctypes
 import errno
 import os
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 
 PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -51,6 +52,16 @@ def locate_pages(pid: int, addresses: Sequence[int]) -> Sequence[int]:
 def move_pages(pid: int, addresses: Sequence[int], node: int) -> Sequence[int]:
     """The node that each page is now on, or a negative errno. EACCES means that it is shared."""
     return _move_pages(pid, addresses, node)
+
+
+@contextmanager
+def preferring(node: int) -> Iterator[None]:
+    """This thread allocates on the node while that has free pages, and elsewhere after that."""
+    _library().numa_set_preferred(node)
+    try:
+        yield
+    finally:
+        _library().numa_set_localalloc()
 
 
 def migrate_pages(pid: int, sources: Iterable[int], destination: int) -> None:

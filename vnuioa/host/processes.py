@@ -46,11 +46,17 @@ def is_alive(root: str, process: Process) -> bool:
     return identify(root, process.pid) == process
 
 
+def lifetime_load(root: str, process: Process) -> float | None:
+    """The CPUs that the process has kept busy on average since it began."""
+    stat, uptime = read_stat(f"{root}/proc/{process.pid}"), (read_text(f"{root}/proc/uptime") or "").split()
+    return stat.cpu_s / max(float(uptime[0]) - stat.start_time / CLOCK_TICKS, 1) if stat and uptime else None
+
+
 def read_boot_id(root: str = "") -> str:
     return (read_text(f"{root}/proc/sys/kernel/random/boot_id") or "").strip()
 
 
-def find_qemu(root: str, name: str, uuid: str) -> Process | None:
+def find_qemu(root: str, name: str, uuid: str, *, search: bool = True) -> Process | None:
     """By libvirt's pid file, or else by a search. Either way the command line must name the guest."""
 
     def runs_guest(pid: int) -> bool:
@@ -59,7 +65,7 @@ def find_qemu(root: str, name: str, uuid: str) -> Process | None:
     recorded = (read_text(f"{root}{LIBVIRT_RUN}/{name}.pid") or "").strip()
     if recorded.isdecimal():
         return identify(root, int(recorded)) if runs_guest(int(recorded)) else None
-    for pid in numbered(f"{root}/proc"):
+    for pid in numbered(f"{root}/proc") if search else ():
         # Any user can fake a command line, but cannot join a machine's cgroup.
         if "/machine" in (read_text(f"{root}/proc/{pid}/cgroup") or "") and runs_guest(pid):
             return identify(root, pid)

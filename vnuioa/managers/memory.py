@@ -89,8 +89,7 @@ class PageMove:
         with journal.lock():
             if why := PauseFile(settings).read().why(guest.uuid, self._process):
                 raise Withdrawn(why)
-            entry = journal.read(guest.uuid, guest.name, self._process)
-            entry = entry or journal.blank(guest.uuid, guest.name, self._process)
+            entry = journal.entry_for(guest.uuid, guest.name, self._process)
             entry.memory_target = self._target
             journal.write(entry)
 
@@ -102,6 +101,10 @@ class PageMove:
         if residency is None:
             raise Failure("where its memory lies cannot be read")
         return residency.mib
+
+    def share_in_place(self) -> float:
+        resident = self._resident()
+        return 1 - misplaced_mib(resident, self._target) / max(sum(resident.values()), 1)
 
     def poll(self) -> Outcome | None:
         """None while the move is under way."""

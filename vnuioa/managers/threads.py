@@ -35,7 +35,16 @@ class ThreadManager:
         self._settings, self._libvirt = settings, libvirt
         self._journal, self._pauses = Journal(settings), PauseFile(settings)
 
-    def pin(self, uuid: str, definition: Definition, process: Process, target: CpuTarget, topology: Topology) -> str:
+    def pin(
+        self,
+        uuid: str,
+        definition: Definition,
+        process: Process,
+        target: CpuTarget,
+        topology: Topology,
+        *,
+        just_started: bool = False,
+    ) -> str:
         """Returns what was done. Raises Failure unless every thread ends on its target."""
         threads = _threads(process)
         via_libvirt = self._wants_libvirt(definition, target)
@@ -43,10 +52,13 @@ class ThreadManager:
         with self._journal.lock():
             if why := self._pauses.read().why(uuid, process):
                 raise Withdrawn(why)
-            entry = self._journal.read(uuid, definition.name, process)
-            entry = entry or self._journal.blank(uuid, definition.name, process)
+            entry = self._journal.entry_for(uuid, definition.name, process)
             if not entry.before:
-                entry.before = _masks_before(entry, definition, threads, topology)
+                # What we find may be our own doing: by the hook, on the guest's last host, or under a lost entry.
+                ours = just_started or entry.damaged or bool(definition.our_pins)
+                widest = _widest(definition, topology)
+                floating = widest & topology.cpus
+                entry.before = {t.tid: format_list(widest if ours or t.cpus == floating else t.cpus) for t in threads}
             entry.ours = sorted({*entry.ours, *wanted})
             entry.via_libvirt |= via_libvirt
             entry.damaged = False
@@ -133,13 +145,6 @@ class ThreadManager:
 def _widest(definition: Definition | None, topology: Topology) -> CpuSet:
     """What libvirt gives a guest without pins."""
     return (definition and definition.fence) or (topology.cpus | topology.offline) - topology.isolated
-
-
-def _masks_before(entry: Entry, definition: Definition, threads: list[Thread], topology: Topology) -> dict[int, str]:
-    widest = _widest(definition, topology)
-    # What we find may be our own doing: on the host that the guest came from, or under a lost entry.
-    ours = entry.damaged or definition.our_pins
-    return {t.tid: format_list(widest if ours or t.cpus == widest & topology.cpus else t.cpus) for t in threads}
 
 
 def _threads(process: Process) -> list[Thread]:

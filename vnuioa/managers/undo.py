@@ -6,6 +6,7 @@ from vnuioa.errors import Failure
 from vnuioa.host.processes import find_qemu
 from vnuioa.managers.journal import Entry, Journal
 from vnuioa.managers.pauses import Pause, PauseFile
+from vnuioa.managers.records import TornRecord
 from vnuioa.managers.threads import LivePins, ThreadManager, Withdrawn
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import Outcome
@@ -20,10 +21,11 @@ class Undoer:
         self._topology = topology
 
     def entry(self, uuid: str, definition: Definition | None) -> Entry | None:
-        entry = self._journal.read(uuid)
-        if entry is None and definition:
-            entry = self._journal.read(uuid, definition.name, find_qemu("", definition.name, uuid))
-        return entry
+        try:
+            return self._journal.load(uuid)
+        except TornRecord:
+            process = find_qemu("", definition.name, uuid) if definition else None
+            return self._journal.entry_for(uuid, definition.name, process) if definition and process else None
 
     def undo(self, uuids: list[str], definitions: Mapping[str, Definition], *, dry_run: bool) -> Iterator[Outcome]:
         for uuid in uuids:

@@ -79,7 +79,7 @@ def device_weights(guest: Guest, devices: Mapping[str, Device]) -> dict[str, flo
     weights: dict[str, float] = defaultdict(float)
     for name, link in links:
         prior = 1 if link.attach == "virtio" else UNMEASURED_VF_WEIGHT
-        weights[name] += link.weight * ((link.events_per_s or 0) if measured else prior)
+        weights[name] += (link.events_per_s or 0) * (link.weight > 0) if measured else link.weight * prior
     total = sum(weights.values())
     return {name: weight / total for name, weight in sorted(weights.items()) if weight}
 

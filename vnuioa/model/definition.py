@@ -30,6 +30,8 @@ class Interface(Struct, frozen=True):
     tap: str | None = None
     standby: bool = False  # the virtio half of a failover pair
     standby_alias: str | None = None  # on the VF half: the alias of its standby
+    link_down: bool = False
+    weight: float = 1.0  # from the guest's metadata
 
 
 class Cell(Struct, frozen=True):
@@ -48,6 +50,7 @@ class Definition(Struct, frozen=True):
     domain_id: int | None = None
     hugepage_kib: int | None = None
     memory_pinned: bool = False
+    other_pinning_device: bool = False  # one that is not among the interfaces
     cells: tuple[Cell, ...] = ()
     interfaces: tuple[Interface, ...] = ()
     fence: CpuSet | None = None  # <vcpu cpuset>
@@ -56,6 +59,8 @@ class Definition(Struct, frozen=True):
     our_pins: dict[str, CpuSet] = {}
     cloud_manager: str | None = None
     machine: str = ""
+    partition: str = "/machine"
+    manage: bool | None = None  # from the guest's metadata
 
     @property
     def operator_pinned(self) -> bool:

@@ -29,6 +29,7 @@ class GuestPlan(Struct, frozen=True):
     memory_mib: dict[int, int]
     reason: str
     cpus: CpuTarget
+    managed: bool = True  # False if it is left alone
     cell_nodes: dict[int, int] = {}  # guest cell -> host node
 
 

@@ -57,6 +57,7 @@ class Port(Struct, frozen=True):
     nics: tuple[Nic, ...]
     path: tuple[str, ...] = ()
     counters: tuple[IoCounter, ...] = ()  # best source first
+    weight: float = 1.0
 
 
 class Residency(Struct, frozen=True):
@@ -85,6 +86,11 @@ class Pool(Struct, frozen=True):
     total_mib: int
     free_mib: int
     cache_mib: int = 0  # reclaimable
+    promised_mib: int = 0  # to starting guests
+
+    @property
+    def available_mib(self) -> int:
+        return self.free_mib + self.cache_mib - self.promised_mib
 
 
 class NodeReading(Struct, frozen=True):
@@ -96,9 +102,21 @@ class NodeReading(Struct, frozen=True):
 ORDINARY = 0  # the key of the pool that is not hugepages
 
 
+class Promise(Struct, frozen=True):
+    """What the hook set aside for a guest as it started."""
+
+    uuid: str
+    age_s: float
+    page_kib: int
+    memory_mib: dict[int, int]
+    cpu_load: dict[int, float]
+    reason: str
+
+
 class Reading(Struct, frozen=True):
     time: float
     topology: Topology
     nodes: dict[int, NodeReading]
     guests: tuple[GuestReading, ...]
     notes: tuple[str, ...] = ()
+    promises: tuple[Promise, ...] = ()

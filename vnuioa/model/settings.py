@@ -1,12 +1,15 @@
 """The operator's settings. docs/configuration.md describes each key."""
 
 import math
+from fnmatch import fnmatchcase
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from vnuioa.model.cpusets import CpuSet, parse_list
+from vnuioa.model.definition import Definition
 
+FREE_CACHE_MAX_S = 45
 Mode = Literal["off", "observe", "start-only", "active"]
 PolicyName = Literal["default", "paper"]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
@@ -20,6 +23,10 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     io_threshold: Positive = 500
     pin_via: Literal["auto", "libvirt", "affinity"] = "auto"
     reserved_cpus: str | tuple[int, ...] = ""
+    include: tuple[str, ...] | None = None
+    exclude: tuple[str, ...] = ()
+    rehome: tuple[str, ...] = ()
+    free_cache_s: Annotated[float, Meta(ge=0, le=FREE_CACHE_MAX_S)] = 30
     overload_percent: Annotated[float, Meta(ge=10, le=100)] = 80
     memory_reserve_percent: Annotated[float, Meta(ge=0, le=50)] = 2
     interval_s: Annotated[float, Meta(ge=0.1, le=60)] = 1
@@ -45,6 +52,15 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def overload(self) -> float:
         return self.overload_percent / 100
+
+    def why_excluded(self, guest: Definition) -> str | None:
+        if any(fnmatchcase(guest.name, pattern) for pattern in self.exclude):
+            return "the configuration excludes it"
+        if guest.manage is not None:
+            return None if guest.manage else "its metadata excludes it"
+        if self.include is None or any(fnmatchcase(guest.name, pattern) for pattern in self.include):
+            return None
+        return "neither the configuration nor its metadata includes it"
 
     def reserve_mib(self, node_mib: int) -> int:
         return math.ceil(node_mib * self.memory_reserve_percent / 100)

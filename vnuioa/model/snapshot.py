@@ -71,6 +71,7 @@ class Guest(Struct, frozen=True):
     stray_mib: int = 0  # this much on a node may be QEMU's own, or shared, rather than the guest's
     links: tuple[Link, ...] = ()
     vna: Vna | None = None
+    start_reason: str = ""  # why the hook put it where it started
 
     @property
     def name(self) -> str:
@@ -107,6 +108,7 @@ class NodeLoad(Struct, frozen=True):
     pools: dict[int, Pool]
     cpu_busy: float | None = None  # CPUs
     host_cpu: float = 0.0  # CPUs of load that is no guest's and cannot leave the node
+    promised_cpu: float = 0.0  # to starting guests that the snapshot lacks
 
     @property
     def memory_share(self) -> float | None:

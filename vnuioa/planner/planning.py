@@ -38,6 +38,7 @@ def make_plan(
                 memory_mib=_memory_target(site, guest, spot),
                 reason=reasons.placed(site, tally, guest, spot) if managed else reasons.left_alone(site, guest),
                 cpus=cpus,
+                managed=managed,
             )
         )
 

@@ -26,9 +26,19 @@ def placed(site: Site, tally: Tally, guest: Guest, spot: Spot) -> str:
         else:
             obstacle = _obstacle(site, tally, guest, spot, nic, nic.node)
             sentence = f"{what}, although {nic.name} is on node {nic.node}: {obstacle}."
+            sentence += f" When it started: {guest.start_reason}" if guest.start_reason else ""
+            sentence += _remedy(guest)
     else:
         sentence = f"{what}{_without_pull(site, guest, spot)}."
     return sentence + _width(site, guest, spot)
+
+
+def _remedy(guest: Guest) -> str:
+    if not guest.memory_pinned:
+        return ""
+    if any(port.standby for port in guest.definition.interfaces):
+        return " `vnuioa rehome` can move it."
+    return "" if guest.start_reason else " With the hook installed, it is placed at its next start."
 
 
 def _what(site: Site, guest: Guest, spot: Spot) -> str:

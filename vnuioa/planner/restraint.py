@@ -39,7 +39,7 @@ class Restraint:
             return
         if outcome.kind == "pin":
             self._note_pin(record, outcome, now)
-        elif outcome.kind == "migrate_memory":
+        elif outcome.kind in ("migrate_memory", "rehome"):
             self._note_move(record, outcome, now)
 
     def forgive(self, guest: Guest) -> None:

@@ -59,7 +59,7 @@ class Site:
             (node, page): pool.total_mib for node, load in snapshot.nodes.items() for page, pool in load.pools.items()
         }
         self.used = {
-            (node, page): pool.total_mib - pool.free_mib - pool.cache_mib
+            (node, page): pool.total_mib - pool.available_mib
             for node, load in snapshot.nodes.items()
             for page, pool in load.pools.items()
         }
@@ -155,6 +155,8 @@ class Site:
             pins = {group.rstrip("0123456789") + "pin" for group in definition.operator_pins}
             means = listed(sorted(pins | set(filter(None, [definition.operator_binding]))))
             return f"its operator placed it ({means})"
+        if why := self.settings.why_excluded(definition):
+            return why
         if guest.state not in SETTLED_STATES and not is_new(guest):
             return "libvirt does not answer for it" if guest.state == "unresponsive" else f"it is {guest.state}"
         if guest.uuid in self.history.hands_off:
@@ -170,7 +172,9 @@ class Site:
     def _fixed_load(self) -> dict[int, float]:
         """The load on each node's usable CPUs that no policy can move."""
         nodes = self.snapshot.nodes
-        load = {node: max(nodes[node].host_cpu - HOUSEKEEPING_LOAD, 0) for node in self.capacity}
+        load = {
+            node: max(nodes[node].host_cpu - HOUSEKEEPING_LOAD, 0) + nodes[node].promised_cpu for node in self.capacity
+        }
         for guest in self.guests:
             if guest.uuid in self.left_alone and not self._runs_apart(guest):
                 for node, share in self.cpu_shares(guest, self.cpu_nodes_now(guest)).items():

@@ -163,6 +163,9 @@ class SimHost:
         self.set_cpus(self.guests[guest.uuid], target.cpus)
         return Outcome("pin", guest.name, guest.uuid, True, f"pinned to CPUs {format_list(target.cpus.default)}")
 
+    def rehome(self, guest: Guest) -> Move | Outcome:
+        return Outcome("rehome", guest.name, guest.uuid, False, "a simulated guest has no standby")
+
     def move(self, guest: Guest, target: GuestPlan, *, partly: bool) -> Move | Outcome:
         if guest.memory_pinned:
             return Outcome("migrate_memory", guest.name, guest.uuid, False, "its memory is pinned")

@@ -1,0 +1,1 @@
+"""Benchmarks. Each prints its figures with their method; docs/benchmarks.md holds the current ones."""

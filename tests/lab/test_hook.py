@@ -1,0 +1,180 @@
+"""The hook, with the daemon stopped."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.lab.machine import LabHost
+from tests.lab.product import CONFIG
+from tests.waiting import wait_for
+
+HOOKS = "/etc/libvirt/hooks/qemu.d"
+EVERYWHERE = {0, 1, 2, 3}
+
+
+@pytest.fixture(scope="module")
+def installed(lab):
+    lab.run(f"mkdir -p {HOOKS}; rm -f {CONFIG} /tmp/other-hook")
+    lab.put(f"{HOOKS}/zz-other", '#!/bin/sh\necho "$2 $(grep -c "<name>")" >>/tmp/other-hook\n')
+    lab.run(f"chmod +x {HOOKS}/zz-other; vnuioa setup")
+    yield
+    lab.run(f"vnuioa setup --remove; rm {HOOKS}/zz-other; systemctl reload libvirtd")
+    assert lab.out(f"find {HOOKS} /etc/systemd/system -name '*vnuioa*'") == ""
+
+
+@pytest.fixture
+def hook(installed, vnuioa):
+    yield vnuioa
+    print(vnuioa.host.out("journalctl -t vnuioa-hook -n 20 -o cat --no-pager"))
+
+
+def limits(lab):
+    return lab.out("find /run/systemd/system -name 'machine-qemu*'")
+
+
+def assert_placed(guest, node):
+    assert guest.share_on(node) >= 0.99, guest.ram()
+    assert guest.runs_on(guest.host.cpus(node))
+
+
+def test_ten_of_ten_vf_guests_start_beside_their_nic_whatever_their_name(lab, hook, guests):
+    pool = "<network><name>pool1</name><forward mode='hostdev' managed='yes'><pf dev='pf1'/></forward></network>"
+    lab.run("virsh net-destroy pool1 || true; virsh net-create /dev/stdin", stdin=pool)
+    names = ["plain", "two words", "größe-日本", "x" * 120, "--..a..--b.", "日本", "$(id) 'q' \"q\" *", "p", "q", "r"]
+    kinds = ["vf"] * 7 + ["pool", "pci", "vf"]
+    for index, (name, kind) in enumerate(zip(names, kinds, strict=True)):
+        guest = guests(name, kind, node=index % 2, mib=128).start(paused=True, persistent=index == 9)
+        assert guest.has_vf()
+        assert_placed(guest, guest.node)
+        assert limits(lab) == ""
+        guest.virsh("destroy")
+    assert lab.out("find /var/lib/vnuioa -type f") == ""
+    assert lab.out("grep -c '^started 1' /tmp/other-hook") == "11"  # with setup's probe
+    assert lab.out(f"ls -A {HOOKS}").split() == ["vnuioa", "zz-other"]
+    assert not lab.succeeds("systemctl is-active vnuioa || pgrep -f '[v]nuioa.hook'")
+
+
+def start_together(starting):
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda guest: guest.start(paused=True), starting))
+
+
+def test_three_guests_start_at_once_and_a_fourth_is_not_promised_their_room(hook, guests):
+    for guest in start_together([guests(f"g{slot}", "vf", slot=slot, mib=128) for slot in range(3)]):
+        assert_placed(guest, 1)
+        guest.virsh("destroy")
+    # Neither touches its RAM, so only the ledger knows that one node cannot hold both.
+    large = start_together([guests(f"large{slot}", slot=slot, mib=900) for slot in range(2)])
+    assert {frozenset(guest.masks().pop()) for guest in large} == {frozenset({0, 1}), frozenset({2, 3})}
+
+
+def free_mib(lab, node):
+    return int(lab.out(f"grep MemFree /sys/devices/system/node/node{node}/meminfo").split()[3]) >> 10
+
+
+def test_page_cache_on_the_nics_node_is_freed(lab, hook, guests):
+    lab.run("truncate -s 2200M /root/filler; numactl --membind=1 dd if=/root/filler of=/dev/null bs=4M")
+    try:
+        assert free_mib(lab, 1) < 150
+        assert_placed(guests("cached", "vf").start(paused=True), 1)
+        assert lab.out("grep oom_kill /proc/vmstat") == "oom_kill 0"
+    finally:
+        lab.run("rm /root/filler")
+
+
+def test_with_the_nics_node_nearly_full_the_guest_starts_elsewhere_and_status_says_why(lab, hook, guests):
+    lab.run("sync; echo 3 >/proc/sys/vm/drop_caches")
+    lab.run(f"numactl --membind=1 fallocate -l {free_mib(lab, 1) - 200}M /dev/shm/filler")
+    try:
+        guest = guests("crowded", "vf").start(paused=True)
+    finally:
+        lab.run("rm /dev/shm/filler")
+    assert_placed(guest, 0)
+    reason = hook.status_of(guest)["reason"]
+    assert re.search(r"Starts on node 0, although pf1 is on node 1: that node has room for \d+ MiB", reason)
+
+
+def test_a_guests_own_cpuset_pins_and_bindings_never_fail_its_start(hugepages, lab, hook, guests):
+    metadata = "<metadata><v:guest xmlns:v='urn:vnuioa:guest:1' manage='no'/></metadata>"
+    pins = "<cputune><vcpupin vcpu='0' cpuset='0'/><emulatorpin cpuset='0'/></cputune>"
+    for options, cpus in (
+        ({"vcpu": "<vcpu cpuset='0'>1</vcpu>"}, {0}),
+        ({"vcpu": "<vcpu cpuset='1-2'>1</vcpu>"}, {2}),
+        ({"extra": pins}, {0}),
+        ({"extra": "<numatune><memory mode='strict' nodeset='0'/></numatune>"}, {0, 1}),
+        ({"extra": metadata}, EVERYWHERE),
+    ):
+        guest = guests("own", mib=64, **options).start(paused=True)
+        assert cpus in [mask for name, mask in guest.threads().values() if name.startswith("CPU")], options
+        guest.virsh("destroy")
+    assert_placed(guests("huge", mib=128, extra=hugepages).start(paused=True), 1)
+
+
+def test_a_failed_start_leaves_nothing(lab, hook, guests):
+    option = (
+        "<commandline xmlns='http://libvirt.org/schemas/domain/qemu/1.0'><arg value='-no-such-option'/></commandline>"
+    )
+    with pytest.raises(AssertionError, match="no-such-option"):
+        guests("doomed", extra=option).start()
+    assert "doomed: Starts on node 1" in lab.out("journalctl -t vnuioa-hook -n 5 -o cat")
+    assert (limits(lab), lab.out("find /var/lib/vnuioa -type f")) == ("", "")
+
+
+def test_with_the_package_deleted_guests_start_and_survive_a_libvirt_restart(lab, hook, guests):
+    placed = guests("placed", mib=64).start(paused=True)
+    lab.run("mv /opt/vnuioa /opt/gone")
+    try:
+        unplaced = guests("unplaced", slot=1, mib=64).start(paused=True)
+        pids = placed.pid, unplaced.pid
+        lab.run("systemctl restart libvirtd")
+        wait_for(lambda: lab.out("tail -n 2 /tmp/other-hook").count("reconnect") == 2, "libvirt to reconnect")
+        assert (placed.state(), unplaced.state(), placed.pid, unplaced.pid) == ("paused", "paused", *pids)
+    finally:
+        lab.run("mv /opt/gone /opt/vnuioa")
+    assert unplaced.runs_on(EVERYWHERE)
+
+
+@pytest.fixture
+def small_host(lab):
+    """A second host, with two CPUs and no vNUIOA. It boots in the background."""
+    host = LabHost(lab.image, lab.work, index=1, cpus_per_node=1)
+    with ThreadPoolExecutor() as pool:
+        booting = pool.submit(host.start)
+        yield lambda: booting.result() or host
+    host.stop()
+
+
+def test_a_placed_guest_boots_grows_is_restored_and_migrates_as_if_untouched(lab, hook, guests, small_host):
+    guest = guests("nomad", mib=160, vcpu="<vcpu current='1'>2</vcpu>").start().wait_until_up()
+    assert_placed(guest, 1)
+    guest.virsh("save", "/root/nomad.saved")
+    assert "pin " not in lab.out("virsh save-image-dumpxml /root/nomad.saved")
+    lab.run("virsh restore /root/nomad.saved; rm /root/nomad.saved")
+    assert_placed(guest, 1)
+
+    other = small_host()
+    guest.virsh("migrate", "--live qemu+ssh://lab1/system tcp://lab1")
+    guest.host = other
+    assert (guest.state(), guest.masks()) == ("running", {frozenset({0, 1})})
+    guest.virsh("migrate", "--live qemu+ssh://lab0/system tcp://lab0")
+    guest.host = lab
+    assert_placed(guest, 1)
+    other.stop()
+    assert "Taint" not in guest.virsh("dominfo").stdout
+
+    hook.start()
+    with guest.pings():
+        guest.virsh("setvcpus", "2 --live")
+        hook.wait_for(lambda: guest.runs_on({2, 3}), "the new vCPU to join the others")
+        assert "CPU 1/KVM" in [name for name, _ in guest.threads().values()]
+    guest.virsh("vcpupin", "0 0 --live")
+    hook.wait_for(lambda: guest.masks() == {frozenset({0}), frozenset(EVERYWHERE)}, "our masks to be released")
+    assert "operator" in hook.status_of(guest)["reason"]
+    assert "<vcpupin vcpu='0' cpuset='0'/>" in guest.virsh("dumpxml", "--migratable").stdout
+
+
+def test_a_failover_guest_starts_beside_its_nic(hook, guests):
+    guest = guests("failover", "failover", node=0, mib=160).start().wait_until_up()
+    wait_for(guest.has_vf, "the guest to take its VF")
+    assert_placed(guest, 0)

@@ -1,0 +1,83 @@
+import pytest
+
+from tests.lab.guests import Guest
+from tests.waiting import wait_for
+
+
+@pytest.fixture(scope="module")
+def booted(lab):
+    guest = Guest(lab, "astray", "failover", slot=5, mib=160)
+    try:
+        guest.start_with_ram_on(0).wait_until_up()
+        wait_for(guest.has_vf, "the guest to take its VF")
+        yield guest
+    finally:
+        guest.remove()
+
+
+@pytest.fixture
+def astray(booted):
+    """A failover guest whose VF has pinned its RAM on the far node."""
+    if booted.share_on(0) < 0.5:
+        booted.pin_ram_on(0)
+    wait_for(booted.answers, "the guest to answer")
+    return booted
+
+
+def leftovers(guest):
+    fdb = f"bridge fdb show dev pf1 | grep '{guest.mac} self'"
+    return guest.host.out(f"{fdb} || true; pgrep -af '[r]elease-holds' || true; ls /var/lib/vnuioa/unplugged")
+
+
+def test_rehome_under_ping(vnuioa, astray):
+    with astray.pings() as answered:
+        wait_for(answered, "the first ping")
+        first = max(answered())
+        said = vnuioa("rehome astray").stdout
+        last = max(answered()) + 30
+        wait_for(lambda: max(answered()) > last, "more pings")
+        lost = set(range(first, last)) - answered()
+    print(f"{len(lost)} of {last - first} pings lost: {sorted(lost)}")
+    assert [line.split()[0] for line in said.splitlines() if line[0] != " "] == [
+        *("Unplugging", "Pinned", "Moving", "Plugging", "astray:")
+    ]
+    assert (astray.is_on(1), astray.share_on(1) >= 0.99, astray.has_vf(), leftovers(astray)) == (True, True, True, "")
+    # The target is 2, which the benchmark shows. Without the standby's help it is 15 or more.
+    assert len(lost) <= 8
+    assert "pin " not in astray.live_xml()
+
+
+def test_the_vf_comes_back_when_rehome_is_killed_halfway(lab, vnuioa, astray):
+    vnuioa.configure(single_call_max_mib=0, move_mib_per_s=1)
+    pid = lab.spawn("vnuioa rehome astray", "/tmp/rehome.log")
+    wait_for(vnuioa.is_moving_pages, "the move to begin")
+    assert not astray.has_vf()
+    lab.run(f"kill -9 {pid}")
+    wait_for(astray.has_vf, "the VF to come back")
+    wait_for(lambda: not leftovers(astray), lambda: leftovers(astray))
+    assert astray.answers()
+
+
+def test_the_daemon_rehomes_only_where_the_configuration_allows(vnuioa, astray):
+    with astray.pings():
+        vnuioa.configure(io_threshold=5, rehome=["other*"])
+        vnuioa.start()
+        vnuioa.wait_ticks(6)
+        assert (astray.has_vf(), astray.share_on(0) > 0.5) == (True, True)
+        vnuioa.stop()
+        vnuioa.configure(io_threshold=5, rehome=["astr*"])
+        vnuioa.start()
+        vnuioa.wait_for_log("astray: moved", 150)
+    assert (astray.is_on(1), astray.has_vf()) == (True, True)
+
+
+def test_a_guest_without_a_standby_is_refused_and_one_that_ignores_the_unplug_keeps_its_vf(lab, vnuioa, guests):
+    deaf = guests("deaf", "vf", mib=32).start_with_ram_on(0)  # too small to boot, so nothing answers the request
+    refused = vnuioa("rehome deaf", check=False)
+    assert (refused.returncode, "no virtio standby" in refused.stderr) == (1, True)
+    forced = vnuioa("rehome deaf --force --timeout 2", check=False)
+    assert (forced.returncode, "did not release its VF" in forced.stderr) == (1, True)
+    assert (deaf.has_vf(), deaf.share_on(0) >= 0.99) == (True, True)
+    assert leftovers(deaf)  # it is watched, in case the guest obeys after all
+    deaf.remove()
+    wait_for(lambda: not leftovers(deaf), lambda: leftovers(deaf))

@@ -1,0 +1,111 @@
+"""`rehome`, and the command behind it that gives VFs back."""
+
+import time
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from vnuioa.cli.live import require_root
+from vnuioa.cli.options import Config, DryRun, Json, config_path, settings_from
+from vnuioa.cli.output import print_json, say, warn
+from vnuioa.cli.switches import find_guest
+from vnuioa.errors import Failure
+from vnuioa.host.hypervisor import Hypervisor
+from vnuioa.managers.rehome import Rehoming
+from vnuioa.managers.unplugging import LATE_UNPLUG_S, VfManager
+from vnuioa.model.affinity import main_device
+from vnuioa.model.plan import GuestPlan, History, Outcome
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.planner.rehoming import rehome_target, why_impossible, why_unsafe
+from vnuioa.planner.site import own_memory
+from vnuioa.text import node_names
+
+RETRY_S = 2.0
+
+
+def rehome(
+    context: typer.Context,
+    guest: Annotated[str, typer.Argument(metavar="GUEST", help="A running guest's name or UUID.")],
+    force: Annotated[bool, typer.Option("--force", help="Go ahead without a standby. Its traffic will stop.")] = False,
+    timeout: Annotated[float, typer.Option(min=1, help="Seconds for the guest to release its VF.")] = 60,
+    dry_run: DryRun = False,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Move a guest with a VF to its NIC's node: unplug the VF, move the memory, plug it back in."""
+    from vnuioa.daemon.service import Stop, stop_on_signals
+
+    settings = settings_from(context, config)
+    require_root("rehome a guest")
+    uuid, definition = find_guest(settings, guest)
+
+    def progress(line: str) -> None:
+        with suppress(OSError):  # a closed terminal must not keep the VF from going back
+            if not json:
+                say(line)
+
+    try:
+        if why := why_impossible(definition):
+            raise Failure(why)
+        if (why := why_unsafe(definition)) and not force:
+            raise Failure(f"{why}; --force goes ahead anyway")
+        snapshot, found, target = _choose(settings, uuid)
+        where = node_names(target.memory_mib)
+        if target.memory_mib == found.resident_mib:
+            outcome = Outcome("rehome", found.name, uuid, True, "it is already beside its NIC")
+        elif dry_run:
+            outcome = Outcome("rehome", found.name, uuid, True, f"would be unplugged and moved to {where}")
+        else:
+            stop_on_signals()
+            rehoming = Rehoming(settings, config_path(context, config), Hypervisor(settings.libvirt_uri), progress)
+            outcome = rehoming.run(found, target, snapshot.topology, timeout)
+    except Stop:
+        raise Failure(f"rehoming {definition.name} was interrupted; its VF goes back") from None
+    except Failure as error:
+        raise Failure(f"cannot rehome {definition.name}: {error}") from error
+    if json:
+        print_json(outcome)
+    if not outcome.ok:
+        raise Failure(f"{outcome.vm} has its VF back, but is not rehomed: {outcome.detail}")
+    progress(f"{outcome.vm}: {outcome.detail}")
+
+
+def _choose(settings: Settings, uuid: str) -> tuple[Snapshot, Guest, GuestPlan]:
+    from vnuioa.daemon.once import sample
+    from vnuioa.daemon.service import connect
+
+    host = connect(settings)
+    snapshot = sample(host, settings)
+    guest = next((guest for guest in snapshot.guests if guest.uuid == uuid), None)
+    if guest is None:
+        raise Failure("it has stopped")
+    passed_through = sum(port.attach == "vf" for port in guest.definition.interfaces)
+    if passed_through > sum(link.attach == "vf" for link in guest.links):  # a GPU, say: only NICs have links
+        raise Failure("a device that is not a VF pins its memory too")
+    target = rehome_target(snapshot, settings, guest, History(hands_off=host.paused(snapshot)))
+    nic = main_device(guest, snapshot.devices)
+    if target.memory_mib == guest.resident_mib and not (nic and own_memory(guest).keys() == {nic.node}):
+        raise Failure(target.reason[0].lower() + target.reason[1:].rstrip("."))
+    return snapshot, guest, target
+
+
+def release_holds(
+    context: typer.Context,
+    wait: Annotated[bool, typer.Option("--wait", help="Keep trying until every VF is back.")] = False,
+    config: Config = None,
+) -> None:
+    """Plug back the VFs of a `rehome` that died."""
+    settings = settings_from(context, config)
+    require_root("release holds")
+    vfs = VfManager(settings, Hypervisor(settings.libvirt_uri))
+    deadline = time.monotonic() + LATE_UNPLUG_S
+    while True:
+        outcomes = list(vfs.release_abandoned())
+        for outcome in outcomes:
+            (say if outcome.ok else warn)(f"{outcome.vm}: {outcome.detail}")
+        # Every hold, not only the abandoned: the owner that started us may not have quite gone yet.
+        if not wait or not vfs.uuids() or time.monotonic() > deadline:
+            raise typer.Exit(0 if all(outcome.ok for outcome in outcomes) else 1)
+        time.sleep(RETRY_S)

@@ -1,0 +1,48 @@
+"""Run by the hook's shell script, with the domain XML on standard input.
+
+Arguments: libvirt's operation, libvirt's pid, the configuration file or "", and systemd's runtime unit directory.
+Any status but 0 makes the script lift all limits.
+"""
+
+import os
+import sys
+import syslog
+
+from vnuioa.config import load_settings
+from vnuioa.errors import Failure
+from vnuioa.host.domain_xml import parse_domain
+from vnuioa.text import plain
+
+
+def handle(operation: str, libvirt_pid: str, config: str, units: str) -> str | None:
+    """Returns a line for the log, if there is anything to say."""
+    definition = parse_domain(sys.stdin.buffer.read().decode(errors="replace"))
+    settings = load_settings(config or None)
+    if definition.uuid is None:
+        raise Failure("the domain has no UUID")
+    # A start waits for all of this, so each operation imports only its own code.
+    if operation == "start":
+        from vnuioa.hook.start import on_start
+
+        said = on_start(settings, definition.uuid, definition, int(libvirt_pid), units)
+    else:
+        from vnuioa.hook.finish import on_release, on_started
+
+        said = (on_started if operation == "started" else on_release)(settings, definition.uuid, definition)
+    return said and f"{definition.name}: {said}"
+
+
+def main() -> int:
+    syslog.openlog("vnuioa-hook", syslog.LOG_PID, syslog.LOG_DAEMON)
+    try:
+        if line := handle(*sys.argv[1:]):
+            syslog.syslog(syslog.LOG_INFO, plain(line))
+    except Exception as error:
+        cause = str(error) if isinstance(error, Failure | OSError) else repr(error)
+        syslog.syslog(syslog.LOG_WARNING, plain(f"the guest is left as libvirt placed it: {cause}"))
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    os._exit(main())  # an orderly shutdown of the interpreter would only keep the guest waiting

@@ -1,0 +1,108 @@
+"""`start`: QEMU does not exist yet. Choose its nodes, enter that in the ledger, and limit its scope."""
+
+import time
+
+from vnuioa.errors import Failure
+from vnuioa.hook.survey import survey
+from vnuioa.host.nodes import read_pools
+from vnuioa.host.processes import identify
+from vnuioa.host.topology import read_topology
+from vnuioa.managers.installation import answer_probe
+from vnuioa.managers.journal import Journal
+from vnuioa.managers.ledger import Ledger, Start
+from vnuioa.managers.pauses import PauseFile
+from vnuioa.managers.scope_limit import ScopeLimit, scope_name
+from vnuioa.model.affinity import shares
+from vnuioa.model.cpusets import format_list
+from vnuioa.model.definition import Definition
+from vnuioa.model.plan import History
+from vnuioa.model.reading import ORDINARY, Pool
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Snapshot, qemu_overhead_mib
+from vnuioa.planner.planning import make_plan
+from vnuioa.text import size
+
+POLL_S = 0.1
+WATERMARK_MIB = 128  # with the reserve, covers the free pages that the kernel keeps back
+
+
+def on_start(settings: Settings, uuid: str, definition: Definition, libvirt_pid: int, units: str) -> str | None:
+    libvirt = identify("", libvirt_pid)
+    if definition.domain_id is None or libvirt is None:
+        raise Failure("this is not a start by libvirt")
+    limit = ScopeLimit(scope_name(definition.domain_id, definition.name), units)
+    limit.discard()  # ids are reused, and an earlier start may have died halfway
+    if answer_probe(settings, uuid, limit) or settings.mode == "off":
+        return None
+    topology = read_topology(devices=False)
+    if len(topology.nodes) < 2:
+        return None
+    ledger = Ledger(settings)
+    with Journal(settings).lock():
+        ledger.sweep()
+        earlier = [start for start in ledger.current() if start.uuid != uuid]
+        snapshot = survey(settings, topology, uuid, definition, earlier)
+        hands_off = {other.uuid: "it is running" for other in snapshot.guests[1:]}
+        why_not = "its scope has a limit already" if limit.someone_elses() else None
+        if why_not := why_not or PauseFile(settings).read().why(uuid, None):
+            hands_off[uuid] = why_not
+        target = next(vm for vm in make_plan(snapshot, settings, History(hands_off)).vms if vm.uuid == uuid)
+        if settings.mode == "observe":
+            return f"not placed in mode observe. {target.reason}"
+        cpu_shares = shares({node: len(topology.node_by_id[node].cpus) for node in target.cpu_nodes})
+        start = Start(
+            boot_id=ledger.boot_id,
+            uuid=uuid,
+            name=definition.name,
+            process=libvirt,
+            at=time.monotonic(),
+            limit=limit if target.managed else None,
+            cpus=format_list(target.cpus.default) if target.managed else "",
+            page_kib=snapshot.guests[0].page_kib,
+            memory_mib=_with_overhead(definition, target.memory_mib),
+            cpu_load={node: share * snapshot.guests[0].load for node, share in cpu_shares.items()},
+            reason=target.reason,
+        )
+        ledger.write(start)
+        if target.managed:
+            limit.impose(target.cpus.default)
+    if target.managed and start.page_kib == ORDINARY and (trouble := _make_room(settings, ledger, start, snapshot)):
+        start.reason += f" {trouble}"
+        with Journal(settings).lock():
+            ledger.write(start)
+    return start.reason
+
+
+def _with_overhead(definition: Definition, memory: dict[int, int]) -> dict[int, int]:
+    # Half: the estimate is generous, and a promise that is never fulfilled would linger.
+    overhead = 0 if definition.hugepage_kib else qemu_overhead_mib(definition) // 2 // len(memory)
+    return {node: mib + overhead for node, mib in memory.items()}
+
+
+def _make_room(settings: Settings, ledger: Ledger, start: Start, snapshot: Snapshot) -> str | None:
+    """Frees page cache on the chosen nodes. Returns a sentence if that fell short."""
+    deadline = time.monotonic() + settings.free_cache_s
+    for node, mib in start.memory_mib.items():
+        pool = snapshot.nodes[node].pools[ORDINARY]
+        margin = settings.reserve_mib(pool.total_mib) + WATERMARK_MIB
+        needed = mib + pool.promised_mib
+        if not _cache_is_in_the_way(pool, needed, margin):
+            continue
+        from vnuioa.managers.page_cache import free_cache
+
+        # Our ballast would push the pages of a guest that is being started right now off the node.
+        while time.monotonic() < deadline - settings.free_cache_s / 2 and _others_starting(ledger, start, node):
+            time.sleep(POLL_S)
+        if _cache_is_in_the_way(read_pools("", node)[ORDINARY], needed, margin):
+            freed = free_cache(node, needed + qemu_overhead_mib(snapshot.guests[0].definition), margin, deadline)
+            if freed < mib:
+                return f"Page cache left only {size(freed)} of node {node} free in time, so some of it may spill."
+    return None
+
+
+def _cache_is_in_the_way(pool: Pool, needed_mib: int, margin_mib: int) -> bool:
+    return pool.free_mib - margin_mib < needed_mib and pool.cache_mib > margin_mib
+
+
+def _others_starting(ledger: Ledger, start: Start, node: int) -> bool:
+    return any(not other.started and other.at < start.at and node in other.memory_mib for other in ledger.current())

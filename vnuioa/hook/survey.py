@@ -1,0 +1,99 @@
+"""The host as the hook can see it without libvirt: sysfs, the ledger, and the daemon's state if that is fresh."""
+
+from msgspec.structs import replace
+
+from vnuioa.analyzer.latency import describe_nic
+from vnuioa.host import cgroups, processes
+from vnuioa.host.nodes import read_pools
+from vnuioa.host.residency import read_residency
+from vnuioa.host.status_files import read_status_files
+from vnuioa.host.uplinks import UplinkFinder
+from vnuioa.managers.ledger import Start
+from vnuioa.managers.published import State, read_fresh_state
+from vnuioa.model.cpusets import NO_CPUS, CpuSet
+from vnuioa.model.definition import Definition, vcpu_group
+from vnuioa.model.promises import PROMISE_S, with_promises
+from vnuioa.model.reading import Process, Thread
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Device, Guest, Link, NodeLoad, Snapshot
+from vnuioa.model.topology import Topology
+
+BOOTING_S = 60.0  # until then, what a guest has used says little about what it will
+
+
+def survey(settings: Settings, topology: Topology, uuid: str, definition: Definition, starts: list[Start]) -> Snapshot:
+    """A snapshot with the starting guest first."""
+    guest, devices = _starting_guest(settings, topology, uuid, definition)
+    promises = [start.promise() for start in starts]
+    booting = {
+        start.uuid for start, p in zip(starts, promises, strict=True) if p.age_s < BOOTING_S or not start.started
+    }
+    state = read_fresh_state(settings)
+    others = _from_daemon(state, guest, settings) if state else _without_daemon(starts)
+    others = [other for other in others if other.uuid not in booting and other.uuid != uuid]
+    # Read before the pools, so that a page allocated meanwhile is counted twice rather than not at all.
+    resident = {start.uuid: _resident(start) for start, p in zip(starts, promises, strict=True) if p.age_s < PROMISE_S}
+    host_cpu = {node: load.host_cpu for node, load in state.snapshot.nodes.items()} if state else {}
+    nodes = {node.id: NodeLoad(read_pools("", node.id), host_cpu=host_cpu.get(node.id, 0)) for node in topology.nodes}
+    nodes = with_promises(nodes, promises, resident, counted={other.uuid for other in others})
+    return Snapshot(0.0, topology, nodes, devices, (guest, *others), settings.reserved)
+
+
+def _starting_guest(
+    settings: Settings, topology: Topology, uuid: str, definition: Definition
+) -> tuple[Guest, dict[str, Device]]:
+    finder = UplinkFinder("")
+    links, devices = [], {}
+    for interface in definition.interfaces:
+        uplink = finder.find(interface)
+        for nic in uplink.nics if uplink else ():
+            devices[nic.name] = describe_nic(nic, topology, settings)
+            links.append(Link(nic.name, interface.attach, weight=interface.weight / len(uplink.nics if uplink else ())))
+    # A limit outside any of these would fail the start. Pins of ours can arrive with a migration or a restore.
+    bounds = [definition.fence, cgroups.partition_cpus("", definition.partition), *definition.our_pins.values()]
+    fence = topology.cpus.intersection(*filter(None, bounds))
+    pinned = NO_CPUS.union(*(cpus for group, cpus in definition.operator_pins.items() if group.startswith("vcpu")))
+    threads = _as_threads(pinned or definition.fence or topology.cpus)
+    return Guest(uuid, definition, "starting", threads=threads, fence=fence, links=tuple(links)), devices
+
+
+def _as_threads(cpus: CpuSet) -> tuple[Thread, ...]:
+    return (Thread(0, "vcpu", vcpu_group(0), cpus),)
+
+
+def _from_daemon(state: State, starting: Guest, settings: Settings) -> list[Guest]:
+    """A VF guest gets one chance at its node, so the load that an active daemon will move away does not count."""
+    irreversible = starting.definition.memory_pinned and state.mode == "active"
+    placed = {target.uuid for target in state.plan.vms if target.managed and not target.io_intensive}
+    return [
+        replace(guest, links=(), cpu_load=0.0)
+        if irreversible and guest.uuid in placed and not guest.memory_pinned
+        else replace(guest, links=())
+        for guest in state.snapshot.guests
+    ]
+
+
+def _without_daemon(starts: list[Start]) -> list[Guest]:
+    """Only the guests that are tied to some CPUs matter: the rest float out of the way."""
+    running: dict[str, tuple[Definition, Process | None]] = {
+        start.uuid: (Definition(start.name, start.uuid, 1, 0), start.process) for start in starts if start.started
+    }
+    for uuid, definition in read_status_files(containing="pin ").items():
+        running[uuid] = definition, processes.find_qemu("", definition.name, uuid, search=False)
+    guests = []
+    for uuid, (definition, process) in running.items():
+        if process:
+            pins = [cpus for group, cpus in definition.operator_pins.items() if group.startswith("vcpu")]
+            cpus = NO_CPUS.union(*pins) or processes.read_allowed("", process.pid) or NO_CPUS
+            load = processes.lifetime_load("", process)
+            guests.append(Guest(uuid, definition, process=process, threads=_as_threads(cpus), cpu_load=load))
+    return guests
+
+
+def _resident(start: Start) -> dict[int, int]:
+    process = start.process if start.started else processes.find_qemu("", start.name, start.uuid, search=False)
+    if process is None:
+        return {}
+    shape = Definition(start.name, start.uuid, 1, sum(start.memory_mib.values()), hugepage_kib=start.page_kib or None)
+    residency = read_residency("", process.pid, shape, cgroups.guest_cgroup("", process.pid, "memory"))
+    return residency.mib if residency else {}

@@ -1,0 +1,39 @@
+"""The forwarding entries that decide whether frames for a failover guest reach its virtio standby."""
+
+import errno
+from contextlib import suppress
+from typing import Any
+
+from vnuioa.host.kernel_files import read_int
+
+_NTF_SELF, _NTF_MASTER = 0x02, 0x04
+_NUD_PERMANENT = 0x80
+
+
+def _fdb(command: str, nic: str, mac: str, flags: int) -> Any:
+    from pyroute2 import IPRoute, NetlinkError
+
+    try:
+        with IPRoute() as socket:
+            index = read_int(f"/sys/class/net/{nic}/ifindex") or 0
+            return socket.fdb(command, ifindex=index, lladdr=mac, flags=flags, state=_NUD_PERMANENT)
+    except NetlinkError as error:
+        raise OSError(error.code, str(error)) from error
+
+
+def accept(nic: str, mac: str) -> bool:
+    """Has a PF pass this address up to the host, which with VFs enabled it does not. False if nothing was added."""
+    with suppress(OSError):  # the bridge may have learnt from the VF's broadcasts that the guest lies outside
+        _fdb("del", nic, mac, _NTF_MASTER)
+    try:
+        _fdb("add", nic, mac, _NTF_SELF)
+    except OSError as error:
+        if error.errno in (errno.EEXIST, errno.EOPNOTSUPP, errno.ENODEV):
+            return False
+        raise
+    return True
+
+
+def stop_accepting(nic: str, mac: str) -> None:
+    with suppress(OSError):
+        _fdb("del", nic, mac, _NTF_SELF)

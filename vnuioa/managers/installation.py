@@ -1,0 +1,30 @@
+"""Where the hook and the unit are installed, and the handshake by which `setup` proves that the hook runs."""
+
+import os
+
+from vnuioa.files import remove_file
+from vnuioa.managers.scope_limit import ScopeLimit
+from vnuioa.model.settings import Settings
+
+HOOK = "/etc/libvirt/hooks/qemu.d/vnuioa"
+UNIT = "/etc/systemd/system/vnuioa.service"
+WITHOUT_HOOK = (
+    "guests are not placed as they start, so one with a VF keeps whatever node its RAM lands on; "
+    "the daemon still moves the others"
+)
+
+
+def probe_path(settings: Settings, uuid: str) -> str:
+    """`setup` creates this file and starts a guest with that UUID. The hook removes it."""
+    return f"{settings.runtime_dir}/probe-{uuid}"
+
+
+def answer_probe(settings: Settings, uuid: str, limit: ScopeLimit) -> bool:
+    """If this start is the probe, tries each kind of write that a real one needs."""
+    if not os.path.exists(probe_path(settings, uuid)):
+        return False
+    limit.impose(frozenset(os.sched_getaffinity(0)))
+    limit.discard()
+    os.makedirs(f"{settings.state_dir}/starts", exist_ok=True)
+    remove_file(probe_path(settings, uuid))
+    return True

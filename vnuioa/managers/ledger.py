@@ -1,0 +1,52 @@
+"""The ledger of starts: where the hook put each guest, and what it promised it."""
+
+import time
+from contextlib import suppress
+
+from vnuioa.errors import Failure
+from vnuioa.host.processes import is_alive
+from vnuioa.managers.records import Header, Records, TornRecord
+from vnuioa.managers.scope_limit import ScopeLimit
+from vnuioa.model.reading import Promise
+from vnuioa.model.settings import Settings
+
+
+class Start(Header, kw_only=True):
+    """Until the guest has started, `process` is the libvirt daemon that is starting it."""
+
+    at: float  # on the monotonic clock
+    started: bool = False
+    limit: ScopeLimit | None = None  # a hold
+    cpus: str = ""  # empty for a guest that is only counted, not placed
+    page_kib: int
+    memory_mib: dict[int, int]
+    cpu_load: dict[int, float]
+    reason: str
+
+    def promise(self) -> Promise:
+        reason = self.reason if self.cpus else ""
+        return Promise(self.uuid, time.monotonic() - self.at, self.page_kib, self.memory_mib, self.cpu_load, reason)
+
+
+class Ledger(Records[Start]):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(f"{settings.state_dir}/starts", Start)
+
+    def close(self, uuid: str) -> None:
+        """Forgets a start, and lifts its limit if that is still there."""
+        with suppress(TornRecord):
+            start = self.load(uuid, even_void=True)
+            if start and start.limit and start.boot_id == self.boot_id:
+                start.limit.lift()
+        self.remove(uuid)
+
+    def sweep(self) -> None:
+        """Closes the starts whose guest, or whose libvirt, has gone. Needs the journal's lock."""
+        for uuid in self.uuids():
+            with suppress(Failure):
+                try:
+                    start = self.load(uuid, even_void=True)
+                except TornRecord:
+                    start = None
+                if start is None or start.boot_id != self.boot_id or not is_alive("", start.process):
+                    self.close(uuid)
