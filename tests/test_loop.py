@@ -15,7 +15,7 @@ BUSY = 100_000
 
 class Run:
     def __init__(self, snapshot, host_type=SimHost, **settings):
-        self.settings = Settings(**settings)
+        self.settings = Settings(**{"settle_s": 0} | settings)
         self.host = host_type(snapshot, self.settings)
         self.daemon = Daemon(self.host, self.settings)
         self.outcomes = []
@@ -30,7 +30,7 @@ class Run:
             self.daemon.tick()
             self.outcomes += self.daemon.recent
             self.daemon.recent.clear()
-        return [(outcome.kind, outcome.vm, outcome.ok) for outcome in self.outcomes]
+        return [(outcome.kind, outcome.vm, outcome.ok) for outcome in self.outcomes if outcome.kind != "check"]
 
 
 def test_moves_go_one_at_a_time_and_then_the_host_rests():
@@ -68,7 +68,7 @@ def test_a_move_that_moves_nothing_is_reported_taken_back_and_given_up():
 
     run = Run(host(vm("a", io=BUSY)), StuckPages)
     assert run.seconds(3000) == [("pin", "a", True), ("migrate_memory", "a", False), ("pin", "a", True)] * 2
-    assert run["a"].cpu_share == {0: 1}
+    assert run["a"].cpu_nodes == (0,)
     assert "did not move (moved 0 MiB); restart the guest" in run.daemon.plan.vms[0].reason
 
 

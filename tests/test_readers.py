@@ -74,7 +74,7 @@ def test_uplinks(tree):
 
 
 def test_vf_counters_from_netlink():
-    stats = {"RX_PACKETS": 5, "TX_PACKETS": 7, "RX_BYTES": 500, "TX_BYTES": 700}
+    stats = {"RX_PACKETS": 5, "TX_PACKETS": 7, "RX_BYTES": 500, "TX_BYTES": 700, "RX_DROPPED": 3}
     vf = [
         ("IFLA_VF_MAC", {"vf": 2, "mac": "52:54:00:00:00:01"}),
         ("IFLA_VF_STATS", {"attrs": [(f"IFLA_VF_STATS_{key}", value) for key, value in stats.items()]}),
@@ -84,7 +84,7 @@ def test_vf_counters_from_netlink():
     sent.encode()
     received = ifinfmsg(sent.data)
     received.decode()
-    assert parse_vf_counters(received) == {2: IoCounter("VF counters", 12, 1200)}
+    assert parse_vf_counters(received) == {2: IoCounter("VF counters", 12, 1200, 3)}
 
 
 def test_threads_are_told_apart_and_vhost_kernel_threads_are_found(tree):

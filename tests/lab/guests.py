@@ -132,7 +132,8 @@ class Guest:
 
     @property
     def pid(self):
-        return int(self.host.out(f"cat /run/libvirt/qemu/{quote(self.name)}.pid"))
+        name = escape(self.name, {"'": "&apos;", '"': "&quot;"})
+        return int(self.host.out(f"cat /run/libvirt/qemu/{quote(name)}.pid"))
 
     def state(self):
         return self.virsh("domstate").stdout.strip()

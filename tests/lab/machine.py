@@ -137,7 +137,8 @@ class LabHost:
             "kernel": root / "srv/kernel",
             "initrd": self.image / "initrd",
             "append": "root=/dev/vda rw quiet console=ttyS0 net.ifnames=0 mitigations=off intel_iommu=on iommu=pt "
-            "init_on_alloc=0 norandmaps audit=0 nowatchdog cryptomgr.notests kvm.halt_poll_ns=0 "
+            # Without tsc=reliable, each look at the clock is an emulated device access.
+            "tsc=reliable init_on_alloc=0 norandmaps audit=0 nowatchdog cryptomgr.notests kvm.halt_poll_ns=0 "
             f"systemd.hostname={self.name} systemd.firstboot=off",
             "drive": f"if=none,id=root,format=raw,snapshot=on,file={self.image}/disk.img",
             "display": "none",

@@ -6,8 +6,8 @@ from tests.waiting import wait_for
 
 CONFIG = "/etc/vnuioa/config.toml"
 LOG = "/tmp/vnuioa.log"
-# netperf makes only a few hundred packets a second under emulation, and a guest alone nearly fills two CPUs.
-LAB_SETTINGS = {"io_threshold": 50}
+# netperf makes only a few hundred packets a second under emulation.
+LAB_SETTINGS = {"io_threshold": 50, "settle_s": 0}
 
 
 class Vnuioa:

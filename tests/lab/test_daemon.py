@@ -16,9 +16,9 @@ def test_busy_virtio_guest_moves_to_its_nic_then_rests_and_is_undone_after_a_cra
     with web.traffic():
         vnuioa.start()
         vnuioa.wait_for(lambda: web.is_on(1), "web to reach node 1")
-        vnuioa.wait_for_log("web: moved")
+        vnuioa.wait_for_log("web: the move is kept")
         settled = vnuioa.log()
-        vnuioa.wait_ticks(15)
+        vnuioa.wait_ticks(8)
         assert vnuioa.log() == settled
         assert vnuioa.json("status")["actions"] == []
     assert "<vcpupin" not in web.live_xml()

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from vnuioa.analyzer.accesses import vna_of
-from vnuioa.analyzer.io_rate import links_of
+from vnuioa.analyzer.io_rate import links_of, rate
 from vnuioa.analyzer.latency import describe_nic
 from vnuioa.model.affinity import shares
 from vnuioa.model.cpusets import CpuSet
@@ -41,20 +41,16 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
     )
 
 
-def _rate(before: float | None, after: float | None, seconds: float) -> float | None:
-    return None if before is None or after is None else max(after - before, 0) / seconds
-
-
 def _node_load(before: NodeReading | None, after: NodeReading, seconds: float) -> NodeLoad:
     if before is None:
         return NodeLoad(after.pools)
-    busy = _rate(before.busy_s, after.busy_s, seconds)
-    return NodeLoad(after.pools, busy, min(_rate(before.bound_s, after.bound_s, seconds) or 0, busy or 0))
+    busy = rate(before.busy_s, after.busy_s, seconds)
+    return NodeLoad(after.pools, busy, min(rate(before.bound_s, after.bound_s, seconds) or 0, busy or 0))
 
 
 def _guest(before: GuestReading | None, after: GuestReading, seconds: float, node_of: Mapping[int, int]) -> Guest:
     cpu_share, waited = _vcpu_time(before, after, node_of)
-    running = _rate(before.cpu_s if before else None, after.cpu_s, seconds)
+    running = rate(before.cpu_s if before else None, after.cpu_s, seconds)
     earlier = {port.path: port for port in before.ports} if before else {}
     resident = after.residency.mib if after.residency else {}
     total = sum(resident.values())
@@ -69,8 +65,10 @@ def _guest(before: GuestReading | None, after: GuestReading, seconds: float, nod
         fence=_fence(after.definition.fence, after.cgroup_cpus),
         # Waiting counts, or a guest that has outgrown its node would never look larger than it.
         cpu_load=None if running is None else running + waited / seconds,
+        cpu_wait=None if running is None else waited / seconds,
         cpu_share=cpu_share,
         resident_mib=resident,
+        cell_mib=after.residency.cells if after.residency else (),
         resident_source=after.residency.source if after.residency else None,
         resident_measured=bool(after.residency and after.residency.measured),
         stray_mib=overhead + round(total * STRAY_SHARE),

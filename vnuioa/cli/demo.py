@@ -1,13 +1,11 @@
 """`demo`: the real loop on a simulated host."""
 
-from importlib.resources import files
-
 from vnuioa.cli.options import Json
 from vnuioa.cli.output import print_json, say
 from vnuioa.cli.status import print_placement, print_reasons
 from vnuioa.model.affinity import affinities
 from vnuioa.model.settings import Settings
-from vnuioa.sim.scenario import load_scenario
+from vnuioa.sim.scenario import SHIPPED, load_scenario
 
 DEMO_S = 110
 
@@ -18,7 +16,7 @@ def demo(json: Json = False) -> None:
     from vnuioa.sim.host import SimHost
 
     settings = Settings()
-    host = SimHost(load_scenario(str(files("vnuioa.sim") / "scenarios/demo.toml"), settings), settings)
+    host = SimHost(load_scenario(SHIPPED + "/demo.toml", settings), settings)
     daemon = Daemon(host, settings)
     host.sleep(settings.interval_s)
     daemon.tick()

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from vnuioa import __version__
-from vnuioa.cli import demo, describe, placing, rehome, setup, status, switches
+from vnuioa.cli import demo, describe, placing, rehome, setup, simulate, status, switches
 from vnuioa.cli.options import Config
 from vnuioa.cli.output import warn
 from vnuioa.errors import Failure
@@ -24,6 +24,7 @@ for command in (
     switches.resume,
     rehome.rehome,
     setup.setup,
+    simulate.simulate,
     demo.demo,
 ):
     app.command()(command)

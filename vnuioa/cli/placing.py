@@ -18,6 +18,7 @@ from vnuioa.model.cpusets import format_list
 from vnuioa.model.plan import Outcome, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.planner.planning import make_plan
+from vnuioa.sim.export import as_toml, scenario_of
 from vnuioa.sim.scenario import load_scenario
 
 
@@ -45,11 +46,15 @@ def plan(
         str | None, typer.Option(metavar="FILE", help="Plan this described host, not this one.")
     ] = None,
     policy: Policy = None,
+    export: Annotated[bool, typer.Option("--export", help="Print the host as a scenario instead.")] = False,
     config: Config = None,
     json: Json = False,
 ) -> None:
     """Show the placement that the host should reach. Changes nothing."""
     settings = _with_policy(settings_from(context, config), policy)
+    if export:
+        print(as_toml(scenario_of(load_scenario(scenario, settings) if scenario else look(settings)[1])), end="")
+        return
     result = make_plan(load_scenario(scenario, settings), settings) if scenario else look(settings)[2]
     if json:
         print_json(_plan_json(result))

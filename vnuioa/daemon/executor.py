@@ -1,6 +1,6 @@
 """Carries out a plan's actions: pins at once, and memory one guest at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from vnuioa.daemon.ports import REHOMING, Host, Move
@@ -20,6 +20,11 @@ class Step(NamedTuple):
     target: GuestPlan
     pin: bool
     move: bool
+    revert: bool = False
+
+
+# Asked just before each step, with the MiB that it would move.
+Permit = Callable[[Guest, Step, int], bool]
 
 
 class Moving(NamedTuple):
@@ -44,8 +49,8 @@ def why_no_moves(snapshot: Snapshot) -> str | None:
 
 
 class Executor:
-    def __init__(self, host: Host, settings: Settings) -> None:
-        self._host, self._settings = host, settings
+    def __init__(self, host: Host, settings: Settings, permit: Permit = lambda *_: True) -> None:
+        self._host, self._settings, self._permit = host, settings, permit
         self.steps: list[Step] = []
         self.moving: Moving | None = None
 
@@ -93,19 +98,20 @@ class Executor:
         steps = [step for step in self.steps if step.target.uuid in guests]
         self.steps = [step for step in steps if step.move]
         for step in steps:
-            if not step.move:
+            if not step.move and self._permit(guests[step.target.uuid], step, 0):
                 yield guests[step.target.uuid], self._host.pin(guests[step.target.uuid], step.target)
         if self.moving is None and not why_no_moves(snapshot):
             yield from self._start_move(snapshot, guests)
 
     def _start_move(self, snapshot: Snapshot, guests: Mapping[str, Guest]) -> Iterator[Done]:
         fits = [(*self._fit(snapshot, guests[step.target.uuid], step.target), step) for step in self.steps]
-        step = next((step for needed, possible, step in fits if possible >= needed), None)
-        partly = step is None
-        if step is None and len(fits) > 1:
+        ready = [(needed, step) for needed, possible, step in fits if possible >= needed]
+        partly = not ready
+        if partly and len(fits) > 1:
             # Each waits for the room that another holds, so they take turns.
-            _, possible, step = max(fits, key=lambda fit: fit[1])
-            step = step if possible >= PARTIAL_MOVE_MIN_MIB else None
+            _, possible, roomiest = max(fits, key=lambda fit: fit[1])
+            ready = [(possible, roomiest)] if possible >= PARTIAL_MOVE_MIN_MIB else []
+        step = next((step for mib, step in ready if self._permit(guests[step.target.uuid], step, mib)), None)
         if step is None:
             return
         self.steps.remove(step)

@@ -1,4 +1,4 @@
-"""The daemon's tick: read the host, plan if anything has changed, act, and remember how it went."""
+"""The daemon's tick: read the host, plan if anything has changed, act, and check what that did."""
 
 import logging
 from collections import deque
@@ -7,21 +7,26 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from vnuioa.analyzer.snapshot import analyze
-from vnuioa.daemon.executor import Done, Executor, steps_of, why_no_moves
+from vnuioa.daemon.budget import MoveBudget
+from vnuioa.daemon.executor import Done, Executor, Step, steps_of, why_no_moves
 from vnuioa.daemon.ports import Host
-from vnuioa.model.plan import History, Outcome, Plan
+from vnuioa.model.affinity import Affinities
+from vnuioa.model.plan import GuestPlan, History, Outcome, Plan
+from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
-from vnuioa.model.snapshot import Snapshot
+from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.planning import Policy, make_plan
 from vnuioa.planner.projection import project
 from vnuioa.planner.rehoming import next_to_rehome
 from vnuioa.planner.restraint import Restraint
 from vnuioa.planner.site import own_memory
 from vnuioa.planner.steadying import Steadier
+from vnuioa.planner.trials import Trials, Verdict
 from vnuioa.text import node_names
 
 log = logging.getLogger("vnuioa")
-REPLAN_S = 30.0  # free memory drifts without any event
+REPLAN_S = 60.0  # free memory drifts without any event
+DRIFT_REPLAN_S = 15.0  # on a large host some mean is always creeping
 RECENT_OUTCOMES = 50
 
 
@@ -30,15 +35,18 @@ class Daemon:
         self._host, self._settings, self._policy = host, settings, policy
         self._acts = settings.mode == "active" and not dry_run
         self._tidies = settings.mode in ("active", "start-only") and not dry_run
-        self._executor = Executor(host, settings)
+        self._executor = Executor(host, settings, self._permit)
         self._steadier = Steadier(settings.io_threshold)
-        self._restraint = Restraint()
+        self._restraint, self._trials = Restraint(), Trials()
+        self._budget = MoveBudget(settings.move_gib_per_hour)
         self._reading = host.read()
+        self._settled_at = host.now() + settings.settle_s
         self._planned_for: object = None
         self._planned_at = 0.0
+        self._drifted = self._over_budget = False
         self._paused: dict[str, str] = {}
         self._said: set[object] = set()
-        self.snapshot = analyze(self._reading, self._reading, settings)
+        self.snapshot = self.steadied = analyze(self._reading, self._reading, settings)
         self.plan = Plan(settings.policy, (), ())
         self.recent: deque[Outcome] = deque(maxlen=RECENT_OUTCOMES)
 
@@ -64,7 +72,8 @@ class Daemon:
         # Collected before the reading, so that the next plan sees where the pages ended.
         self._record(self._executor.check_move(self.snapshot, self._paused))
         before, self._reading = self._reading, self._host.read()
-        self.snapshot = snapshot = analyze(before, self._reading, self._settings)
+        snapshot = analyze(before, self._reading, self._settings)
+        self.snapshot = snapshot = replace(snapshot, notes=(*snapshot.notes, *self._waiting_for()))
         paused = self._host.paused(snapshot)
         for guest in snapshot.guests if self._paused else ():
             if guest.uuid in self._paused and guest.uuid not in paused:
@@ -72,41 +81,81 @@ class Daemon:
         self._paused = paused
         for outcome in self._host.tidy(snapshot) if self._tidies else ():
             self._report(outcome)
+        for verdict in self._trials.observe(snapshot, acting=self._executor.moving is not None):
+            self._conclude(verdict)
         self._replan(snapshot)
+        self._over_budget = False
         for done in self._executor.advance(snapshot):
             self._record(done)
+
+    def _waiting_for(self) -> list[str]:
+        notes = []
+        if self._acts and self._host.now() < self._settled_at:
+            notes.append(f"Nothing is changed in the daemon's first {self._settings.settle_s:g} s (settle_s)")
+        if self._over_budget:
+            notes.append(f"A move waits, as it would pass move_gib_per_hour ({self._settings.move_gib_per_hour:g})")
+        return notes
 
     def _history(self, snapshot: Snapshot) -> History:
         history = self._restraint.history(snapshot, self._host.now())
         fresh = {g.uuid: "it is still being measured" for g in snapshot.guests if not self._steadier.knows(g)}
         hands_off = fresh | history.hands_off | self._paused
         if moving := self._executor.moving:
-            hands_off[moving.guest.uuid] = f"its memory is moving to {node_names(moving.target.memory_mib)}"
+            hands_off.setdefault(moving.guest.uuid, f"its memory is moving to {node_names(moving.target.memory_mib)}")
         return replace(history, hands_off=hands_off)
 
     def _replan(self, snapshot: Snapshot) -> None:
-        changed = self._steadier.observe(snapshot)
-        history = self._history(snapshot)
+        stepped, drifted = self._steadier.observe(snapshot)
+        self._drifted |= drifted
+        history, now = self._history(snapshot), self._host.now()
+        acting = self._acts and now >= self._settled_at
         guests = [(g.definition, g.state, g.threads, g.fence, [*own_memory(g)]) for g in snapshot.guests]
-        facts = (history, snapshot.topology, snapshot.devices, guests)
-        now = self._host.now()
-        if not changed and facts == self._planned_for and now - self._planned_at < REPLAN_S:
+        facts = (acting, history, snapshot.topology, snapshot.devices, snapshot.notes, guests)
+        due = now - self._planned_at >= (DRIFT_REPLAN_S if self._drifted else REPLAN_S)
+        if not (stepped or due or facts != self._planned_for):
             return
-        self._planned_for, self._planned_at = facts, now
-        steadied = self._restraint.discount_shared(self._steadier.steadied(snapshot))
+        self._planned_for, self._planned_at, self._drifted = facts, now, False
+        self.steadied = steadied = self._restraint.discount_shared(self._steadier.steadied(snapshot))
         if moving := self._executor.moving:
-            steadied = project(steadied, [moving.target])
+            steadied = project(steadied, {moving.guest.uuid: moving.target.placement})
         self.plan = make_plan(steadied, self._settings, history, self._policy)
-        self._executor.steps = steps_of(self.plan) if self._acts else []
+        reverts = [step for step in self._executor.steps if step.revert and step.target.uuid not in self._paused]
+        self._executor.steps = reverts + steps_of(self.plan) if acting else []
         self._announce(snapshot)
-        if self._acts and self.idle and not why_no_moves(snapshot):
+        if acting and self.idle and not why_no_moves(snapshot):
             astray = next_to_rehome(steadied, self._settings, history)
-            self._record(astray and self._executor.rehome(*astray))
+            if astray and self._budget.allows(astray[0].definition.memory_mib, now):
+                self._record(self._executor.rehome(*astray))
+
+    def _permit(self, guest: Guest, step: Step, mib: int) -> bool:
+        if step.revert:
+            return True
+        if step.move and not self._budget.allows(mib, self._host.now()):
+            self._over_budget = True
+            return False
+        # Repairing a mask on the same nodes is no move.
+        if step.move or step.target.cpu_nodes != self.snapshot.topology.nodes_of(guest.vcpu_cpus):
+            self._trials.begin(self.snapshot, guest, step.target.placement)
+        return True
+
+    def _conclude(self, verdict: Verdict) -> None:
+        was, harmed, detail, back = verdict
+        guest = next(guest for guest in self.snapshot.guests if guest.process == was.process)
+        ours = guest.state in SETTLED_STATES and not guest.definition.operator_pinned and guest.uuid not in self._paused
+        summary = "the move did harm, and is reverted" if harmed and ours else "the move is kept"
+        self._report(Outcome("check", guest.name, guest.uuid, True, f"{summary}: {detail}"))
+        if harmed and ours:
+            self._restraint.reverted(guest, detail, self._host.now())
+            nodes = self.snapshot.topology.nodes_of(back.cpus.default)
+            target = GuestPlan(guest.name, guest.uuid, False, Affinities(), nodes, back.memory_mib, "", back.cpus)
+            moved = not guest.memory_pinned and own_memory(guest).keys() != own_memory(was).keys()
+            # The pin does not wait for the memory: it is the CPUs that hurt.
+            self._executor.steps[:0] = [Step(target, True, False, True), *[Step(target, False, True, True)] * moved]
 
     def _announce(self, snapshot: Snapshot) -> None:
         """Logs each note, and each action that the mode forbids, once."""
         lines: dict[object, str] = {note: note for note in snapshot.notes}
-        for target, pin, move in () if self._acts else steps_of(self.plan):
+        for target, pin, move, _ in () if self._acts else steps_of(self.plan):
             verb = "pin and move" if pin and move else "pin" if pin else "move"
             lines[target.uuid, target.cpu_nodes] = f"{target.name}: would {verb}. {target.reason}"
         for key, line in lines.items():
@@ -118,8 +167,11 @@ class Daemon:
         if done:
             guest, outcome = done
             self._restraint.note(guest, outcome, self._host.now())
+            self._budget.spend(outcome.moved_mib, self._host.now())
+            if not outcome.ok and not outcome.partial:
+                self._trials.cancel(guest)
             self._planned_for = None
-            reasons = (target.reason for target in self.plan.vms if target.uuid == guest.uuid)
+            reasons = (target.reason for target in self.plan.vms if target.uuid == guest.uuid and target.managed)
             self._report(outcome, next(reasons, "") if outcome.kind == "pin" and outcome.ok else "")
 
     def _report(self, outcome: Outcome, reason: str = "") -> None:

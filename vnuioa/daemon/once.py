@@ -42,7 +42,7 @@ def carry_out(host: Host, settings: Settings, plan: Plan) -> Iterator[Outcome]:
                 host.sleep(POLL_S)
             elif len(executor.steps) == waiting:
                 why = why_no_moves(snapshot) or "there is no room for it yet"
-                yield from (Outcome("migrate_memory", t.name, t.uuid, False, why) for t, _, _ in executor.steps)
+                yield from (Outcome("migrate_memory", t.name, t.uuid, False, why) for t, *_ in executor.steps)
                 return
     finally:
         executor.stop("the command was interrupted")

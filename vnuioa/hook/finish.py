@@ -25,7 +25,8 @@ def on_started(settings: Settings, uuid: str, definition: Definition) -> str | N
     try:
         # Much of its RAM may still be untouched, so its threads must stay put when the limit goes.
         if start.cpus:
-            target, topology = CpuTarget(parse_list(start.cpus)), read_topology(devices=False)
+            groups = {group: parse_list(cpus) for group, cpus in start.groups.items()}
+            target, topology = CpuTarget(parse_list(start.cpus), groups), read_topology(devices=False)
             ThreadManager(settings, None).pin(uuid, definition, process, target, topology, just_started=True)
     finally:
         if start.limit:

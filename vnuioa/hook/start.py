@@ -11,15 +11,15 @@ from vnuioa.managers.installation import answer_probe
 from vnuioa.managers.journal import Journal
 from vnuioa.managers.ledger import Ledger, Start
 from vnuioa.managers.pauses import PauseFile
+from vnuioa.managers.published import read_fresh_state
 from vnuioa.managers.scope_limit import ScopeLimit, scope_name
 from vnuioa.model.affinity import shares
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.definition import Definition
-from vnuioa.model.plan import History
 from vnuioa.model.reading import ORDINARY, Pool
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot, qemu_overhead_mib
-from vnuioa.planner.planning import make_plan
+from vnuioa.planner.starting import plan_start
 from vnuioa.text import size
 
 POLL_S = 0.1
@@ -37,16 +37,16 @@ def on_start(settings: Settings, uuid: str, definition: Definition, libvirt_pid:
     topology = read_topology(devices=False)
     if len(topology.nodes) < 2:
         return None
-    ledger = Ledger(settings)
+    ledger, state = Ledger(settings), read_fresh_state(settings)
     with Journal(settings).lock():
         ledger.sweep()
         earlier = [start for start in ledger.current() if start.uuid != uuid]
-        snapshot = survey(settings, topology, uuid, definition, earlier)
-        hands_off = {other.uuid: "it is running" for other in snapshot.guests[1:]}
-        why_not = "its scope has a limit already" if limit.someone_elses() else None
-        if why_not := why_not or PauseFile(settings).read().why(uuid, None):
-            hands_off[uuid] = why_not
-        target = next(vm for vm in make_plan(snapshot, settings, History(hands_off)).vms if vm.uuid == uuid)
+        snapshot = survey(settings, topology, uuid, definition, earlier, state)
+        why_not = (
+            "its scope has a limit already" if limit.someone_elses() else PauseFile(settings).read().why(uuid, None)
+        )
+        daemons_plan = state.plan if state and state.mode == "active" else None
+        target = plan_start(snapshot, settings, daemons_plan=daemons_plan, why_not=why_not)
         if settings.mode == "observe":
             return f"not placed in mode observe. {target.reason}"
         cpu_shares = shares({node: len(topology.node_by_id[node].cpus) for node in target.cpu_nodes})
@@ -58,6 +58,7 @@ def on_start(settings: Settings, uuid: str, definition: Definition, libvirt_pid:
             at=time.monotonic(),
             limit=limit if target.managed else None,
             cpus=format_list(target.cpus.default) if target.managed else "",
+            groups={group: format_list(cpus) for group, cpus in target.cpus.groups.items()},
             page_kib=snapshot.guests[0].page_kib,
             memory_mib=_with_overhead(definition, target.memory_mib),
             cpu_load={node: share * snapshot.guests[0].load for node, share in cpu_shares.items()},

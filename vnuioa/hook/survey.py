@@ -1,7 +1,5 @@
 """The host as the hook can see it without libvirt: sysfs, the ledger, and the daemon's state if that is fresh."""
 
-from msgspec.structs import replace
-
 from vnuioa.analyzer.latency import describe_nic
 from vnuioa.host import cgroups, processes
 from vnuioa.host.nodes import read_pools
@@ -9,7 +7,7 @@ from vnuioa.host.residency import read_residency
 from vnuioa.host.status_files import read_status_files
 from vnuioa.host.uplinks import UplinkFinder
 from vnuioa.managers.ledger import Start
-from vnuioa.managers.published import State, read_fresh_state
+from vnuioa.managers.published import State
 from vnuioa.model.cpusets import NO_CPUS, CpuSet
 from vnuioa.model.definition import Definition, vcpu_group
 from vnuioa.model.promises import PROMISE_S, with_promises
@@ -21,15 +19,16 @@ from vnuioa.model.topology import Topology
 BOOTING_S = 60.0  # until then, what a guest has used says little about what it will
 
 
-def survey(settings: Settings, topology: Topology, uuid: str, definition: Definition, starts: list[Start]) -> Snapshot:
+def survey(
+    settings: Settings, topology: Topology, uuid: str, definition: Definition, starts: list[Start], state: State | None
+) -> Snapshot:
     """A snapshot with the starting guest first."""
     guest, devices = _starting_guest(settings, topology, uuid, definition)
     promises = [start.promise() for start in starts]
     booting = {
         start.uuid for start, p in zip(starts, promises, strict=True) if p.age_s < BOOTING_S or not start.started
     }
-    state = read_fresh_state(settings)
-    others = _from_daemon(state, guest, settings) if state else _without_daemon(starts)
+    others = list(state.snapshot.guests) if state else _without_daemon(starts)
     others = [other for other in others if other.uuid not in booting and other.uuid != uuid]
     # Read before the pools, so that a page allocated meanwhile is counted twice rather than not at all.
     resident = {start.uuid: _resident(start) for start, p in zip(starts, promises, strict=True) if p.age_s < PROMISE_S}
@@ -59,18 +58,6 @@ def _starting_guest(
 
 def _as_threads(cpus: CpuSet) -> tuple[Thread, ...]:
     return (Thread(0, "vcpu", vcpu_group(0), cpus),)
-
-
-def _from_daemon(state: State, starting: Guest, settings: Settings) -> list[Guest]:
-    """A VF guest gets one chance at its node, so the load that an active daemon will move away does not count."""
-    irreversible = starting.definition.memory_pinned and state.mode == "active"
-    placed = {target.uuid for target in state.plan.vms if target.managed and not target.io_intensive}
-    return [
-        replace(guest, links=(), cpu_load=0.0)
-        if irreversible and guest.uuid in placed and not guest.memory_pinned
-        else replace(guest, links=())
-        for guest in state.snapshot.guests
-    ]
 
 
 def _without_daemon(starts: list[Start]) -> list[Guest]:

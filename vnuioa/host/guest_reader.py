@@ -2,10 +2,12 @@
 
 import zlib
 
+from msgspec.structs import replace
+
 from vnuioa.host import cgroups, processes
 from vnuioa.host.access_probe import AccessProbe, PerfSupport
 from vnuioa.host.io_counters import IoCounters
-from vnuioa.host.residency import read_residency
+from vnuioa.host.residency import read_cells, read_residency
 from vnuioa.host.uplinks import Uplink, UplinkFinder
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.definition import Definition, Interface
@@ -28,6 +30,7 @@ class GuestReader:
         self._memory_cgroup: str | None = None
         self._cpu_limit: CpuSet | None = None
         self._numa_faults: dict[int, dict[int, int] | None] = {}
+        self._cells: tuple[dict[int, int], ...] = ()
         self._last: dict[int, VcpuReading] = {}
 
     def forget(self) -> None:
@@ -58,6 +61,7 @@ class GuestReader:
         workers = (processes.read_stat(f"{self._root}/proc/{pid}") for pid in kernel_workers)
         vcpus = (self._read_vcpu(index, tid) for index, tid in self._vcpus.items())
         self._last = {vcpu.index: vcpu for vcpu in vcpus if vcpu}
+        residency = read_residency(self._root, self.process.pid, definition, self._memory_cgroup)
         return GuestReading(
             uuid=self._uuid,
             definition=definition,
@@ -67,7 +71,7 @@ class GuestReader:
             vcpus=tuple(self._last.values()),
             threads=self.threads,
             cgroup_cpus=self._cpu_limit,
-            residency=read_residency(self._root, self.process.pid, definition, self._memory_cgroup),
+            residency=replace(residency, cells=self._cells) if residency and self._cells else residency,
             ports=tuple(
                 Port(port.attach, up.nics, up.path, counters.of(port, up), port.weight) for port, up in self._uplinks
             ),
@@ -81,6 +85,7 @@ class GuestReader:
         self._probe.watch(self._vcpus)
         self._uplinks = [(port, uplink) for port in definition.interfaces if (uplink := uplinks.find(port))]
         self._memory_cgroup = cgroups.guest_cgroup(root, pid, "memory")
+        self._cells = read_cells(root, pid, definition)
         cpuset = cgroups.guest_cgroup(root, pid, "cpuset")
         self._cpu_limit = cgroups.read_cpu_limit(cpuset) if cpuset else None
         # The balancer skips pinned memory and hugepages, so its counts would be about QEMU's own memory.

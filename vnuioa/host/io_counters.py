@@ -18,11 +18,11 @@ def parse_vf_counters(link: Any) -> dict[int, IoCounter]:
     listing = link.get_attr("IFLA_VFINFO_LIST")
     for info in listing.get_attrs("IFLA_VF_INFO") if listing else ():
         if stats := info.get_attr("IFLA_VF_STATS"):
-            packets, octets = (
+            packets, octets, drops = (
                 sum(stats.get_attr(f"IFLA_VF_STATS_{way}_{unit}") or 0 for way in ("RX", "TX"))
-                for unit in ("PACKETS", "BYTES")
+                for unit in ("PACKETS", "BYTES", "DROPPED")
             )
-            counters[info.get_attr("IFLA_VF_MAC")["vf"]] = IoCounter("VF counters", packets, octets)
+            counters[info.get_attr("IFLA_VF_MAC")["vf"]] = IoCounter("VF counters", packets, octets, drops)
     return counters
 
 
@@ -72,7 +72,8 @@ class IoCounters:
                 counters.append(IoCounter("VF interrupts", self._interrupts[function.pci]))
             return tuple(counters)
         counts = self._interfaces.get(interface.tap or "", "").split()
-        if len(counts) < 10:
+        if len(counts) < 12:
             return ()
         source = "macvtap counters" if interface.kind == "direct" else "tap counters"
-        return (IoCounter(source, int(counts[1]) + int(counts[9]), int(counts[0]) + int(counts[8])),)
+        octets, packets, drops = (int(counts[column]) + int(counts[8 + column]) for column in (0, 1, 3))
+        return (IoCounter(source, packets, octets, drops),)

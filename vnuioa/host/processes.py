@@ -13,6 +13,8 @@ from vnuioa.model.reading import Process, Thread
 LIBVIRT_RUN = "/run/libvirt/qemu"
 KTHREADD = 2
 _PF_KTHREAD = 0x200000
+# libvirt escapes the name of the pid file as if it were XML.
+_XML_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "'": "&apos;", '"': "&quot;"})
 _VCPU = re.compile(r"CPU (\d+)/")
 _IOTHREAD = re.compile(r"IO iothread(\d+)")
 _ALLOWED = re.compile(r"^Cpus_allowed_list:\s*(\S+)", re.MULTILINE)
@@ -62,7 +64,7 @@ def find_qemu(root: str, name: str, uuid: str, *, search: bool = True) -> Proces
     def runs_guest(pid: int) -> bool:
         return f"\0-uuid\0{uuid}\0" in (read_text(f"{root}/proc/{pid}/cmdline") or "")
 
-    recorded = (read_text(f"{root}{LIBVIRT_RUN}/{name}.pid") or "").strip()
+    recorded = (read_text(f"{root}{LIBVIRT_RUN}/{name.translate(_XML_ESCAPES)}.pid") or "").strip()
     if recorded.isdecimal():
         return identify(root, int(recorded)) if runs_guest(int(recorded)) else None
     for pid in numbered(f"{root}/proc") if search else ():

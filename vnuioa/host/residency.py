@@ -28,6 +28,17 @@ def read_residency(root: str, pid: int, definition: Definition, cgroup: str | No
         return None
 
 
+def read_cells(root: str, pid: int, definition: Definition) -> tuple[dict[int, int], ...]:
+    """Where each of the guest's own cells lies, from a sample. Empty unless it has several and they can be found."""
+    if len(definition.cells) < 2:
+        return ()
+    ram = address_space.guest_ram(address_space.read_mappings(root, pid), definition)
+    try:
+        return tuple(_in_mib(address_space.sample_residency(pid, [cell]), "page sample").mib for cell in ram)
+    except OSError:
+        return ()
+
+
 def _in_mib(resident: dict[int, int], source: str, *, measured: bool = True) -> Residency:
     mib = {node: round(size / MIB) for node, size in sorted(resident.items())}
     return Residency({node: size for node, size in mib.items() if size}, source, measured)

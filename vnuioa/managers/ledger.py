@@ -18,6 +18,7 @@ class Start(Header, kw_only=True):
     started: bool = False
     limit: ScopeLimit | None = None  # a hold
     cpus: str = ""  # empty for a guest that is only counted, not placed
+    groups: dict[str, str] = {}  # the thread groups that have CPUs of their own
     page_kib: int
     memory_mib: dict[int, int]
     cpu_load: dict[int, float]

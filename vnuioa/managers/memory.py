@@ -10,10 +10,11 @@ import msgspec
 
 from vnuioa.errors import Failure
 from vnuioa.host import cgroups
+from vnuioa.host.address_space import guest_ram, read_mappings
 from vnuioa.host.libnuma import PAGE_BYTES
 from vnuioa.host.nodes import read_pools
 from vnuioa.host.processes import is_alive
-from vnuioa.host.residency import read_residency
+from vnuioa.host.residency import read_cells, read_residency
 from vnuioa.managers import page_mover
 from vnuioa.managers.journal import Journal
 from vnuioa.managers.page_mover import Job, Result, Transfer
@@ -51,7 +52,7 @@ class PageMove:
         """With `partly`, as much is moved as there is room for. Two guests on full nodes swap that way."""
         if guest.process is None or guest.definition.memory_pinned:
             raise Failure("its memory is pinned, and cannot move")
-        self._guest, self._target = guest, target.memory_mib
+        self._guest, self._target, self._cell_nodes = guest, target.memory_mib, target.cell_nodes
         self._process: Process = guest.process
         self._before = self._resident()
         room = {node: _room_mib(settings, node, guest.page_kib) for node in self._target}
@@ -59,12 +60,13 @@ class PageMove:
         if short and not partly:
             raise Withdrawn(f"node {short[0]} has room for only {size(room[short[0]])}")
         self._partial = bool(short)
+        self._misplaced_before = self._misplaced(self._before)
         self._journal(settings)
         total = sum(self._before.values())
         job = Job(
             parent=os.getpid(),
             process=guest.process,
-            transfers=plan_transfers(self._before, self._target, room),
+            transfers=self._cell_transfers(room) or plan_transfers(self._before, self._target, room),
             page_bytes=guest.page_kib * 1024 or PAGE_BYTES,
             mib_per_s=settings.move_mib_per_s,
             single_call=len(self._target) == 1 and not short and total <= settings.single_call_max_mib,
@@ -83,6 +85,20 @@ class PageMove:
                 pipe.write(msgspec.json.encode(job))
         except OSError as error:
             raise Failure(f"cannot start the page mover: {error.strerror}") from error
+
+    def _cell_transfers(self, room: dict[int, int]) -> list[Transfer]:
+        mappings = read_mappings("", self._process.pid) if len({*self._cell_nodes}) > 1 else []
+        cells = zip(guest_ram(mappings, self._guest.definition), self._cell_nodes, strict=False)
+        return [
+            Transfer(node, room[node], {other: None for other in self._before if other != node}, (ram.start, ram.end))
+            for ram, node in cells
+        ]
+
+    def _misplaced(self, resident: dict[int, int]) -> int:
+        cells = read_cells("", self._process.pid, self._guest.definition) if len({*self._cell_nodes}) > 1 else ()
+        if not cells:
+            return misplaced_mib(resident, self._target)
+        return sum(misplaced_mib(cell, {node: 1}) for cell, node in zip(cells, self._cell_nodes, strict=True))
 
     def _journal(self, settings: Settings) -> None:
         journal, guest = Journal(settings), self._guest
@@ -104,7 +120,7 @@ class PageMove:
 
     def share_in_place(self) -> float:
         resident = self._resident()
-        return 1 - misplaced_mib(resident, self._target) / max(sum(resident.values()), 1)
+        return 1 - self._misplaced(resident) / max(sum(resident.values()), 1)
 
     def poll(self) -> Outcome | None:
         """None while the move is under way."""
@@ -136,8 +152,8 @@ class PageMove:
             after = self._resident()
         except Failure as error:
             return Outcome("migrate_memory", name, uuid, False, str(error), interrupted=isinstance(error, Withdrawn))
-        total, left = max(sum(after.values()), 1), misplaced_mib(after, self._target)
-        moved = max(misplaced_mib(self._before, self._target) - left, 0)
+        total, left = max(sum(after.values()), 1), self._misplaced(after)
+        moved = max(self._misplaced_before - left, 0)
         shared = min(result.shared_mib, left)
         ok = left - shared <= LEFT_BEHIND * total and left < total / 2
         detail = f"moved {size(moved)} to {node_names(self._target)}; {1 - left / total:.0%} is in place"

@@ -51,7 +51,7 @@ def _bring_to(node: int, chunk: mmap.mmap) -> bool:
         chunk.madvise(mmap.MADV_HUGEPAGE)
     start = ctypes.addressof(ctypes.c_char.from_buffer(chunk))
     pages = range(start, start + len(chunk), libnuma.PAGE_BYTES)
-    chunk[:: libnuma.PAGE_BYTES] = bytes(len(pages))
+    chunk[:: libnuma.PAGE_BYTES] = b"\1" * len(pages)  # the kernel drops pages of zeros when it splits a huge one
     for _ in range(3):
         with suppress(OSError):  # ENOMEM: this round of reclaim was not enough
             libnuma.move_pages(0, pages, node)

@@ -20,6 +20,12 @@ class CpuTarget(Struct, frozen=True):
         return self.groups.get(group, self.default)
 
 
+class Placement(Struct, frozen=True):
+    cpus: CpuTarget
+    memory_mib: dict[int, int]
+    cell_nodes: tuple[int, ...] = ()  # the node of each of the guest's own cells, if it has several
+
+
 class GuestPlan(Struct, frozen=True):
     name: str
     uuid: str
@@ -30,7 +36,11 @@ class GuestPlan(Struct, frozen=True):
     reason: str
     cpus: CpuTarget
     managed: bool = True  # False if it is left alone
-    cell_nodes: dict[int, int] = {}  # guest cell -> host node
+    cell_nodes: tuple[int, ...] = ()
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.cpus, self.memory_mib, self.cell_nodes)
 
 
 class Action(Struct, frozen=True):

@@ -48,6 +48,7 @@ class IoCounter(Struct, frozen=True):
     source: str
     events: int
     bytes: int | None = None
+    drops: int | None = None
 
 
 class Port(Struct, frozen=True):
@@ -64,6 +65,7 @@ class Residency(Struct, frozen=True):
     mib: dict[int, int]
     source: str
     measured: bool = True
+    cells: tuple[dict[int, int], ...] = ()  # sampled, for a guest with several cells of its own
 
 
 class GuestReading(Struct, frozen=True):

@@ -32,6 +32,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     interval_s: Annotated[float, Meta(ge=0.1, le=60)] = 1
     perf: bool = True
     move_mib_per_s: Positive = 512
+    move_gib_per_hour: NotNegative = 512
+    settle_s: NotNegative = 20
     single_call_max_mib: NotNegative = 1024
     acl: dict[str, dict[int, Positive]] = {}
     libvirt_uri: str = "qemu:///system"

@@ -31,6 +31,7 @@ class Link(Struct, frozen=True):
     source: str | None = None
     weight: float = 1.0
     path: tuple[str, ...] = ()
+    drops_per_s: float | None = None
 
 
 class Region(Struct, frozen=True):
@@ -64,8 +65,10 @@ class Guest(Struct, frozen=True):
     threads: tuple[Thread, ...] = ()
     fence: CpuSet | None = None
     cpu_load: float | None = None  # CPUs kept busy or waited for
+    cpu_wait: float | None = None  # of those, the ones waited for
     cpu_share: dict[int, float] = {}  # of vCPU time, by node
     resident_mib: dict[int, int] = {}
+    cell_mib: tuple[dict[int, int], ...] = ()  # the same for each of its own cells, if it has several
     resident_source: str | None = None
     resident_measured: bool = True
     stray_mib: int = 0  # this much on a node may be QEMU's own, or shared, rather than the guest's
@@ -96,6 +99,11 @@ class Guest(Struct, frozen=True):
     @property
     def events_per_s(self) -> float | None:
         rates = [link.events_per_s for link in self.links if link.events_per_s is not None]
+        return sum(rates) if rates else None
+
+    @property
+    def drops_per_s(self) -> float | None:
+        rates = [link.drops_per_s for link in self.links if link.drops_per_s is not None]
         return sum(rates) if rates else None
 
     def io_intensive(self, threshold: float) -> bool:

@@ -11,6 +11,7 @@ from vnuioa.planner.site import Site, Spot, is_new, own_memory
 
 REMOTE_IO = 0.25  # per busy CPU at full intensity, for each local latency added on the way to the NIC
 REMOTE_MEMORY = 0.3  # per busy CPU, for each local latency added on the way to memory
+ACROSS_CELLS = 0.2  # of that, for a guest whose kernel knows which memory is near
 PIN_PRICE = 0.01
 MOVE_PRICE = 0.02
 MOVE_PRICE_PER_GIB = 0.001
@@ -87,12 +88,16 @@ class GuestCost:
             for there, m in memory.items()
             if here != there
         )
+        remote_memory *= ACROSS_CELLS if spot.cell_nodes else 1
         return remote_io / 2 + REMOTE_MEMORY * self._guest.load * remote_memory
 
     def getting_there(self, spot: Spot) -> float:
         if self._new:
             return 0.0
         moved = sum(max(mib - self._memory.get(node, 0), 0) for node, mib in spot.memory.items())
+        if spot.shuffled:
+            cells = zip(self._guest.cell_mib, spot.cell_nodes, strict=True)
+            moved = sum(sum(memory.values()) - memory.get(node, 0) for memory, node in cells)
         return PIN_PRICE * (spot.cpu_nodes != self._cpu_nodes) + _move_price(moved)
 
     def of(self, spot: Spot) -> float:

@@ -1,19 +1,42 @@
 """The default policy: the least estimated cost for the whole host."""
 
+from msgspec.structs import replace
+
 from vnuioa.model.snapshot import Guest
+from vnuioa.planner.caches import keep_in_l3
 from vnuioa.planner.problem import Problem
+from vnuioa.planner.projection import project
 from vnuioa.planner.search import Search
 from vnuioa.planner.site import Site, Spot
 from vnuioa.planner.tally import Tally
+from vnuioa.planner.targets import placement_of
 
+ROUNDS = 6
 WORTH_REACHING = 0.25  # CPUs
 
 
 def place(site: Site) -> dict[str, Spot]:
-    problem = Problem(site)
-    choice = Search(problem).run()
-    spots = {guest.uuid: problem.spot(index, choice[index]) for index, guest in enumerate(problem.guests)}
-    return _reach_further(site, spots)
+    return keep_in_l3(site, _reach_further(site, least_cost(site)))
+
+
+def least_cost(site: Site) -> dict[str, Spot]:
+    """Plans again from each result until nothing changes, so that a plan, once carried out, is the last."""
+    spots: dict[str, Spot] = {}
+    now = site
+    for _ in range(ROUNDS):
+        problem = Problem(now)
+        choice = Search(problem).run()
+        found = {guest.uuid: problem.spot(index, choice[index]) for index, guest in enumerate(problem.guests)}
+        changed = {
+            guest.uuid: placement_of(now, guest, spot)
+            for guest, spot in zip(problem.guests, found.values(), strict=True)
+            if spot.moves(guest) or spot.cpu_nodes != now.cpu_nodes_now(guest)
+        }
+        spots = found | spots | {uuid: found[uuid] for uuid in changed}
+        if not changed:
+            break
+        now = Site(project(now.snapshot, changed), site.settings, site.history)
+    return spots
 
 
 def _reach_further(site: Site, spots: dict[str, Spot]) -> dict[str, Spot]:
@@ -37,7 +60,7 @@ def _reach_further(site: Site, spots: dict[str, Spot]) -> dict[str, Spot]:
                 for own in spot.cpu_nodes:
                     tally.load[own] -= lent / len(spot.cpu_nodes)
         if len(nodes) > len(spot.cpu_nodes):
-            spots[guest.uuid] = Spot(tuple(sorted(nodes)), spot.memory)
+            spots[guest.uuid] = replace(spot, cpu_nodes=tuple(sorted(nodes)))
     return spots
 
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from vnuioa.model.reading import ORDINARY
 from vnuioa.model.snapshot import Guest
-from vnuioa.planner import spots
-from vnuioa.planner.cost import GuestCost, Penalty, cpu_penalty, memory_penalty
+from vnuioa.planner import cells, spots
+from vnuioa.planner.cost import MOVE_PRICE, GuestCost, Penalty, cpu_penalty, memory_penalty
 from vnuioa.planner.site import PoolKey, Site, Spot, is_new, own_memory
 
 Uses = tuple[tuple[int, float], ...]  # resource and amount
@@ -88,6 +88,9 @@ class Problem:
         site, cost = self.site, GuestCost(self.site, guest)
         gathered = spots.with_its_memory(site, guest)
         stays = site.is_quiet(guest) and gathered.cpu_nodes != site.cpu_nodes_now(guest)
+        if cells.has_cells(guest) and not site.is_quiet(guest) and (found := self._with_cells(guest, cost, gathered)):
+            return found
+        stays |= site.is_quiet(guest) and cells.has_cells(guest)
         first = self.option(guest, cost, site.present(guest) if stays else gathered)
         if site.why_memory_stays(guest):
             return first, [first]
@@ -101,14 +104,30 @@ class Problem:
             options += [self.option(guest, cost, spot) for spot in wider]
         return first, options
 
+    def _with_cells(self, guest: Guest, cost: GuestCost, gathered: Spot) -> tuple[Option, list[Option]] | None:
+        """None if the guest's cells neither are whole nor can be made so."""
+        site, lying = self.site, cells.as_it_lies(self.site, guest)
+        room = self._room(guest, self._immovable, site.homes(guest))
+        spread = [] if site.why_memory_stays(guest) else list(cells.cell_per_node(site, guest, room))
+        if not spread and not lying:
+            return None
+        first = self.option(guest, cost, lying or gathered)
+        others = [self.option(guest, cost, spot) for spot in spread if not lying or spot.cell_nodes != lying.cell_nodes]
+        if spread and (lying is None or len(lying.cpu_nodes) < len(spread[0].cpu_nodes)):
+            # It was given cells so as to use several nodes: staying is only for want of room.
+            first = first._replace(cost=first.cost + max(option.cost for option in others) + MOVE_PRICE)
+        return first, [first, *others]
+
     def _new(self, guest: Guest) -> tuple[Option, list[Option]]:
         site, cost = self.site, GuestCost(self.site, guest)
         homes = site.homes(guest)
         room = self._room(guest, self._used, homes)
-        single = self._on_one_node(guest, cost, homes)
+        by_cell = list(cells.cell_per_node(site, guest, room)) if cells.has_cells(guest) else []
+        single = {} if by_cell else self._on_one_node(guest, cost, homes)
         need = spots.needed_mib(guest) + site.overhead_mib(guest)
         fitting = [option for node, option in single.items() if room[node] >= need]
-        wider = [] if fitting else [self.option(guest, cost, spot) for spot in spots.for_new_guest(site, guest, room)]
+        wide = [] if fitting else by_cell or spots.for_new_guest(site, guest, room)
+        wider = [self.option(guest, cost, spot) for spot in wide]
         penalties = self._penalties(self._load)
 
         def rank(option: Option) -> tuple[float, float]:

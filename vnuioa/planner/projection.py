@@ -1,25 +1,39 @@
 """The snapshot as it will be once some guests have reached their targets."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from vnuioa.model.plan import GuestPlan
-from vnuioa.model.snapshot import Snapshot
+from vnuioa.model.plan import Placement
+from vnuioa.model.reading import ORDINARY, Process
+from vnuioa.model.snapshot import Guest, Snapshot, qemu_overhead_mib
+from vnuioa.planner.site import is_new
 
 
-def project(snapshot: Snapshot, targets: Iterable[GuestPlan]) -> Snapshot:
-    by_uuid = {target.uuid: target for target in targets}
+def project(snapshot: Snapshot, placements: Mapping[str, Placement]) -> Snapshot:
+    """`placements` is by UUID. A starting guest becomes a running one."""
     pools = {node: dict(load.pools) for node, load in snapshot.nodes.items()}
     guests = []
     for guest in snapshot.guests:
-        if target := by_uuid.get(guest.uuid):
-            for node in {*guest.resident_mib, *target.memory_mib}:
+        if placement := placements.get(guest.uuid):
+            memory = placement.memory_mib
+            new = is_new(guest) and guest.page_kib == ORDINARY
+            overhead = qemu_overhead_mib(guest.definition) // len(memory) if new else 0
+            for node in {*guest.resident_mib, *memory}:
                 if pool := pools.get(node, {}).get(guest.page_kib):
-                    arriving = target.memory_mib.get(node, 0) - guest.resident_mib.get(node, 0)
+                    arriving = memory.get(node, 0) + overhead - guest.resident_mib.get(node, 0)
                     pools[node][guest.page_kib] = replace(pool, free_mib=pool.free_mib - arriving)
-            threads = tuple(replace(thread, cpus=target.cpus.of(thread.group)) for thread in guest.threads)
-            guest = replace(guest, threads=threads, resident_mib=target.memory_mib)
+            guest = _placed(guest, placement)
         guests.append(guest)
     nodes = {node: replace(load, pools=pools[node]) for node, load in snapshot.nodes.items()}
     return replace(snapshot, nodes=nodes, guests=tuple(guests))
+
+
+def _placed(guest: Guest, placement: Placement) -> Guest:
+    if placement.cell_nodes:
+        sizes = [sum(mib.values()) for mib in guest.cell_mib] or [cell.memory_mib for cell in guest.definition.cells]
+        guest = replace(guest, cell_mib=tuple({n: mib} for n, mib in zip(placement.cell_nodes, sizes, strict=True)))
+    if is_new(guest):
+        guest = replace(guest, state="running", process=Process(0, 0))
+    threads = tuple(replace(thread, cpus=placement.cpus.of(thread.group)) for thread in guest.threads)
+    return replace(guest, threads=threads, resident_mib=placement.memory_mib)

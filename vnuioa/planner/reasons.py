@@ -1,6 +1,7 @@
 """Says, in an operator's terms, why a guest is where the plan puts it."""
 
 from vnuioa.model.affinity import main_device
+from vnuioa.model.cpusets import format_list
 from vnuioa.model.reading import ORDINARY
 from vnuioa.model.snapshot import Device, Guest
 from vnuioa.planner.site import Site, Spot, is_new, own_memory
@@ -20,7 +21,9 @@ def placed(site: Site, tally: Tally, guest: Guest, spot: Spot) -> str:
     """`tally` holds the whole plan, this guest included."""
     nic = main_device(guest, site.snapshot.devices)
     what = _what(site, guest, spot)
-    if nic and nic.node is not None and (site.is_intensive(guest) or is_new(guest)):
+    # However quiet it is now, an operator will want to know why a guest with a VF is away from it.
+    stranded = nic and nic.node not in spot.memory and (guest.memory_pinned or guest.start_reason)
+    if nic and nic.node is not None and (site.is_intensive(guest) or is_new(guest) or stranded):
         if nic.node in spot.memory and nic.node in spot.cpu_nodes:
             sentence = f"{what}, beside {nic.name}{_demand(site, guest)}."
         else:
@@ -45,7 +48,7 @@ def _what(site: Site, guest: Guest, spot: Spot) -> str:
     where = node_names(spot.cpu_nodes)
     if is_new(guest):
         return f"Starts on {where}"
-    if spot.memory != own_memory(guest):
+    if spot.moves(guest):
         return f"Moves to {where}"
     if spot.cpu_nodes == site.cpu_nodes_now(guest):
         return f"Stays on {where}"
@@ -83,6 +86,8 @@ def _obstacle(site: Site, tally: Tally, guest: Guest, spot: Spot, nic: Device, n
         return f"it would take that node to {max(cpu, memory):.0%} of its {'CPUs' if cpu >= memory else 'memory'}"
     if guest.load > site.capacity_for(guest)[node]:
         return f"it needs {guest.load:.1f} CPUs, more than it may use there"
+    if not site.is_intensive(guest) and not is_new(guest):
+        return "it does too little I/O to be moved"
     if len({link.device for link in guest.links}) > 1:
         return "its other NICs draw it here"
     if node in spot.cpu_nodes:
@@ -95,8 +100,8 @@ def _without_pull(site: Site, guest: Guest, spot: Spot) -> str:
     memory = own_memory(guest)
     if is_new(guest):
         return ", where there is most room"
-    if spot.memory != memory:
-        if len(memory) > len(spot.memory) or {*spot.memory} == {*site.cpu_nodes_now(guest)}:
+    if spot.moves(guest):
+        if spot.cell_nodes or len(memory) > len(spot.memory) or {*spot.memory} == {*site.cpu_nodes_now(guest)}:
             return ", so that its vCPUs and memory are together"
         return f", to make room on {node_names(memory)}"
     if site.is_intensive(guest):
@@ -112,6 +117,10 @@ def _without_pull(site: Site, guest: Guest, spot: Spot) -> str:
 
 
 def _width(site: Site, guest: Guest, spot: Spot) -> str:
+    if spot.cpus:
+        return f" It is kept in one L3 domain, CPUs {format_list(spot.cpus)}."
+    if len({*spot.cell_nodes}) > 1 and {*spot.cell_nodes} == {*spot.cpu_nodes}:
+        return " Each of its NUMA cells is whole on a node, with its vCPUs."
     if spot.untouched or len(spot.cpu_nodes) < 2:
         return ""
     if extra := {*spot.cpu_nodes} - {*site.cpu_nodes_near(guest, spot.memory)}:

@@ -14,6 +14,7 @@ TOLERANCE = 0.05
 COOL_DOWN_S = 120.0  # doubles with each further move
 FORGIVE_S = 3600.0
 RETRY_PIN_S = 5.0  # doubles with each further failure
+AFTER_HARM_S = 1800.0  # doubles with each further revert
 RETRY_MOVE_S = 600.0
 TUG_PINS, TUG_WINDOW_S, TUG_PAUSE_S = 6, 120.0, 900.0
 
@@ -23,6 +24,7 @@ class Record:
     moves: int = 0
     failed_moves: int = 0
     failed_pins: int = 0
+    harms: int = 0
     shared_mib: int = 0
     pinned_at: list[float] = field(default_factory=list)
     hands_off: tuple[float, str] = (-math.inf, "")  # until when, and why
@@ -42,6 +44,12 @@ class Restraint:
         elif outcome.kind in ("migrate_memory", "rehome"):
             self._note_move(record, outcome, now)
 
+    def reverted(self, guest: Guest, detail: str, now: float) -> None:
+        record = self._records.setdefault(guest.process, Record())
+        wait = AFTER_HARM_S * 2 ** min(record.harms, 6)
+        record.harms += 1
+        record.hands_off = now + wait, f"its last move did harm ({detail}), so it was reverted for {duration(wait)}"
+
     def forgive(self, guest: Guest) -> None:
         self._records.pop(guest.process, None)
 
@@ -50,7 +58,8 @@ class Restraint:
         if not outcome.ok:
             wait = min(RETRY_PIN_S * 2**record.failed_pins, FORGIVE_S)
             record.failed_pins = min(record.failed_pins + 1, 20)
-            record.hands_off = now + wait, f"pinning failed ({outcome.detail}); retrying after {duration(wait)}"
+            why = f"pinning failed ({outcome.detail}); retrying after {duration(wait)}"
+            record.hands_off = max(record.hands_off, (now + wait, why))
             return
         record.failed_pins = 0
         record.pinned_at = [*(time for time in record.pinned_at if time > now - TUG_WINDOW_S), now]

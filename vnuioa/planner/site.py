@@ -24,6 +24,12 @@ class Spot(Struct, frozen=True):
     cpu_nodes: tuple[int, ...]
     memory: dict[int, int]  # MiB by node
     untouched: bool = False  # leave its threads exactly as they are
+    cpus: CpuSet | None = None  # fewer than its nodes offer
+    cell_nodes: tuple[int, ...] = ()
+    shuffled: bool = False  # its cells change nodes, even if each node's total does not
+
+    def moves(self, guest: Guest) -> bool:
+        return self.shuffled or self.memory != own_memory(guest)
 
 
 def is_new(guest: Guest) -> bool:
@@ -51,7 +57,7 @@ class Site:
         fences = {guest.fence for guest in self.guests if not guest.definition.operator_pinned}
         if fences and None not in fences:
             free &= NO_CPUS.union(*filter(None, fences))
-        self._usable = {node.id: node.cpus & free for node in topology.nodes if node.cpus & free}
+        self.usable = {node.id: node.cpus & free for node in topology.nodes if node.cpus & free}
         self._fenced: dict[CpuSet | None, tuple[dict[int, CpuSet], dict[int, float]]] = {}
         self._nodes_of: dict[CpuSet, tuple[int, ...]] = {}
         self.capacity = self._within(None)[1]
@@ -80,7 +86,7 @@ class Site:
 
     def _within(self, fence: CpuSet | None) -> tuple[dict[int, CpuSet], dict[int, float]]:
         if fence not in self._fenced:
-            cpus = {node: cpus if fence is None else cpus & fence for node, cpus in self._usable.items()}
+            cpus = {node: cpus if fence is None else cpus & fence for node, cpus in self.usable.items()}
             cpus = {node: within for node, within in cpus.items() if within}
             self._fenced[fence] = cpus, {node: self.topology.capacity(within) for node, within in cpus.items()}
         return self._fenced[fence]
@@ -185,4 +191,4 @@ class Site:
     def _runs_apart(self, guest: Guest) -> bool:
         """Whether its vCPUs use none of the CPUs that other guests are placed on."""
         cpus = guest.vcpu_cpus
-        return bool(cpus) and all(cpus.isdisjoint(usable) for usable in self._usable.values())
+        return bool(cpus) and all(cpus.isdisjoint(usable) for usable in self.usable.values())

@@ -25,8 +25,8 @@ class Signal:
         self._count = 1
         self._run: list[float] = []
 
-    def update(self, sample: float, *, memory: int, floor: float, step: float, falls: bool) -> None:
-        """A step is a doubling or halving by at least `step`. Unless `falls`, only the mean brings the value down."""
+    def update(self, sample: float, *, memory: int, floor: float, step: float, falls: bool) -> bool:
+        """Says whether there was a step: a doubling or, if it `falls`, a halving, by at least `step`."""
         mean = self._mean
         rising = sample > 2 * mean and sample > mean + step
         falling = falls and sample < mean / 2 and sample < mean - step
@@ -37,7 +37,8 @@ class Signal:
             if len(self._run) >= LASTING_TICKS:
                 self.value = self._mean = sorted(self._run)[LASTING_TICKS // 2]
                 self._count, self._run = LASTING_TICKS, []
-            return
+                return True
+            return False
         # What turned out to be a short burst still belongs in the mean.
         for late in (*self._run, sample) if self._run else (sample,):
             self._count += 1
@@ -47,6 +48,7 @@ class Signal:
         drift = abs(mean - self.value)
         if self._count in (LASTING_TICKS, WARM_UP_TICKS) or (drift > floor and drift > DEADBAND * self.value):
             self.value = mean
+        return False
 
 
 class Steadier:
@@ -55,14 +57,14 @@ class Steadier:
         self._signals: dict[Hashable, Signal] = {}
         self._ages: dict[Hashable, int] = {}
 
-    def observe(self, snapshot: Snapshot) -> bool:
-        """Takes in one tick, and says whether any steadied value changed."""
+    def observe(self, snapshot: Snapshot) -> tuple[bool, bool]:
+        """Takes in one tick. Says whether any steadied value stepped, and whether any changed at all."""
         old, self._signals = self._signals, {}
         ages, self._ages = self._ages, {}
-        changed = False
+        stepped = changed = False
 
         def feed(key: Hashable, sample: float | None, is_load: bool) -> None:
-            nonlocal changed
+            nonlocal stepped, changed
             signal = old.get(key)
             if signal is None:
                 if sample is not None:
@@ -71,22 +73,23 @@ class Steadier:
             self._signals[key] = signal
             before = signal.value
             if is_load and sample is not None:
-                signal.update(sample, memory=LOAD_MEMORY_TICKS, floor=LOAD_FLOOR, step=LOAD_STEP, falls=True)
+                stepped |= signal.update(sample, memory=LOAD_MEMORY_TICKS, floor=LOAD_FLOOR, step=LOAD_STEP, falls=True)
             elif not is_load:
                 # A guest keeps its claim on its NIC through a lull, so two that burst in turn do not trade places.
-                scale = self._threshold
-                signal.update(sample or 0, memory=IO_MEMORY_TICKS, floor=scale / 20, step=scale / 2, falls=False)
+                mark = self._threshold
+                stepped |= signal.update(
+                    sample or 0, memory=IO_MEMORY_TICKS, floor=mark / 20, step=mark / 2, falls=False
+                )
             changed |= signal.value != before
 
         for node, load in snapshot.nodes.items():
             feed(node, load.host_cpu, True)
         for guest in snapshot.guests:
-            age = self._ages[guest.process] = ages.get(guest.process, 0) + 1
-            changed |= age == LASTING_TICKS
+            self._ages[guest.process] = ages.get(guest.process, 0) + 1
             feed(guest.process, guest.cpu_load, True)
             for link in guest.links:
                 feed(_link_key(guest, link), link.events_per_s, False)
-        return changed
+        return stepped, changed
 
     def knows(self, guest: Guest) -> bool:
         """Whether the guest has been watched for long enough to act on."""

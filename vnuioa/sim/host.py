@@ -4,10 +4,9 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from vnuioa.daemon.ports import Move
-from vnuioa.model.affinity import shares
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.definition import vcpu_group
-from vnuioa.model.plan import CpuTarget, GuestPlan, Outcome
+from vnuioa.model.plan import CpuTarget, GuestPlan, Outcome, Placement
 from vnuioa.model.reading import (
     GuestReading,
     IoCounter,
@@ -21,6 +20,7 @@ from vnuioa.model.reading import (
 )
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.sim.performance import Parameters, cpu_capacity, schedule
 from vnuioa.text import node_names, size
 
 
@@ -33,8 +33,10 @@ class SimGuest:
     rates: list[float]  # events a second on each link
     resident: dict[int, int]
     threads: tuple[Thread, ...] = ()
-    cpu_share: dict[int, float] = field(default_factory=dict)
+    cpu_nodes: tuple[int, ...] = ()
+    cell_nodes: tuple[int, ...] = ()
     cpu_s: float = 0.0
+    wait_s: float = 0.0
     run_s: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     events: Counter[int] = field(default_factory=Counter)
 
@@ -76,17 +78,31 @@ class SimMove:
 class SimHost:
     def __init__(self, start: Snapshot, settings: Settings) -> None:
         self.topology, self._settings = start.topology, settings
-        self._pools = {node: dict(load.pools) for node, load in start.nodes.items()}
+        self.pools = {node: dict(load.pools) for node, load in start.nodes.items()}
         self._nics = {nic.name: nic for nic in start.topology.nics}
         self._busy_s: dict[int, float] = dict.fromkeys(start.nodes, 0.0)
+        self._capacity = cpu_capacity(start.topology, Parameters().sibling_yield)
+        self._a_cpu_on = {node.id: min(node.cpus) for node in start.topology.nodes if node.cpus}
         self._time = 0.0
+        self.unseen_load: dict[int, float] = {}  # competes for a node's CPUs, and shows in no counter
         self.moving: SimMove | None = None
         self.guests: dict[str, SimGuest] = {}
         for guest in start.guests:
             if guest.process:
-                self.adopt(guest, guest.resident_mib, CpuTarget(guest.vcpu_cpus))
+                self._adopt(guest, guest.resident_mib, CpuTarget(guest.vcpu_cpus))
 
-    def adopt(self, guest: Guest, resident: dict[int, int], cpus: CpuTarget) -> SimGuest:
+    def start(self, guest: Guest, placement: Placement) -> None:
+        simulated = self._adopt(guest, {}, placement.cpus)
+        simulated.cell_nodes = placement.cell_nodes
+        self.set_resident(simulated, placement.memory_mib)
+
+    def remove(self, uuid: str) -> None:
+        guest = self.guests.pop(uuid)
+        self.set_resident(guest, {})
+        if self.moving and self.moving.guest is guest:
+            self.moving = None
+
+    def _adopt(self, guest: Guest, resident: dict[int, int], cpus: CpuTarget) -> SimGuest:
         """Takes on a guest whose memory the pools already count."""
         simulated = SimGuest(guest, guest.load, [link.events_per_s or 0 for link in guest.links], resident)
         self.set_cpus(simulated, cpus)
@@ -94,53 +110,60 @@ class SimHost:
         return simulated
 
     def room(self, node: int, guest: SimGuest) -> int:
-        pool = self._pools[node][guest.guest.page_kib]
+        pool = self.pools[node][guest.guest.page_kib]
         return pool.free_mib + pool.cache_mib
 
     def set_resident(self, guest: SimGuest, resident: dict[int, int]) -> None:
         page = guest.guest.page_kib
         for node in {*resident, *guest.resident}:
-            pool = self._pools[node][page]
+            pool = self.pools[node][page]
             arriving = resident.get(node, 0) - guest.resident.get(node, 0)
-            self._pools[node][page] = Pool(pool.total_mib, pool.free_mib - arriving, pool.cache_mib)
+            self.pools[node][page] = Pool(pool.total_mib, pool.free_mib - arriving, pool.cache_mib)
         guest.resident = {node: mib for node, mib in sorted(resident.items()) if mib}
 
     def set_cpus(self, guest: SimGuest, cpus: CpuTarget) -> None:
         groups = map(vcpu_group, range(guest.guest.definition.vcpus))
         guest.threads = tuple(Thread(index, "vcpu", group, cpus.of(group)) for index, group in enumerate(groups))
-        guest.cpu_share = shares({node.id: len(node.cpus & cpus.default) for node in self.topology.nodes})
+        guest.cpu_nodes = self.topology.nodes_of(cpus.default)
 
     def now(self) -> float:
         return self._time
 
     def sleep(self, seconds: float) -> None:
         self._time += seconds
-        for guest in self.guests.values():
-            guest.cpu_s += guest.load * seconds
-            for node, share in guest.cpu_share.items():
-                guest.run_s[node] += share * guest.load * seconds
-                self._busy_s[node] += share * guest.load * seconds
+        demands = [(guest.load, guest.cpu_nodes) for guest in self.guests.values()]
+        times, use = schedule(self._capacity, demands + [(load, (node,)) for node, load in self.unseen_load.items()])
+        for guest, time in zip(self.guests.values(), times, strict=False):
+            for node, share in time.items():
+                wanted = share * guest.load * seconds
+                ran = wanted / max(use[node], 1)
+                guest.cpu_s += ran
+                guest.wait_s += wanted - ran
+                guest.run_s[node] += ran
+                self._busy_s[node] += ran
             for index, rate in enumerate(guest.rates):
                 guest.events[index] += round(rate * seconds)
         if self.moving:
             self.moving.advance(round(self._settings.move_mib_per_s * seconds))
 
     def read(self) -> Reading:
-        nodes = {node: NodeReading(dict(pools), self._busy_s[node], 0.0) for node, pools in self._pools.items()}
+        nodes = {node: NodeReading(dict(pools), self._busy_s[node], 0.0) for node, pools in self.pools.items()}
         return Reading(self._time, self.topology, nodes, tuple(map(self._read_guest, self.guests.values())))
 
     def _read_guest(self, simulated: SimGuest) -> GuestReading:
         guest = simulated.guest
         # One vCPU on each node stands for all that run there.
         vcpus = (
-            VcpuReading(node, simulated.run_s[node], 0.0, next(iter(self.topology.node_by_id[node].cpus)))
-            for node in simulated.cpu_share
+            VcpuReading(node, simulated.run_s[node], simulated.wait_s / len(simulated.cpu_nodes), self._a_cpu_on[node])
+            for node in simulated.cpu_nodes
         )
         ports = (
             Port(link.attach, (self._nics[link.device],), (str(n),), (IoCounter("simulated", simulated.events[n]),))
             for n, link in enumerate(guest.links)
             if link.device
         )
+        sizes = zip(simulated.cell_nodes, guest.definition.cells, strict=False)
+        cells = tuple({node: cell.memory_mib} for node, cell in sizes)
         return GuestReading(
             uuid=guest.uuid,
             definition=guest.definition,
@@ -149,7 +172,7 @@ class SimHost:
             cpu_s=simulated.cpu_s,
             vcpus=tuple(vcpus),
             threads=simulated.threads,
-            residency=Residency(simulated.resident, "simulated"),
+            residency=Residency(simulated.resident, "simulated", cells=cells or guest.cell_mib),
             ports=tuple(ports),
         )
 
@@ -170,6 +193,7 @@ class SimHost:
         if guest.memory_pinned:
             return Outcome("migrate_memory", guest.name, guest.uuid, False, "its memory is pinned")
         simulated = self.guests[guest.uuid]
+        simulated.cell_nodes = target.cell_nodes
         strays = sum(simulated.resident.values()) - sum(target.memory_mib.values())
         first = next(iter(target.memory_mib))
         self.moving = SimMove(self, simulated, target.memory_mib | {first: target.memory_mib[first] + strays})

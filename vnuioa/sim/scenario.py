@@ -1,5 +1,6 @@
 """Scenario files, which describe a host for capacity planning and for tests. docs/scenarios.md has the format."""
 
+import os
 import re
 import uuid
 from collections import Counter
@@ -12,16 +13,18 @@ from vnuioa.analyzer.latency import describe_nic
 from vnuioa.errors import BadInput
 from vnuioa.files import read_toml
 from vnuioa.model.affinity import estimated_vna, shares
-from vnuioa.model.cpusets import CpuSet, format_list, parse_list
-from vnuioa.model.definition import Attach, Definition, Interface, vcpu_group
+from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list
+from vnuioa.model.definition import Attach, Cell, Definition, Interface, vcpu_group
 from vnuioa.model.reading import ORDINARY, Pool, Process, Thread
 from vnuioa.model.settings import NotNegative, Positive, Settings
 from vnuioa.model.snapshot import Guest, Link, NodeLoad, Snapshot
 from vnuioa.model.topology import Nic, Node, Topology
 
+SHIPPED = os.path.join(os.path.dirname(__file__), "scenarios")
 MAX_NODES = 64
 MAX_GUESTS = 2000
 Mib = Annotated[int, Meta(ge=0, le=1 << 32)]
+Load = Annotated[float, Meta(ge=0, le=1e5)]
 Name = Annotated[str, Meta(min_length=1)]
 
 
@@ -37,6 +40,10 @@ class NodeTable(Table):
     threads_per_core: Annotated[int, Meta(ge=1, le=8)] = 1
     used_mib: Mib = 0
     hugepages: dict[str, Mib] = {}
+    cores: list[str] = []
+    l3_domains: list[str] = []
+    isolated: str = ""
+    cpu_load: Load = 0
 
 
 class NicTable(Table):
@@ -51,17 +58,27 @@ class LinkTable(Table):
     io_per_s: NotNegative | None = None
 
 
+class CellTable(Table):
+    vcpus: str
+    memory_mib: Mib
+    resident_mib: dict[int, Mib] = {}
+
+
 class VmTable(Table):
     name: Name
     vcpus: Annotated[int, Meta(ge=1, le=4096)]
     memory_mib: Annotated[int, Meta(ge=1, le=1 << 32)]
     state: Literal["running", "starting", "migrating"] = "running"
-    cpu_load: Annotated[float, Meta(ge=0, le=1e5)] | None = None
+    cpu_load: Load | None = None
     cpu_nodes: Annotated[list[int], Meta(min_length=1)] | None = None
     resident_mib: dict[int, Mib] = {}
     hugepage: str | None = None
     operator_pinned: bool = False
     nics: list[LinkTable] = []
+    cpus: str = ""
+    cpuset: str = ""
+    memory_pinned: bool = False
+    cells: list[CellTable] = []
 
 
 class Scenario(Table):
@@ -72,7 +89,9 @@ class Scenario(Table):
 
 
 def load_scenario(path: str, settings: Settings) -> Snapshot:
-    scenario = read_toml(path, Scenario)
+    """`path` may also name a shipped scenario."""
+    shipped = f"{SHIPPED}/{path}.toml"
+    scenario = read_toml(shipped if not os.path.exists(path) and os.path.exists(shipped) else path, Scenario)
     try:
         return snapshot_of(scenario, settings)
     except ValueError as error:
@@ -89,7 +108,7 @@ def snapshot_of(scenario: Scenario, settings: Settings) -> Snapshot:
     _no_repeats("nic", (nic.name for nic in scenario.nics))
     _no_repeats("vm", (vm.name for vm in scenario.vms))
     topology = _topology(scenario)
-    guests = tuple(_guest(vm, topology, index) for index, vm in enumerate(scenario.vms))
+    guests = tuple(guest_of(vm, topology, index) for index, vm in enumerate(scenario.vms))
     return Snapshot(
         time=0.0,
         topology=topology,
@@ -113,21 +132,36 @@ def _page_kib(text: str) -> int:
     return int(match[1]) << 10 * "KMG".index(match[2])
 
 
+def _cpus(text: str, what: str) -> CpuSet:
+    try:
+        return parse_list(text)
+    except ValueError as error:
+        raise ValueError(f"{what}: {error}") from error
+
+
+def _parts(texts: list[str], whole: CpuSet, what: str) -> list[CpuSet]:
+    parts = [_cpus(text, what) for text in texts]
+    if not all(parts) or sum(map(len, parts)) != len(whole & NO_CPUS.union(*parts)):
+        raise ValueError(f"{what} must be separate parts of {format_list(whole)}")
+    return parts
+
+
 def _topology(scenario: Scenario) -> Topology:
     ids = [table.id for table in scenario.nodes]
-    nodes, cores = [], []
+    nodes: list[Node] = []
+    cores: list[CpuSet] = []
+    l3_domains: list[CpuSet] = []
     for table in scenario.nodes:
         if len(table.distances) != len(ids):
             raise ValueError(f"node {table.id} has {len(table.distances)} distances for {len(ids)} nodes")
-        try:
-            cpus = sorted(parse_list(table.cpus))
-        except ValueError as error:
-            raise ValueError(f"the cpus of node {table.id}: {error}") from error
-        width = table.threads_per_core
-        cores += [frozenset(cpus[first : first + width]) for first in range(0, len(cpus), width)]
+        cpus = _cpus(table.cpus, f"the cpus of node {table.id}")
+        listed = _parts(table.cores, cpus, f"the cores of node {table.id}")
+        rest, width = sorted(cpus.difference(*listed)), table.threads_per_core
+        cores += listed + [frozenset(rest[first : first + width]) for first in range(0, len(rest), width)]
+        l3_domains += _parts(table.l3_domains, cpus, f"the l3_domains of node {table.id}")
         pages = {_page_kib(size): count for size, count in table.hugepages.items()}
         memory = (table.memory_mib << 20) + sum(size * count << 10 for size, count in pages.items())
-        nodes.append(Node(table.id, frozenset(cpus), memory, dict(zip(ids, table.distances, strict=True)), pages))
+        nodes.append(Node(table.id, cpus, memory, dict(zip(ids, table.distances, strict=True)), pages))
     claims = Counter(cpu for node in nodes for cpu in node.cpus)
     if twice := [cpu for cpu, count in claims.items() if count > 1]:
         raise ValueError(f"CPUs {format_list(twice)} are on more than one node")
@@ -136,12 +170,13 @@ def _topology(scenario: Scenario) -> Topology:
     for nic in scenario.nics:
         if nic.node is not None and nic.node not in ids:
             raise ValueError(f"nic {nic.name!r} is on node {nic.node}, which is not defined")
+    isolated = NO_CPUS.union(*(_cpus(table.isolated, f"isolated on node {table.id}") for table in scenario.nodes))
     nics = tuple(Nic(nic.name, None, nic.node, nic.gbps) for nic in scenario.nics)
-    return Topology(tuple(sorted(nodes, key=lambda node: node.id)), nics, cores=tuple(cores))
+    return Topology(tuple(sorted(nodes, key=lambda node: node.id)), nics, (), tuple(cores), tuple(l3_domains), isolated)
 
 
 def _check_vm(vm: VmTable, topology: Topology) -> None:
-    for node in (*(vm.cpu_nodes or ()), *vm.resident_mib):
+    for node in (*(vm.cpu_nodes or ()), *vm.resident_mib, *(node for cell in vm.cells for node in cell.resident_mib)):
         if node not in topology.node_by_id:
             raise ValueError(f"vm {vm.name!r} uses node {node}, which is not defined")
     if vm.cpu_nodes and not topology.cpus_of(vm.cpu_nodes):
@@ -158,8 +193,15 @@ def _check_vm(vm: VmTable, topology: Topology) -> None:
         raise ValueError(f"vm {vm.name!r} has {resident} MiB resident, more than its memory_mib of {vm.memory_mib}")
 
 
-def _guest(vm: VmTable, topology: Topology, index: int) -> Guest:
+def guest_of(vm: VmTable, topology: Topology, index: int) -> Guest:
     _check_vm(vm, topology)
+    vcpus = _parts(
+        [cell.vcpus for cell in vm.cells],
+        frozenset(range(max(vm.vcpus, 1024) if vm.cells else 0)),
+        f"the cells of vm {vm.name!r}",
+    )
+    exact = _cpus(vm.cpus, f"the cpus of vm {vm.name!r}") & topology.cpus
+    fence = _cpus(vm.cpuset, f"the cpuset of vm {vm.name!r}") or None
     identity = str(uuid.uuid5(uuid.NAMESPACE_OID, vm.name))
     definition = Definition(
         name=vm.name,
@@ -167,20 +209,29 @@ def _guest(vm: VmTable, topology: Topology, index: int) -> Guest:
         vcpus=vm.vcpus,
         memory_mib=vm.memory_mib,
         hugepage_kib=_page_kib(vm.hugepage) if vm.hugepage else None,
-        memory_pinned=any(link.attach != "virtio" for link in vm.nics),
+        memory_pinned=vm.memory_pinned or any(link.attach != "virtio" for link in vm.nics),
         interfaces=tuple(Interface(link.attach, "scenario", source=link.name) for link in vm.nics),
+        cells=tuple(Cell(index, vcpus[index], cell.memory_mib) for index, cell in enumerate(vm.cells)),
+        fence=fence,
+        operator_pins={vcpu_group(0): exact} if vm.operator_pinned and exact else {},
         operator_binding="operator_pinned" if vm.operator_pinned else None,
     )
-    cpus: CpuSet = topology.cpus_of(vm.cpu_nodes) if vm.cpu_nodes else topology.cpus
+    cpus = topology.cpus_of(vm.cpu_nodes) if vm.cpu_nodes else topology.cpus
+    cpus = exact or cpus & (fence or cpus) or cpus
     running = vm.state != "starting"
-    cpu_share = shares({node.id: len(node.cpus) for node in topology.nodes if node.cpus <= cpus}) if running else {}
+    cpu_share = shares({node.id: len(node.cpus & cpus) for node in topology.nodes}) if running else {}
     resident = {node: mib for node, mib in sorted(vm.resident_mib.items()) if mib}
+    cell_mib = tuple(cell.resident_mib for cell in vm.cells if cell.resident_mib)
+    if running and len(cell_mib) != len(vm.cells):
+        raise ValueError(f"vm {vm.name!r} is {vm.state}, so each of its cells needs resident_mib")
     return Guest(
         uuid=identity,
         definition=definition,
         state=vm.state,
         process=Process(index + 1, 0) if running else None,
-        threads=(Thread(0, "vcpu", vcpu_group(0), cpus),),  # one stands for all
+        threads=_threads(definition, cpus, cell_mib, topology),
+        fence=fence,
+        cell_mib=cell_mib,
         cpu_load=vm.cpu_load,
         cpu_share=cpu_share,
         resident_mib=resident,
@@ -188,6 +239,17 @@ def _guest(vm: VmTable, topology: Topology, index: int) -> Guest:
         links=tuple(Link(link.name, link.attach, link.io_per_s, source="scenario") for link in vm.nics),
         vna=estimated_vna(cpu_share, resident) if running else None,
     )
+
+
+def _threads(
+    definition: Definition, cpus: CpuSet, cell_mib: tuple[dict[int, int], ...], topology: Topology
+) -> tuple[Thread, ...]:
+    """One vCPU stands for each cell's, and is taken to be with that cell's memory if the guest runs just there."""
+    homes = [max(memory, key=memory.__getitem__) for memory in cell_mib]
+    together = {*homes} == {*topology.nodes_of(cpus)}
+    masks = [cpus & topology.node_by_id[node].cpus for node in homes] if together else [cpus] * len(definition.cells)
+    vcpus = [min(cell.vcpus) for cell in definition.cells]
+    return tuple(Thread(0, "vcpu", vcpu_group(n), mask) for n, mask in zip(vcpus or [0], masks or [cpus], strict=True))
 
 
 def _node_load(table: NodeTable, topology: Topology, guests: tuple[Guest, ...]) -> NodeLoad:
@@ -201,4 +263,6 @@ def _node_load(table: NodeTable, topology: Topology, guests: tuple[Guest, ...]) 
             kind = "memory" if page == ORDINARY else f"{page} KiB hugepages"
             raise ValueError(f"node {table.id} has {totals.get(page, 0)} MiB of {kind}, but {mib} MiB is in use")
     busy = sum(guest.load * guest.cpu_share.get(table.id, 0) for guest in guests)
-    return NodeLoad({page: Pool(mib, mib - used[page]) for page, mib in totals.items()}, busy)
+    return NodeLoad(
+        {page: Pool(mib, mib - used[page]) for page, mib in totals.items()}, busy + table.cpu_load, table.cpu_load
+    )

@@ -1,0 +1,32 @@
+"""Turns a spot into CPU sets and memory, and says which actions lead there."""
+
+from vnuioa.model.cpusets import NO_CPUS
+from vnuioa.model.plan import ActionKind, CpuTarget, Placement
+from vnuioa.model.snapshot import Guest
+from vnuioa.planner.cells import vcpu_targets
+from vnuioa.planner.site import Site, Spot, is_new
+
+
+def placement_of(site: Site, guest: Guest, spot: Spot) -> Placement:
+    if spot.untouched:
+        cpus = CpuTarget(guest.vcpu_cpus)
+    else:
+        usable = site.cpus_for(guest)
+        default = spot.cpus or NO_CPUS.union(*(usable[node] for node in spot.cpu_nodes))
+        cpus = CpuTarget(default, vcpu_targets(site, guest, spot))
+    if is_new(guest) and not spot.memory:
+        # Left to its operator's pins, a new guest will allocate where it runs.
+        shares = site.cpu_shares(guest, spot.cpu_nodes).items()
+        return Placement(cpus, {node: round(share * guest.definition.memory_mib) for node, share in shares})
+    return Placement(cpus, spot.memory if spot.moves(guest) else guest.resident_mib, spot.cell_nodes)
+
+
+def actions_for(guest: Guest, spot: Spot, cpus: CpuTarget) -> list[ActionKind]:
+    if is_new(guest):
+        return ["place"]
+    kinds: list[ActionKind] = []
+    if not spot.untouched and any(thread.cpus != cpus.of(thread.group) for thread in guest.threads):
+        kinds.append("pin")
+    if spot.moves(guest):
+        kinds.append("migrate_memory")
+    return kinds

@@ -1,0 +1,97 @@
+"""Writes a snapshot as a scenario."""
+
+import json
+
+import msgspec
+
+from vnuioa.model.cpusets import format_list
+from vnuioa.model.reading import ORDINARY, SETTLED_STATES
+from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.planner.site import own_memory
+from vnuioa.sim.scenario import CellTable, LinkTable, NicTable, NodeTable, Scenario, VmTable
+
+
+def _page_name(kib: int) -> str:
+    return next(f"{kib >> shift}{unit}" for shift, unit in ((20, "G"), (10, "M"), (0, "K")) if kib % (1 << shift) == 0)
+
+
+def scenario_of(snapshot: Snapshot) -> Scenario:
+    names = [guest.name for guest in snapshot.guests]
+    vms = [_vm(snapshot, guest) for guest in snapshot.guests if guest.resident_mib and names.count(guest.name) == 1]
+    nics = [NicTable(nic.name, nic.node, nic.gbps) for nic in snapshot.devices.values()]
+    return Scenario([_node(snapshot, node.id, vms) for node in snapshot.topology.nodes], nics, vms)
+
+
+def _node(snapshot: Snapshot, node: int, vms: list[VmTable]) -> NodeTable:
+    topology, load = snapshot.topology, snapshot.nodes[node]
+    cpus = topology.node_by_id[node].cpus
+    pool = load.pools.get(ORDINARY)
+    guests_mib = sum(vm.resident_mib.get(node, 0) for vm in vms if not vm.hugepage)
+    hugepages = {}
+    for kib, huge in load.pools.items():
+        if kib != ORDINARY:
+            # A scenario has no other users of a pool, so their pages are left out of it.
+            held = sum(vm.resident_mib.get(node, 0) for vm in vms if vm.hugepage == _page_name(kib))
+            hugepages[_page_name(kib)] = -(-(held + max(huge.available_mib, 0)) * 1024 // kib)
+    total = max(pool.total_mib if pool else 0, guests_mib)
+    return NodeTable(
+        id=node,
+        cpus=format_list(cpus),
+        memory_mib=total,
+        distances=[topology.distance(node, other.id) for other in topology.nodes],
+        used_mib=max(total - max(pool.available_mib if pool else 0, 0) - guests_mib, 0),
+        hugepages=hugepages,
+        cores=[format_list(core) for core in topology.cores if len(core) > 1 and core <= cpus],
+        l3_domains=[format_list(l3) for l3 in topology.l3_domains if l3 < cpus],
+        isolated=format_list(topology.isolated & cpus),
+        cpu_load=round(load.host_cpu, 2),
+    )
+
+
+def _vm(snapshot: Snapshot, guest: Guest) -> VmTable:
+    definition, memory = guest.definition, own_memory(guest)
+    # QEMU's own memory goes to the node's used_mib.
+    scale = min(definition.memory_mib / sum(memory.values()), 1)
+    cpu_nodes = snapshot.topology.nodes_of(guest.vcpu_cpus)
+    cpus = guest.vcpu_cpus & snapshot.topology.cpus
+    return VmTable(
+        name=guest.name,
+        vcpus=definition.vcpus,
+        memory_mib=definition.memory_mib,
+        state="running" if guest.state in SETTLED_STATES else "migrating",
+        cpu_load=None if guest.cpu_load is None else round(guest.cpu_load, 2),
+        cpu_nodes=list(cpu_nodes) or None,
+        resident_mib={node: max(int(mib * scale), 1) for node, mib in memory.items()},
+        hugepage=_page_name(definition.hugepage_kib) if definition.hugepage_kib else None,
+        operator_pinned=definition.operator_pinned,
+        nics=[
+            LinkTable(link.device, link.attach, None if link.events_per_s is None else round(link.events_per_s))
+            for link in guest.links
+            if link.device
+        ],
+        cpus=format_list(cpus) if cpus != snapshot.topology.cpus_of(cpu_nodes) else "",
+        cpuset=format_list(guest.fence) if guest.fence and not guest.fence >= snapshot.topology.cpus else "",
+        memory_pinned=definition.memory_pinned,
+        cells=[
+            CellTable(format_list(cell.vcpus), cell.memory_mib, resident)
+            for cell, resident in zip(definition.cells, guest.cell_mib, strict=False)
+        ],
+    )
+
+
+def as_toml(scenario: Scenario) -> str:
+    lines = [f"version = {scenario.version}"]
+    for name, tables in (("node", scenario.nodes), ("nic", scenario.nics), ("vm", scenario.vms)):
+        for table in msgspec.to_builtins(tables):
+            lines += ["", f"[[{name}]]", *(f"{key} = {_value(value)}" for key, value in table.items())]
+    return "\n".join(lines) + "\n"
+
+
+def _value(value: object) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {_value(item)}" for key, item in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value, value))}]"
+    if isinstance(value, str):
+        return '"' + "".join(c if c.isprintable() and c not in '"\\' else f"\\U{ord(c):08x}" for c in value) + '"'
+    return json.dumps(value)

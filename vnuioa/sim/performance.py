@@ -1,0 +1,144 @@
+"""How much work guests get done in a given placement. It shares nothing with the planner's cost, which it judges.
+
+docs/benchmarks.md gives the source of each figure, and says which are assumptions.
+"""
+
+from collections import defaultdict
+from itertools import pairwise
+from typing import NamedTuple
+
+from vnuioa.model.topology import Topology
+
+# A guest two hops from its NIC against one beside it, at line rate, in the paper.
+PAPER_GAINS = {10: 0.03, 40: 0.351}
+PAPER_HOPS = 2
+# Ice Lake's memory latency in ns at each bandwidth in GB/s.
+LOADED_LATENCY = ((0, 91), (173, 110), (298, 151), (353, 261))
+
+
+def _fit_to_paper() -> tuple[float, float]:
+    """Solves gain = hops * (delay + (hops * gbps / link) ** 2) at both speeds, for the delay and the link."""
+    (slow, slow_gain), (fast, fast_gain) = PAPER_GAINS.items()
+    curvature = (fast_gain - slow_gain) / (PAPER_HOPS**3 * (fast**2 - slow**2))
+    return slow_gain / PAPER_HOPS - curvature * (PAPER_HOPS * slow) ** 2, curvature**-0.5
+
+
+class Parameters(NamedTuple):
+    hop_delay: float = _fit_to_paper()[0]  # added to a packet's cost by each hop, on an idle interconnect
+    interconnect_gbps: float = _fit_to_paper()[1]  # the traffic times hops at which each hop costs a whole packet more
+    remote_penalty: float = 140.4 / 87.6 - 1  # memory latency added by one hop: Cascade Lake
+    core_bandwidth: float = 112.8 / 28  # GB/s of its node's memory per core: the same
+    remote_bandwidth: float = 34.3 / 112.8  # as a share of local: the same
+    stall_share: float = 0.3  # of a guest's time that is spent waiting for local memory
+    cpu_traffic: float = 1.5  # GB/s that a busy CPU draws from memory
+    sibling_yield: float = 0.3  # what a core's second thread adds
+    queueing: float = 0.1  # the work lost to scheduling delay on a node that is exactly full
+    moving_loss: float = 0.1  # of a guest's work, while its pages move
+
+
+class GuestState(NamedTuple):
+    demand: float  # CPUs
+    cpu_nodes: tuple[int, ...]
+    memory: dict[int, float]  # shares
+    traffic: tuple[tuple[int, float], ...] = ()  # each NIC's node, and the Gb/s through it
+    moving_gb_per_s: float = 0.0
+    own_cells: bool = False
+
+
+class Throughput(NamedTuple):
+    done: float  # CPUs' worth of work
+    demanded: float
+    local_gbps: float  # to memory on the NIC's node
+    total_gbps: float
+
+
+def cpu_capacity(topology: Topology, sibling_yield: float) -> dict[int, float]:
+    cores = {node.id: [core for core in topology.cores if core <= node.cpus] for node in topology.nodes}
+    return {node: sum(1 + sibling_yield * (len(core) > 1) for core in own) for node, own in cores.items() if own}
+
+
+def schedule(
+    capacity: dict[int, float], guests: list[tuple[float, tuple[int, ...]]]
+) -> tuple[list[dict[int, float]], dict[int, float]]:
+    """Like the kernel: each guest's time goes to the emptiest of its nodes. Gives those shares, and each node's use."""
+    load = dict.fromkeys(capacity, 0.0)
+    result: list[dict[int, float]] = [{}] * len(guests)
+    for index in sorted(range(len(guests)), key=lambda index: len(guests[index][1])):
+        demand, nodes = guests[index]
+        demand = max(demand, 1e-6)
+        if len(nodes) == 1:
+            result[index] = {nodes[0]: 1.0}
+            load[nodes[0]] += demand
+            continue
+        filled = sorted(nodes, key=lambda node: load[node] / capacity[node])
+        while True:
+            level = (demand + sum(load[node] for node in filled)) / sum(capacity[node] for node in filled)
+            if level * capacity[filled[-1]] > load[filled[-1]]:
+                break
+            filled.pop()
+        result[index] = {node: (level * capacity[node] - load[node]) / demand for node in filled}
+        load |= {node: level * capacity[node] for node in filled}
+    return result, {node: load[node] / capacity[node] for node in capacity}
+
+
+def _loaded(use: float) -> float:
+    """Latency relative to idle, at this share of the peak bandwidth."""
+    (_, idle), (peak, worst) = LOADED_LATENCY[0], LOADED_LATENCY[-1]
+    for (low, quick), (high, slow) in pairwise(LOADED_LATENCY):
+        if use * peak <= high:
+            return (quick + (slow - quick) * (use * peak - low) / (high - low)) / idle
+    return worst / idle * use
+
+
+def _accesses(guest: GuestState, time: dict[int, float]) -> list[tuple[int, int, float]]:
+    """The share of the guest's accesses from each node to each node."""
+    spread = [(here, there, t * m) for here, t in time.items() for there, m in guest.memory.items()]
+    if not guest.own_cells:
+        return spread
+    # A guest that sees its cells keeps nine accesses in ten within one.
+    return [(node, node, 0.9 * t) for node, t in time.items()] + [(a, b, 0.1 * share) for a, b, share in spread]
+
+
+def throughput(topology: Topology, guests: list[GuestState], model: Parameters) -> Throughput:
+    def hops(first: int, second: int) -> float:
+        """The firmware gives 21 for one hop between sockets and 31 for two, and less within a socket."""
+        distance = topology.distance(first, second)
+        return max(distance - 10, 0) / 11 if distance <= 21 else (distance - 11) / 10
+
+    capacity = cpu_capacity(topology, model.sibling_yield)
+    times, use = schedule(capacity, [(guest.demand, guest.cpu_nodes) for guest in guests])
+    accesses = [_accesses(guest, time) for guest, time in zip(guests, times, strict=True)]
+    drawn: dict[int, float] = defaultdict(float)  # GB/s from each node's memory
+    crossing: dict[int, float] = defaultdict(float)  # of that, for another socket
+    dma: dict[int, float] = defaultdict(float)  # Gb/s times hops, from each node's NICs
+    for guest, rows in zip(guests, accesses, strict=True):
+        for here, there, share in rows:
+            amount = share * (guest.demand / max(use[here], 1) * model.cpu_traffic + 2 * guest.moving_gb_per_s)
+            drawn[there] += amount
+            crossing[there] += amount * min(hops(here, there), 1) + share * guest.moving_gb_per_s
+        for nic, gbps in guest.traffic:
+            dma[nic] += gbps * sum(share * hops(nic, node) for node, share in guest.memory.items())
+    cores = {node: max(sum(core <= topology.node_by_id[node].cpus for core in topology.cores), 1) for node in drawn}
+    near = {node: _loaded(drawn[node] / (model.core_bandwidth * cores[node])) for node in drawn}
+    far = {
+        n: max(near[n], _loaded(crossing[n] / (model.core_bandwidth * cores[n] * model.remote_bandwidth)))
+        for n in drawn
+    }
+
+    done = local_gbps = 0.0
+    for guest, time, rows in zip(guests, times, accesses, strict=True):
+        latency = sum(
+            share * (near[there] if here == there else far[there] * (1 + model.remote_penalty * hops(here, there)))
+            for here, there, share in rows
+        )
+        speed = 1 / (1 - model.stall_share + model.stall_share * latency)
+        # Delay sets in near the 80% at which the paper saw performance begin to fall.
+        speed *= sum(t / max(use[node], 1) / (1 + model.queueing * min(use[node], 1) ** 8) for node, t in time.items())
+        gbps = sum(amount for _, amount in guest.traffic)
+        for nic, amount in guest.traffic:
+            away = sum(share * hops(nic, node) for part in (time, guest.memory) for node, share in part.items()) / 2
+            speed /= 1 + amount / gbps * away * (model.hop_delay + (dma[nic] / model.interconnect_gbps) ** 2)
+            local_gbps += amount * guest.memory.get(nic, 0)
+        done += guest.demand * speed * (1 - model.moving_loss * (guest.moving_gb_per_s > 0))
+    total_gbps = sum(amount for guest in guests for _, amount in guest.traffic)
+    return Throughput(done, sum(guest.demand for guest in guests), local_gbps, total_gbps)
