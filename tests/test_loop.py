@@ -1,13 +1,15 @@
 """The real loop on a simulated host."""
 
 import pytest
+from msgspec.structs import replace
 
-from tests.hosts import GIB, host, vm
+from tests.hosts import GIB, host, vm, with_guest
 from vnuioa.daemon import once
 from vnuioa.daemon.loop import Daemon
-from vnuioa.model.plan import CpuTarget, Outcome
+from vnuioa.model.plan import CpuTarget, Outcome, Placement
 from vnuioa.model.settings import Settings
 from vnuioa.planner.planning import make_plan
+from vnuioa.planner.trials import Trials
 from vnuioa.sim.host import SimHost
 
 BUSY = 100_000
@@ -100,3 +102,54 @@ def test_apply_swaps_them_too():
     outcomes = list(once.carry_out(simulated, settings, make_plan(once.sample(simulated, settings), settings)))
     assert all(outcome.ok or outcome.partial for outcome in outcomes)
     assert [guest.resident for guest in simulated.guests.values()] == [{1: 40 * GIB}, {0: 40 * GIB}]
+
+
+def test_first_activation_waits_and_keeps_to_its_hourly_budget():
+    run = Run(host(*(vm(f"g{n}", load=1, io=BUSY) for n in range(4))), settle_s=30, move_gib_per_hour=20)
+    assert run.seconds(29) == []
+    assert "settle_s" in run.daemon.snapshot.notes[0]
+    assert len(run.seconds(1800)) == 4
+    assert "move_gib_per_hour" in run.daemon.snapshot.notes[0]
+    assert len(run.seconds(2000)) == 8
+
+
+def test_no_page_moves_while_any_guest_migrates():
+    run = Run(host(vm("a", io=BUSY), vm("leaving")))
+
+    def set_state(state):
+        run["leaving"].guest = replace(run["leaving"].guest, state=state)
+
+    run.seconds(6)
+    set_state("migrating")
+    run.seconds(2)
+    partway = run["a"].resident
+    run.seconds(60)
+    assert (run["a"].resident, len(partway)) == (partway, 2)
+    set_state("running")
+    run.seconds(60)
+    assert run["a"].resident == {1: 8 * GIB}
+
+
+def test_a_move_that_hurts_is_reverted_and_not_tried_again_for_a_while():
+    run = Run(host(vm("a", io=BUSY), vm("neighbour", 1)))
+    run.host.unseen_load = {1: 20}
+    run.seconds(120)
+    assert "did harm, and is reverted: with its 1 neighbours" in next(
+        o.detail for o in run.outcomes if o.kind == "check"
+    )
+    assert (run["a"].cpu_nodes, run["a"].resident) == ((0,), {0: 8 * GIB})
+    run.host.unseen_load = {}
+    assert len(run.seconds(1500)) == 4
+    assert "did harm" in run.daemon.plan.vms[0].reason
+    run.seconds(400)
+    assert run["a"].resident == {1: 8 * GIB}
+
+
+@pytest.mark.parametrize(("drops", "harmed"), [(5000, True), (300, False)])
+def test_a_neighbours_drops_count_as_harm(drops, harmed):
+    before = host(vm("a", io=BUSY), vm("neighbour", 1, io=BUSY))
+    after = with_guest(before, "neighbour", links=(replace(before.guests[1].links[0], drops_per_s=drops),))
+    trials = Trials()
+    trials.observe(before, acting=False)
+    trials.begin(before, before.guests[0], Placement(CpuTarget(before.topology.cpus_of([1])), {}))
+    assert [verdict.harmed for _ in range(20) for verdict in trials.observe(after, acting=False)] == [harmed]

@@ -154,7 +154,7 @@ class Guest:
     def runs_on(self, cpus):
         return self.masks() == {frozenset(cpus)}
 
-    def _mappings(self):
+    def mappings(self):
         """(size in bytes, start address, {node: resident bytes}) of each mapping."""
         pid = self.pid
         maps, numa_maps = self.host.out(f"cat /proc/{pid}/maps; echo ==; cat /proc/{pid}/numa_maps").split("\n==\n")
@@ -167,7 +167,7 @@ class Guest:
 
     def ram(self):
         """Resident bytes of guest RAM per node, from the one mapping that has the guest's size."""
-        found = [pages for size, _, pages in self._mappings() if size == self.mib << 20]
+        found = [pages for size, _, pages in self.mappings() if size == self.mib << 20]
         assert len(found) <= 1
         return Counter(*found)
 

@@ -102,7 +102,7 @@ def test_a_guests_own_cpuset_pins_and_bindings_never_fail_its_start(hugepages, l
         ({"vcpu": "<vcpu cpuset='0'>1</vcpu>"}, {0}),
         ({"vcpu": "<vcpu cpuset='1-2'>1</vcpu>"}, {2}),
         ({"extra": pins}, {0}),
-        ({"extra": "<numatune><memory mode='strict' nodeset='0'/></numatune>"}, {0, 1}),
+        ({"extra": "<numatune><memory mode='strict' nodeset='0'/></numatune>"}, EVERYWHERE),
         ({"extra": metadata}, EVERYWHERE),
     ):
         guest = guests("own", mib=64, **options).start(paused=True)

@@ -1,5 +1,6 @@
 """The entry point: the list of commands, and the one place where failures become messages."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -50,6 +51,7 @@ def vnuioa(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    gc.set_threshold(50_000)  # a plan makes many small objects and no cycles; the default spends a fifth of it looking
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # a guest's name need not fit the locale
     try:

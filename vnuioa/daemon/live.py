@@ -14,7 +14,7 @@ from vnuioa.errors import Failure
 from vnuioa.host.inventory import Inventory
 from vnuioa.host.sampler import Sampler
 from vnuioa.managers.installation import HOOK, WITHOUT_HOOK
-from vnuioa.managers.ledger import Ledger
+from vnuioa.managers.ledger import Ledger, Start
 from vnuioa.managers.memory import PageMove
 from vnuioa.managers.pauses import PauseFile
 from vnuioa.managers.threads import ThreadManager, Withdrawn
@@ -34,6 +34,7 @@ class LiveHost:
         self._sampler = Sampler(root, perf=settings.perf)
         self._threads = ThreadManager(settings, inventory.hypervisor)
         self._pauses, self._ledger = PauseFile(settings), Ledger(settings)
+        self._starts: list[Start] = []
         self._vfs = VfManager(settings, inventory.hypervisor)
         self._housekeeper = Housekeeper(settings, inventory)
 
@@ -49,13 +50,15 @@ class LiveHost:
         if not os.path.exists(HOOK):
             notes.append(f"The libvirt hook is not installed (`vnuioa setup`), so {WITHOUT_HOOK}")
         reading = self._sampler.read(self.now(), self._inventory.domains, tuple(notes))
-        return replace(reading, promises=tuple(start.promise() for start in self._ledger.current()))
+        domains = self._inventory.domains
+        self._starts = [start for start in self._ledger.recent() if start.uuid in domains or not start.started]
+        return replace(reading, promises=tuple(start.promise() for start in self._starts))
 
     def paused(self, snapshot: Snapshot) -> dict[str, str]:
         pauses = self._pauses.read()
         held = {hold.uuid: REHOMING for hold in self._vfs.current()}
         # Until the hook has finished with a guest, its scope's limit would pass for a fence.
-        held |= {start.uuid: "it is starting" for start in self._ledger.current() if not start.started}
+        held |= {start.uuid: "it is starting" for start in self._starts if not start.started}
         return held | {guest.uuid: why for guest in snapshot.guests if (why := pauses.why(guest.uuid, guest.process))}
 
     def pin(self, guest: Guest, target: GuestPlan) -> Outcome:

@@ -12,6 +12,7 @@ from vnuioa.host.uplinks import Uplink, UplinkFinder
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.definition import Definition, Interface
 from vnuioa.model.reading import GuestReading, GuestState, Port, Process, Thread, VcpuReading
+from vnuioa.model.topology import Topology
 
 SURVEY_TICKS = 5  # threads, masks and uplinks change rarely, so each guest's are read every so many ticks
 
@@ -26,6 +27,7 @@ class GuestReader:
         self._turn = zlib.crc32(uuid.encode())  # spreads the surveys over the ticks
         self._surveyed: tuple[Definition, int, list[int]] | None = None
         self._vcpus: dict[int, int] = {}
+        self._confined: dict[int, int] = {}  # vCPUs that cannot leave a node, and a CPU there
         self._uplinks: list[tuple[Interface, Uplink]] = []
         self._memory_cgroup: str | None = None
         self._cpu_limit: CpuSet | None = None
@@ -45,6 +47,7 @@ class GuestReader:
         definition: Definition,
         state: GuestState,
         *,
+        topology: Topology,
         uplinks: UplinkFinder,
         counters: IoCounters,
         kernel_workers: list[int],
@@ -58,6 +61,11 @@ class GuestReader:
         if self._surveyed != (definition, stat.threads, kernel_workers) or self._turn % SURVEY_TICKS == 0:
             self._surveyed = definition, stat.threads, kernel_workers
             self._survey(definition, uplinks, kernel_workers, balancing)
+            self._confined = {
+                int(thread.group[4:]): min(thread.cpus)
+                for thread in self.threads
+                if thread.role == "vcpu" and any(thread.cpus <= node.cpus for node in topology.nodes)
+            }
         workers = (processes.read_stat(f"{self._root}/proc/{pid}") for pid in kernel_workers)
         vcpus = (self._read_vcpu(index, tid) for index, tid in self._vcpus.items())
         self._last = {vcpu.index: vcpu for vcpu in vcpus if vcpu}
@@ -99,7 +107,10 @@ class GuestReader:
     def _read_vcpu(self, index: int, tid: int) -> VcpuReading | None:
         task = f"{self._directory}/task/{tid}"
         times, last = processes.read_schedstat(task), self._last.get(index)
-        if times and last and times[0] == last.run_s:
+        cpu: int | None
+        if times and index in self._confined:
+            cpu = self._confined[index]  # only its node matters
+        elif times and last and times[0] == last.run_s:
             cpu = last.cpu  # it has not run since
         elif stat := processes.read_stat(task):
             cpu = stat.last_cpu

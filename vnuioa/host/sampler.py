@@ -82,14 +82,21 @@ class Sampler:
         reader = self._readers[uuid]
         workers = self._kernel_workers.get(reader.process.pid, [])
         reading = reader.read(
-            definition, state, uplinks=self._uplinks, counters=counters, kernel_workers=workers, balancing=balancing
+            definition,
+            state,
+            topology=self.topology,
+            uplinks=self._uplinks,
+            counters=counters,
+            kernel_workers=workers,
+            balancing=balancing,
         )
         if reading is None:
             self._readers.pop(uuid).close()
         return reading
 
     def _read_nodes(self, now: float) -> dict[int, NodeReading]:
-        self._bound.update(now, self.topology, {reader.process.pid for reader in self._readers.values()})
+        guests = {thread.tid for reader in self._readers.values() for thread in reader.threads}
+        self._bound.update(now, self.topology, guests)
         times = nodes.read_cpu_times(self._root)
         readings = {}
         for node in self.topology.nodes:

@@ -66,7 +66,7 @@ def install_hook(settings: Settings, config: str, hypervisor: Hypervisor) -> Non
     """Raises Failure, with the hook taken away again, unless libvirt has been seen to run it."""
     try:
         # Drafted outside qemu.d, where libvirt would run it too.
-        replace_file(HOOK, hook_script(config).encode(), mode=0o755, draft_in="/etc/libvirt")
+        replace_file(HOOK, hook_script(config).encode(), mode=0o755, draft_in=os.path.dirname(os.path.dirname(HOOK)))
         _reload_libvirt()
         # A reload is only a signal, so the first probe can come too early.
         if not any(_probe(settings, hypervisor) for _ in range(PROBE_ATTEMPTS)):

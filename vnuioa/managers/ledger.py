@@ -1,5 +1,6 @@
 """The ledger of starts: where the hook put each guest, and what it promised it."""
 
+import os
 import time
 from contextlib import suppress
 
@@ -9,6 +10,8 @@ from vnuioa.managers.records import Header, Records, TornRecord
 from vnuioa.managers.scope_limit import ScopeLimit
 from vnuioa.model.reading import Promise
 from vnuioa.model.settings import Settings
+
+REREAD_S = 10
 
 
 class Start(Header, kw_only=True):
@@ -32,6 +35,17 @@ class Start(Header, kw_only=True):
 class Ledger(Records[Start]):
     def __init__(self, settings: Settings) -> None:
         super().__init__(f"{settings.state_dir}/starts", Start)
+        self._recent: tuple[object, list[Start]] = None, []
+
+    def recent(self) -> list[Start]:
+        """Like `current`, for a caller that asks every tick. Files are read again when one changes, or now and then."""
+        try:
+            stamp = os.stat(self._directory).st_mtime_ns, time.monotonic() // REREAD_S
+        except OSError:
+            return []
+        if stamp != self._recent[0]:
+            self._recent = stamp, self.current()
+        return self._recent[1]
 
     def close(self, uuid: str) -> None:
         """Forgets a start, and lifts its limit if that is still there."""

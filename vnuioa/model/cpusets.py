@@ -26,6 +26,12 @@ def parse_list(text: str) -> CpuSet:
     return frozenset(ids)
 
 
+def union(sets: Iterable[CpuSet]) -> CpuSet:
+    """Where all are equal, as they mostly are, that very set: its hash is already known."""
+    distinct = set(sets)
+    return distinct.pop() if len(distinct) == 1 else NO_CPUS.union(*distinct)
+
+
 def parse_mask(text: str) -> CpuSet:
     """Parses the hexadecimal form, `ff,00000003`."""
     bits = int(text.strip(" \n\0").replace(",", ""), 16)

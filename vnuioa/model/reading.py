@@ -30,7 +30,7 @@ class VcpuReading(Struct, frozen=True):
     index: int
     run_s: float
     wait_s: float | None
-    cpu: int | None  # where it ran last
+    cpu: int | None  # on the node where it ran last
     node_loads: tuple[int, int] | None = None  # local and remote
     numa_faults: dict[int, int] | None = None
 

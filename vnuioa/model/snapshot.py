@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from vnuioa.model.cpusets import NO_CPUS, CpuSet
+from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
 from vnuioa.model.definition import Attach, Definition
 from vnuioa.model.reading import ORDINARY, GuestState, Pool, Process, Thread
 from vnuioa.model.topology import Topology
@@ -94,7 +94,7 @@ class Guest(Struct, frozen=True):
 
     @property
     def vcpu_cpus(self) -> CpuSet:
-        return NO_CPUS.union(*{thread.cpus for thread in self.threads if thread.role == "vcpu"})
+        return union([thread.cpus for thread in self.threads if thread.role == "vcpu"])
 
     @property
     def events_per_s(self) -> float | None:

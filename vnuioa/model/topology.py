@@ -5,7 +5,7 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from vnuioa.model.cpusets import NO_CPUS, CpuSet
+from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
 
 LOCAL_DISTANCE = 10
 SIBLING_WORTH = 0.25  # what a core gains from running more than one thread
@@ -66,7 +66,7 @@ class Topology(Struct, frozen=True, dict=True):
         return tuple(node.id for node in self.nodes if not node.cpus.isdisjoint(cpus))
 
     def cpus_of(self, nodes: Iterable[int]) -> CpuSet:
-        return NO_CPUS.union(*(self.node_by_id[node].cpus for node in nodes))
+        return union(self.node_by_id[node].cpus for node in nodes)
 
     def with_siblings(self, cpus: CpuSet) -> CpuSet:
         return cpus.union(*(self._core_of.get(cpu, NO_CPUS) for cpu in cpus))

@@ -40,6 +40,13 @@ class Penalty:
         piece = bisect_left(self.knees, use)
         return self.slopes[piece] * use + self._offsets[piece]
 
+    def between(self, low: float, high: float) -> float:
+        first, last = bisect_left(self.knees, low), bisect_left(self.knees, high)
+        return self.slopes[last] * high + self._offsets[last] - self.slopes[first] * low - self._offsets[first]
+
+    def slope_at(self, use: float) -> float:
+        return self.slopes[bisect_left(self.knees, use)]
+
 
 def cpu_penalty(capacity: float, mark: float) -> Penalty:
     beyond = [(capacity * (1 + quarter / 4), UNFAIRNESS) for quarter in range(1, 13)]

@@ -3,15 +3,17 @@
 from msgspec.structs import replace
 
 from vnuioa.model.snapshot import Guest
+from vnuioa.planner.annealing import anneal
 from vnuioa.planner.caches import keep_in_l3
 from vnuioa.planner.problem import Problem
 from vnuioa.planner.projection import project
-from vnuioa.planner.search import Search
+from vnuioa.planner.search import MIN_GAIN, Search
 from vnuioa.planner.site import Site, Spot
 from vnuioa.planner.tally import Tally
 from vnuioa.planner.targets import placement_of
 
 ROUNDS = 6
+WORTH_REPACKING = 0.25
 WORTH_REACHING = 0.25  # CPUs
 
 
@@ -25,7 +27,7 @@ def least_cost(site: Site) -> dict[str, Spot]:
     now = site
     for _ in range(ROUNDS):
         problem = Problem(now)
-        choice = Search(problem).run()
+        choice = _solve(problem)
         found = {guest.uuid: problem.spot(index, choice[index]) for index, guest in enumerate(problem.guests)}
         changed = {
             guest.uuid: placement_of(now, guest, spot)
@@ -39,10 +41,22 @@ def least_cost(site: Site) -> dict[str, Spot]:
     return spots
 
 
+def _solve(problem: Problem) -> list[int]:
+    plain = Search(problem, problem.start).run()
+    annealed = anneal(problem, plain)
+    if annealed is plain:
+        return plain
+    annealed = Search(problem, annealed).run()
+    # Replanning all day, a daemon would now and then stumble on a slightly better packing.
+    worthwhile = WORTH_REPACKING if problem.site.history.tolerance else MIN_GAIN
+    return annealed if problem.total(annealed) < problem.total(plain) - worthwhile else plain
+
+
 def _reach_further(site: Site, spots: dict[str, Spot]) -> dict[str, Spot]:
     """Lends a neighbouring node's CPUs to guests whose own are past capacity and whose memory cannot follow."""
     tally = Tally(site, spots)
-    for guest in sorted(site.managed, key=lambda guest: -guest.load):
+    lenders = [node for node, cpus in site.capacity.items() if tally.load[node] < cpus * site.settings.overload]
+    for guest in sorted(site.managed, key=lambda guest: -guest.load) if lenders else ():
         spot = spots[guest.uuid]
         if spot.untouched:
             continue

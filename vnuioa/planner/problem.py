@@ -24,6 +24,7 @@ class Problem:
         self.site = site
         self.guests = site.managed
         self._cpu = {node: index for index, node in enumerate(site.capacity)}
+        self.cpu_resources = range(len(self._cpu))
         self._pool = {pool: len(self._cpu) + index for index, pool in enumerate(site.total)}
         self._limit = {pool: site.limit(pool) for pool in site.total}
         self._used = dict(site.used)
@@ -55,12 +56,15 @@ class Problem:
     def total(self, choice: list[int]) -> float:
         return self.cost_of([options[chosen] for options, chosen in zip(self.options, choice, strict=True)])
 
-    def cost_of(self, chosen: list[Option]) -> float:
+    def use(self, chosen: list[Option]) -> list[float]:
         use = list(self.fixed)
         for option in chosen:
             for resource, amount in option.uses:
                 use[resource] += amount
-        crowding = sum(penalty(level) for penalty, level in zip(self.penalties, use, strict=True))
+        return use
+
+    def cost_of(self, chosen: list[Option]) -> float:
+        crowding = sum(penalty(level) for penalty, level in zip(self.penalties, self.use(chosen), strict=True))
         return sum(option.cost for option in chosen) + crowding
 
     def option(self, guest: Guest, cost: GuestCost, spot: Spot) -> Option:
@@ -71,7 +75,8 @@ class Problem:
         return Option(cost.of(spot), tuple(uses), spot)
 
     def _room(self, guest: Guest, used: dict[PoolKey, int], homes: list[int]) -> dict[int, int]:
-        return {node: self._limit[node, guest.page_kib] - used[node, guest.page_kib] for node in homes}
+        page = guest.page_kib
+        return {node: self._limit[node, page] - used[node, page] for node in homes}
 
     def _on_one_node(self, guest: Guest, cost: GuestCost, homes: list[int]) -> dict[int, Option]:
         """Every node that would hold the guest if the guests that can move made room."""
@@ -96,10 +101,12 @@ class Problem:
             return first, [first]
         homes = site.homes(guest)
         single = self._on_one_node(guest, cost, homes)
+        home = next(iter(gathered.memory)) if len(gathered.memory) == 1 else None
+        options = [first, *(option for node, option in single.items() if stays or node != home)]
+        if home in single:
+            return first, options
         room = {node: mib + gathered.memory.get(node, 0) for node, mib in self._room(guest, self._used, homes).items()}
-        options = [first, *(option for node, option in single.items() if stays or gathered.memory.keys() != {node})]
-        mib = spots.needed_mib(guest)
-        if not any(room[node] >= mib or gathered.memory.keys() == {node} for node in single):
+        if all(room[node] < spots.needed_mib(guest) for node in single):
             wider = [spot for spot in spots.spanning(site, guest, room) if spot.memory.keys() != gathered.memory.keys()]
             options += [self.option(guest, cost, spot) for spot in wider]
         return first, options

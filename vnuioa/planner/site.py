@@ -39,6 +39,8 @@ def is_new(guest: Guest) -> bool:
 
 def own_memory(guest: Guest) -> dict[int, int]:
     """Resident memory, without the nodes that hold only strays."""
+    if len(guest.resident_mib) < 2:
+        return guest.resident_mib
     largest = max(guest.resident_mib.values(), default=0)
     return {
         node: mib for node, mib in sorted(guest.resident_mib.items()) if mib > guest.stray_mib or mib == largest > 0
@@ -59,6 +61,7 @@ class Site:
             free &= NO_CPUS.union(*filter(None, fences))
         self.usable = {node.id: node.cpus & free for node in topology.nodes if node.cpus & free}
         self._fenced: dict[CpuSet | None, tuple[dict[int, CpuSet], dict[int, float]]] = {}
+        self._homes: dict[tuple[CpuSet | None, int], list[int]] = {}
         self._nodes_of: dict[CpuSet, tuple[int, ...]] = {}
         self.capacity = self._within(None)[1]
         self.total = {
@@ -104,9 +107,11 @@ class Site:
 
     def homes(self, guest: Guest) -> list[int]:
         """The nodes that could hold this guest's memory: with CPUs for it, unless none has both."""
-        with_memory = [node.id for node in self.topology.nodes if self.total.get((node.id, guest.page_kib))]
-        usable = self.cpus_for(guest)
-        return [node for node in with_memory if node in usable] or with_memory
+        key = guest.fence, guest.page_kib
+        if key not in self._homes:
+            with_memory = [node.id for node in self.topology.nodes if self.total.get((node.id, guest.page_kib))]
+            self._homes[key] = [node for node in with_memory if node in self.cpus_for(guest)] or with_memory
+        return self._homes[key]
 
     def cpu_nodes_near(self, guest: Guest, memory_nodes: Iterable[int]) -> tuple[int, ...]:
         usable = self.cpus_for(guest)

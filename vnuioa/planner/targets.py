@@ -1,6 +1,6 @@
 """Turns a spot into CPU sets and memory, and says which actions lead there."""
 
-from vnuioa.model.cpusets import NO_CPUS
+from vnuioa.model.cpusets import union
 from vnuioa.model.plan import ActionKind, CpuTarget, Placement
 from vnuioa.model.snapshot import Guest
 from vnuioa.planner.cells import vcpu_targets
@@ -12,7 +12,7 @@ def placement_of(site: Site, guest: Guest, spot: Spot) -> Placement:
         cpus = CpuTarget(guest.vcpu_cpus)
     else:
         usable = site.cpus_for(guest)
-        default = spot.cpus or NO_CPUS.union(*(usable[node] for node in spot.cpu_nodes))
+        default = spot.cpus or union(usable[node] for node in spot.cpu_nodes)
         cpus = CpuTarget(default, vcpu_targets(site, guest, spot))
     if is_new(guest) and not spot.memory:
         # Left to its operator's pins, a new guest will allocate where it runs.
