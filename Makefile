@@ -3,7 +3,7 @@ BIN := .venv/bin
 RUNTIME_PACKAGES := python3-venv python3-dev gcc pkg-config libvirt-dev libnuma1
 LAB_PACKAGES := mmdebstrap debian-archive-keyring e2fsprogs cpio xz-utils openssh-client
 
-.PHONY: install demo lint quick test lab lab-down lab-packages clean
+.PHONY: install demo lint quick test bench bench-lab lab lab-down lab-packages clean
 
 install: .venv/installed
 
@@ -35,6 +35,13 @@ lab-packages:
 
 test: lint lab-packages
 	$(BIN)/pytest --durations=10
+
+bench: .venv/dev-installed
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python -m benchmarks
+
+bench-lab: .venv/dev-installed lab-packages
+	$(BIN)/python -m benchmarks.lab
 
 lab: .venv/dev-installed lab-packages
 	$(BIN)/python -m tests.lab up

@@ -14,6 +14,7 @@ import uuid
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks.report import HERE, Row, show
 from tests.fake_tree import FakeTree
 from vnuioa.host.processes import read_allowed
 from vnuioa.managers.installer import hook_script
@@ -56,9 +57,23 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as directory, ExitStack() as stack:
         pretend_to_have_two_nodes(directory)
         times = [start_guest(directory, number, stack) for number in range(1, STARTS + 1)]
-    print(f"Time that the hook adds to a start (measured on this machine; target {TARGET_MS} ms)")
-    for label, part in (("the first 20 guests", times[:20]), (f"guests {STARTS - 19} to {STARTS}", times[-20:])):
-        print(f"  {label}: median {statistics.median(part):.0f} ms, slowest {max(part):.0f} ms")
+    first, last = statistics.median(times[:20]), statistics.median(times[-20:])
+    result = (
+        f"{first:.0f} ms on an empty host, {last:.0f} ms beside {STARTS - 20} or more guests that have just started"
+    )
+    method = "median of 20 starts each, all calls together, on a pretended two-node host; without the call to systemctl"
+    show(
+        [
+            Row(
+                "Time that the hook adds to a start",
+                result,
+                f"{TARGET_MS} ms",
+                max(first, last) <= TARGET_MS,
+                HERE,
+                method,
+            )
+        ]
+    )
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from tests.lab.guests import Guest
 from tests.lab.image import RUNNING, LabUnavailable, build_image, build_wheel, image_directory
 from tests.lab.machine import LabHost
 from tests.lab.product import Vnuioa
+from tests.lab.session import web_guest
 
 
 def down():
@@ -23,10 +24,10 @@ def up():
     host.start()
     host.install(build_wheel(RUNNING))
     Vnuioa(host).configure()
-    web = Guest(host, "web", "virtio", node=1, slot=9, extra="<iothreads>1</iothreads>").start(persistent=True)
-    firewall = Guest(host, "firewall", "failover", node=1, slot=5).start_with_ram_on(0)
-    web.wait_until_up().drag_to(0)
-    firewall.wait_until_up()
+    web = web_guest(host)
+    web.drag_to(0)
+    firewall = Guest(host, "firewall", "failover", node=1, slot=5).start_with_ram_on(0).wait_until_up()
+    web.virsh("resume")
     print(f"""
 The lab is running. Both guests have their NIC on node 1 and their memory on node 0.
 

@@ -1,14 +1,11 @@
 import os
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
 
 from tests.lab.guests import Guest
-from tests.lab.image import RUNNING, LabUnavailable, build_image, build_wheel
-from tests.lab.machine import LabHost
+from tests.lab.image import LabUnavailable
 from tests.lab.product import Vnuioa
+from tests.lab.session import booted_lab, web_guest
 
 
 def pytest_collection_modifyitems(items):
@@ -21,20 +18,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def lab():
     """The two-socket host, booted once, with the wheel installed."""
-    with tempfile.TemporaryDirectory(prefix="lab") as work, ThreadPoolExecutor() as pool, ExitStack() as stack:
-        wheel = pool.submit(build_wheel, work)
-        try:
-            if os.environ.get("VNUIOA_LAB") == "running":
-                host = LabHost(build_image(), RUNNING)
-                host.run("virsh list --name | grep -vxE 'web|' | xargs -r -d '\\n' -n 1 virsh destroy")
-            else:
-                host = LabHost(build_image(), work)
-                stack.callback(host.stop)
-                host.start()
-        except LabUnavailable as error:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the lab cannot run: {error}")
-        host.install(wheel.result())
-        yield host
+    try:
+        with booted_lab() as host:
+            yield host
+    except LabUnavailable as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the lab cannot run: {error}")
 
 
 @pytest.fixture
@@ -62,12 +50,7 @@ def guests(lab):
 
 @pytest.fixture(scope="session")
 def booted_web(lab):
-    guest = Guest(lab, "web", "virtio", node=1, slot=9, extra="<iothreads>1</iothreads>")
-    if guest.virsh("domid", check=False).stdout.strip() in ("", "-"):
-        guest.remove()
-        guest.start(persistent=True).wait_until_up()
-    guest.virsh("suspend")
-    return guest
+    return web_guest(lab)
 
 
 @pytest.fixture

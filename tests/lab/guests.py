@@ -128,7 +128,7 @@ class Guest:
 
     def remove(self):
         self.virsh("destroy", check=False)
-        self.virsh("undefine", f"--managed-save; bridge fdb del {self.mac} dev pf{self.node} self", check=False)
+        self.virsh("undefine", f"--managed-save || true; bridge fdb del {self.mac} dev pf{self.node} self", check=False)
 
     @property
     def pid(self):
@@ -200,6 +200,15 @@ class Guest:
             yield lambda: {int(number) for number in re.findall(r"icmp_seq=(\d+) ttl", self.host.out(f"cat {log}"))}
         finally:
             self.host.run(f"kill {pid}", check=False)
+
+    def pings_lost(self, action):
+        """Pings ten times a second from before the action until three seconds after it."""
+        with self.pings() as answered:
+            first = max(wait_for(answered, "the first ping"))
+            action()
+            last = max(answered()) + 30
+            wait_for(lambda: max(answered()) > last, "more pings")
+            return len(set(range(first, last)) - answered())
 
     @contextmanager
     def traffic(self):

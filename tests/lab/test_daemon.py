@@ -22,6 +22,7 @@ def test_busy_virtio_guest_moves_to_its_nic_then_rests_and_is_undone_after_a_cra
         assert vnuioa.log() == settled
         assert vnuioa.json("status")["actions"] == []
     assert "<vcpupin" not in web.live_xml()
+    assert lab.out("sysctl -n kernel.numa_balancing") == "1"
     assert "already running" in vnuioa("run", check=False).stderr
 
     vnuioa.stop("KILL")

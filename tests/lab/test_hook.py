@@ -17,7 +17,8 @@ EVERYWHERE = {0, 1, 2, 3}
 def installed(lab):
     lab.run(f"mkdir -p {HOOKS}; rm -f {CONFIG} /tmp/other-hook")
     lab.put(f"{HOOKS}/zz-other", '#!/bin/sh\necho "$2 $(grep -c "<name>")" >>/tmp/other-hook\n')
-    lab.run(f"chmod +x {HOOKS}/zz-other; vnuioa setup")
+    lab.put(f"{HOOKS}/vnuioa", "#!/bin/sh\n# an earlier release's, which must leave no copy behind\n")
+    lab.run(f"chmod +x {HOOKS}/*; vnuioa setup")
     yield
     lab.run(f"vnuioa setup --remove; rm {HOOKS}/zz-other; systemctl reload libvirtd")
     assert lab.out(f"find {HOOKS} /etc/systemd/system -name '*vnuioa*'") == ""

@@ -30,20 +30,13 @@ def leftovers(guest):
 
 
 def test_rehome_under_ping(vnuioa, astray):
-    with astray.pings() as answered:
-        wait_for(answered, "the first ping")
-        first = max(answered())
-        said = vnuioa("rehome astray").stdout
-        last = max(answered()) + 30
-        wait_for(lambda: max(answered()) > last, "more pings")
-        lost = set(range(first, last)) - answered()
-    print(f"{len(lost)} of {last - first} pings lost: {sorted(lost)}")
-    assert [line.split()[0] for line in said.splitlines() if line[0] != " "] == [
-        *("Unplugging", "Pinned", "Moving", "Plugging", "astray:")
-    ]
+    said = []
+    lost = astray.pings_lost(lambda: said.extend(vnuioa("rehome astray").stdout.splitlines()))
+    steps = [line.split()[0] for line in said if line[0] != " "]
+    assert steps == ["Unplugging", "Pinned", "Moving", "Plugging", "astray:"]
     assert (astray.is_on(1), astray.share_on(1) >= 0.99, astray.has_vf(), leftovers(astray)) == (True, True, True, "")
-    # The target is 2, which the benchmark shows. Without the standby's help it is 15 or more.
-    assert len(lost) <= 8
+    # The benchmark holds this to its target. Here it shows that the standby carried the traffic.
+    assert lost <= 10
     assert "pin " not in astray.live_xml()
 
 

@@ -1,0 +1,132 @@
+"""Placement in the emulated lab, beside real numad and the kernel's NUMA balancing. It shows no speed-up."""
+
+import statistics
+import subprocess
+import time
+
+from benchmarks.report import LAB, Row, show
+from tests.lab.guests import Guest
+from tests.lab.image import CACHE
+from tests.lab.product import Vnuioa
+from tests.lab.session import booted_lab, web_guest
+from tests.waiting import wait_for
+
+STARTS = 10
+WATCH_S = 60
+REHOMES = 3
+
+
+def install_numad(lab) -> None:
+    """Debian 12 was the last to package it. Its binary runs on the lab's Debian 13."""
+    tree = CACHE / "numad"
+    if not (tree / "usr/bin/numad").exists():
+        command = ["mmdebstrap", "--quiet", "--variant=extract", "--include=numad", "bookworm", tree]
+        subprocess.run(command, check=True)
+    lab.put("/usr/bin/numad", (tree / "usr/bin/numad").read_bytes())
+    lab.run("chmod +x /usr/bin/numad")
+
+
+def starts(lab, vnuioa) -> list[Row]:
+    def as_numad_advises(guest: Guest) -> None:
+        """What libvirt does for placement='auto'."""
+        nodes = lab.out(f"numad -w 1:{guest.mib}")
+        guest.extra = f"<numatune><memory mode='strict' nodeset='{nodes}'/></numatune>"
+
+    def beside_their_nic(prepare=lambda guest: None) -> int:
+        count = 0
+        for index in range(STARTS):
+            guest = Guest(lab, "starter", "vf", node=index % 2, mib=128)
+            prepare(guest)
+            count += guest.start(paused=True).share_on(guest.node) >= 0.99
+            guest.virsh("destroy")
+        return count
+
+    untuned, advised = beside_their_nic(), beside_their_nic(as_numad_advises)
+    vnuioa("setup")
+    hooked = beside_their_nic()
+    vnuioa("setup --remove")
+    result = f"vNUIOA {hooked}, untuned libvirt {untuned}, numad's advice {advised}, of {STARTS}"
+    method = "VFs on each node in turn, no daemon; at least 99% of RAM there, by numa_maps"
+    return [Row("VF guests that start beside their NIC", result, "all", hooked == STARTS, LAB, method)]
+
+
+def _cpu_s(lab, pid: int) -> float:
+    return sum(map(int, lab.out(f"cut -d ' ' -f 14,15 /proc/{pid}/stat").split())) / 100
+
+
+def _watch(lab, web: Guest, pid: int | None) -> str:
+    """The guest's NIC is on node 1."""
+    vcpu = next(tid for tid, (name, _) in web.threads().items() if name == "CPU 0/KVM")
+    began, converged, local, half = time.monotonic(), None, [], None
+    while (elapsed := time.monotonic() - began) < WATCH_S:
+        here = int(lab.out(f"sed 's/.*) //' /proc/{vcpu}/stat").split()[36]) in lab.cpus(1)
+        memory = web.share_on(1)
+        converged = (converged or elapsed) if here and memory >= 0.95 else None
+        if elapsed > WATCH_S / 2:
+            local.append(here * memory)
+            half = half or (elapsed, pid and _cpu_s(lab, pid))
+        time.sleep(1)
+    settled = f"beside its NIC after {converged:.0f} s" if converged else "not beside its NIC at the end"
+    cost = f", {(_cpu_s(lab, pid) - half[1]) / (elapsed - half[0]) * 1000:.0f} ms of CPU a second" if pid else ""
+    return f"{settled}, {statistics.mean(local):.0%} of I/O local{cost}"
+
+
+def convergence(lab, vnuioa) -> list[Row]:
+    def start_vnuioa() -> int:
+        vnuioa.start()
+        return vnuioa.pid
+
+    def start_numad() -> int:
+        lab.run("numad -i 5 >/dev/null 2>&1 </dev/null")
+        return int(wait_for(lambda: lab.out("pgrep -nx numad || true"), "numad"))
+
+    web, rows = web_guest(lab), []
+    web.virsh("resume")
+    method = (
+        f"a virtio guest under netperf, its RAM on the far node, watched for {WATCH_S} s, once; local is the share of "
+        "RAM on the NIC's node while the vCPU is there, over the second half"
+    )
+    with web.traffic():
+        for name, start in (("vNUIOA", start_vnuioa), ("numad", start_numad), ("Kernel NUMA balancing", None)):
+            lab.run(f"sysctl -q kernel.numa_balancing={int(start is None)}")
+            web.drag_to(0)
+            rows.append(Row(f"{name} on a running guest", _watch(lab, web, start and start()), None, None, LAB, method))
+            vnuioa.reset()
+            lab.run("pkill -x numad || true")
+    with web.pings():
+        web.drag_to(0)
+        vnuioa.configure(io_threshold=5, single_call_max_mib=0, move_mib_per_s=1)
+        vnuioa.start()
+        wait_for(vnuioa.is_moving_pages, "a move")
+        waiting = f"kill {vnuioa.pid}; tail -s 0.02 --pid={vnuioa.pid} -f /dev/null"
+        seconds = float(lab.run(f"TIMEFORMAT=%R; time {{ {waiting}; }}").stderr)
+        vnuioa.reset()
+    web.virsh("suspend")
+    return [*rows, Row("From SIGTERM to exit, mid-move", f"{seconds:.1f} s", "2 s", seconds <= 2, LAB, "once")]
+
+
+def rehoming(lab, vnuioa) -> list[Row]:
+    guest = Guest(lab, "astray", "failover", slot=5, mib=160).start_with_ram_on(0).wait_until_up()
+    lost = []
+    for attempt in range(REHOMES):
+        wait_for(guest.has_vf, "the guest to take its VF")
+        if attempt:
+            guest.pin_ram_on(0)
+        lost.append(guest.pings_lost(lambda: vnuioa("rehome astray")))
+        assert guest.share_on(1) >= 0.99
+    guest.remove()
+    method = f"{REHOMES} runs on a failover guest, 10 pings a second"
+    return [Row("Pings lost by `rehome`", ", ".join(map(str, lost)), "2", max(lost) <= 2, LAB, method)]
+
+
+def main() -> None:
+    with booted_lab() as lab:
+        vnuioa = Vnuioa(lab)
+        install_numad(lab)
+        for benchmark in (rehoming, convergence, starts):
+            vnuioa.reset()
+            show(benchmark(lab, vnuioa))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""A booted lab with vNUIOA installed, for the tests and the benchmarks."""
+
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+from tests.lab.guests import Guest
+from tests.lab.image import RUNNING, build_image, build_wheel
+from tests.lab.machine import LabHost
+
+
+@contextmanager
+def booted_lab():
+    """With VNUIOA_LAB=running, the one that `make lab` left. Raises LabUnavailable."""
+    with tempfile.TemporaryDirectory(prefix="lab") as work, ThreadPoolExecutor() as pool, ExitStack() as stack:
+        wheel = pool.submit(build_wheel, work)
+        if os.environ.get("VNUIOA_LAB") == "running":
+            host = LabHost(build_image(), RUNNING)
+            host.run(r"virsh list --name | grep -vxE 'web|' | xargs -r -d '\n' -n 1 virsh destroy")
+        else:
+            host = LabHost(build_image(), work)
+            stack.callback(host.stop)
+            host.start()
+        host.install(wheel.result())
+        yield host
+
+
+def web_guest(host):
+    """The virtio guest that many tests share, with its NIC on node 1. It is booted, and left paused."""
+    guest = Guest(host, "web", "virtio", node=1, slot=9, extra="<iothreads>1</iothreads>")
+    if guest.virsh("domid", check=False).stdout.strip() in ("", "-"):
+        guest.remove()
+        guest.start(persistent=True).wait_until_up()
+    guest.virsh("suspend")
+    return guest
