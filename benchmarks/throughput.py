@@ -1,7 +1,7 @@
 """Modelled throughput of each strategy on the same seeded workloads, and how far that rests on the model."""
 
 import statistics
-from itertools import product
+from itertools import combinations, product
 from typing import NamedTuple
 
 from benchmarks import optimum
@@ -14,7 +14,7 @@ from vnuioa.sim.strategies import STRATEGIES, Strategy
 from vnuioa.sim.workloads import WORKLOADS, lives
 
 HOSTS = ("paper-4-socket", "xeon-2-socket", "epyc-8-node")
-SEEDS = (1, 2, 3)
+SEEDS = (11, 12)
 MINUTES = 20
 BASELINES = ("none", "balancer", "nic-node", "at-start", "paper")
 SOLVER = Strategy("HiGHS in place of the search", STRATEGIES["default"].start, optimum.policy)
@@ -63,10 +63,6 @@ def run(pool) -> tuple[list[Row], dict[tuple[str, str], dict[str, float]]]:
     behind = sum(margin < -0.01 for margin in margins.values())
     gains = ", ".join(f"{name} {mean(strategy='default') / mean(strategy=name) - 1:+.1%}" for name in BASELINES)
     solver = mean(strategy="default", seed=SEEDS[0]) / mean(strategy="solver") - 1
-    rankings = {
-        model: sorted(STRATEGIES, key=lambda name, model=model: -mean(model, strategy=name)) for model in MODELS
-    }
-    differing = {model: order for model, order in rankings.items() if order != rankings["fitted"]}
     method = (
         f"{len(HOSTS)} hosts x {len(WORKLOADS)} workloads, each the mean of {len(SEEDS)} seeds of {MINUTES} minutes"
     )
@@ -87,14 +83,21 @@ def run(pool) -> tuple[list[Row], dict[tuple[str, str], dict[str, float]]]:
             "modelled",
             "as above; the solver on one seed, 1 s a plan",
         ),
-        Row(
-            "Ranking with each parameter halved and doubled",
-            f"{' > '.join(rankings['fitted'])}; "
-            f"the same in {len(MODELS) - 1 - len(differing)} of {len(MODELS) - 1} variants"
-            + "".join(f"; with {model}: {' > '.join(order)}" for model, order in differing.items()),
-            "unchanged",
-            not differing,
-            "modelled",
-            "mean throughput over the same runs",
-        ),
+        _ranking({model: {name: mean(model, strategy=name) for name in STRATEGIES} for model in MODELS}),
     ], table
+
+
+def _ranking(means: dict[str, dict[str, float]]) -> Row:
+    fitted = means.pop("fitted")
+    order = sorted(fitted, key=fitted.__getitem__, reverse=True)
+    first = sum(max(variant, key=variant.__getitem__) == order[0] for variant in means.values())
+    swaps = {
+        (ahead, behind): count
+        for ahead, behind in combinations(order, 2)
+        if (count := sum(variant[ahead] < variant[behind] for variant in means.values()))
+    }
+    result = f"{' > '.join(order)}; {order[0]} is first in {first} of {len(means)} variants"
+    for (ahead, behind), count in swaps.items():
+        result += f"; {ahead} and {behind}, {fitted[ahead] / fitted[behind] - 1:.1%} apart, swap in {count}"
+    what = "Ranking with each parameter halved and doubled"
+    return Row(what, result, "unchanged", not swaps, "modelled", "mean throughput over the same runs")

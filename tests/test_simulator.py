@@ -12,6 +12,9 @@ from vnuioa.model.settings import Settings
 from vnuioa.sim.export import as_toml, scenario_of
 from vnuioa.sim.performance import GuestState, Parameters, schedule, throughput
 from vnuioa.sim.scenario import MAX_GUESTS, load_scenario
+from vnuioa.sim.simulation import Simulation, score
+from vnuioa.sim.strategies import STRATEGIES
+from vnuioa.sim.workloads import WORKLOADS, lives
 
 PAPER = load_scenario("paper-4-socket", Settings()).topology
 
@@ -28,6 +31,16 @@ def on(node, demand=2, gbps=0):
 @pytest.mark.parametrize(("gbps", "gain"), [(40, 0.351), (10, 0.03)])
 def test_the_model_gives_the_papers_gains(gbps, gain):
     assert speed(on(0, gbps=gbps)) / speed(on(2, gbps=gbps)) - 1 == pytest.approx(gain)
+
+
+def test_the_model_gives_a_nic_blind_balancer_its_published_gain_on_eight_nodes():
+    epyc, steady = load_scenario("epyc-8-node", Settings()), WORKLOADS["steady"]
+
+    def settled(name):
+        runs = (Simulation(epyc, lives(epyc, steady, 200, seed), STRATEGIES[name], Settings()) for seed in (1, 2, 3))
+        return score(epyc.topology, [run.run(200)[-1] for run in runs]).throughput
+
+    assert settled("balancer") / settled("none") - 1 == pytest.approx(0.423, abs=0.05)
 
 
 def test_remote_guests_saturate_the_interconnect_together():

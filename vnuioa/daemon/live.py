@@ -58,7 +58,7 @@ class LiveHost:
         pauses = self._pauses.read()
         held = {hold.uuid: REHOMING for hold in self._vfs.current()}
         # Until the hook has finished with a guest, its scope's limit would pass for a fence.
-        held |= {start.uuid: "it is starting" for start in self._starts if not start.started}
+        held |= {start.uuid: "it is starting" for start in self._starts if start.is_limited()}
         return held | {guest.uuid: why for guest in snapshot.guests if (why := pauses.why(guest.uuid, guest.process))}
 
     def pin(self, guest: Guest, target: GuestPlan) -> Outcome:

@@ -106,4 +106,4 @@ def _cache_is_in_the_way(pool: Pool, needed_mib: int, margin_mib: int) -> bool:
 
 
 def _others_starting(ledger: Ledger, start: Start, node: int) -> bool:
-    return any(not other.started and other.at < start.at and node in other.memory_mib for other in ledger.current())
+    return any(other.is_limited() and other.at < start.at and node in other.memory_mib for other in ledger.current())

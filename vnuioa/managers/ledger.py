@@ -27,6 +27,10 @@ class Start(Header, kw_only=True):
     cpu_load: dict[int, float]
     reason: str
 
+    def is_limited(self) -> bool:
+        """Not for long: if `started` cannot be carried out, the hook's script lifts the limit."""
+        return self.limit is not None and self.limit.is_imposed()
+
     def promise(self) -> Promise:
         reason = self.reason if self.cpus else ""
         return Promise(self.uuid, time.monotonic() - self.at, self.page_kib, self.memory_mib, self.cpu_load, reason)

@@ -34,6 +34,9 @@ class ScopeLimit(Struct, frozen=True):
     def _directory(self) -> str:
         return f"{self.units}/{self.scope}.d"
 
+    def is_imposed(self) -> bool:
+        return os.path.exists(f"{self._directory}/{DROP_IN}")
+
     def someone_elses(self) -> bool:
         """Whether the operator limits this scope too. Lifting our limit would then lift theirs."""
         directories = (self._directory, f"/etc/systemd/system/{self.scope}.d")
@@ -52,7 +55,7 @@ class ScopeLimit(Struct, frozen=True):
             os.rmdir(self._directory)
 
     def lift(self) -> None:
-        if not os.path.exists(f"{self._directory}/{DROP_IN}"):
+        if not self.is_imposed():
             return
         if os.path.lexists(f"{os.path.dirname(self.units)}/transient/{self.scope}"):
             import subprocess
