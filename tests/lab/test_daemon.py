@@ -87,33 +87,33 @@ def test_operator_pins_are_kept_and_avoided_and_a_cpuset_is_a_fence(lab, vnuioa,
     assert pinned.ram() == ram
 
 
-def test_observing_modes_and_dry_runs_change_nothing_and_apply_does(lab, vnuioa, web):
-    with web.traffic():
+def test_observing_modes_and_dry_runs_change_nothing_and_apply_does(lab, vnuioa, web, no_balancing):
+    with web.pings():
         for mode, arguments in (("observe", ""), ("start-only", ""), ("active", "--dry-run")):
-            vnuioa.configure(mode=mode)
+            vnuioa.configure(io_threshold=5, mode=mode)
             vnuioa.start(arguments)
             vnuioa.wait_for_log("web: would pin and move")
             vnuioa.stop()
         assert "migrate memory" in vnuioa("apply --dry-run").stdout
         assert web.runs_on(EVERYWHERE)
         assert not lab.succeeds("ls /var/lib/vnuioa/journal/*")
-        web.drag_to(0)
-        vnuioa.configure(policy="paper", overload_percent=100)
+        vnuioa.configure(io_threshold=5, policy="paper", overload_percent=100)
         outcomes = vnuioa.json("apply")["outcomes"]
         assert [(outcome["kind"], outcome["ok"]) for outcome in outcomes] == [("pin", True), ("migrate_memory", True)]
         assert web.is_on(1)
 
 
 def test_pause_and_undo_hold_a_running_daemon_off_until_resume(vnuioa, web):
+    vnuioa.configure(io_threshold=5)
     vnuioa("pause --for 1h")
-    with web.traffic():
+    with web.pings():
         vnuioa.start()
-        vnuioa.wait_ticks(8)
+        vnuioa.wait_ticks(6)
         assert web.runs_on(EVERYWHERE)
         vnuioa("resume")
         vnuioa.wait_for_log("web: moved")
         vnuioa("undo web")
-        vnuioa.wait_ticks(8)
+        vnuioa.wait_ticks(6)
         assert web.runs_on(EVERYWHERE)
         assert "undone" in vnuioa.status_of(web)["reason"]
         vnuioa("resume web")

@@ -59,7 +59,7 @@ def test_a_placed_guest_rides_out_drift_an_offline_cpu_and_a_hung_libvirt(lab, v
 def test_guests_that_are_paused_stopped_or_destroyed_mid_move(lab, vnuioa, busy, guests):
     doomed = guests("doomed", slot=1, mib=160).start().wait_until_up()
     doomed.drag_to(0)
-    vnuioa.configure(**PINGED, single_call_max_mib=0, move_mib_per_s=6)
+    vnuioa.configure(**PINGED, single_call_max_mib=0, move_mib_per_s=8)
     with doomed.pings(interval=0.05):  # busier, so it goes first
         vnuioa.start()
         vnuioa.wait_for(vnuioa.is_moving_pages, "the first move")

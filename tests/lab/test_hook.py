@@ -39,26 +39,27 @@ def assert_placed(guest, node):
     assert guest.runs_on(guest.host.cpus(node))
 
 
+def start_together(starting, **options):
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda guest: guest.start(paused=True, **options), starting))
+
+
 def test_ten_of_ten_vf_guests_start_beside_their_nic_whatever_their_name(lab, hook, guests):
     pool = "<network><name>pool1</name><forward mode='hostdev' managed='yes'><pf dev='pf1'/></forward></network>"
     lab.run("virsh net-destroy pool1 || true; virsh net-create /dev/stdin", stdin=pool)
     names = ["plain", "two words", "größe-日本", "x" * 120, "--..a..--b.", "日本", "$(id) 'q' \"q\" *", "p", "q", "r"]
     kinds = ["vf"] * 7 + ["pool", "pci", "vf"]
-    for index, (name, kind) in enumerate(zip(names, kinds, strict=True)):
-        guest = guests(name, kind, node=index % 2, mib=128).start(paused=True, persistent=index == 9)
-        assert guest.has_vf()
-        assert_placed(guest, guest.node)
+    ten = [guests(name, kind, node=n % 2, mib=128) for n, (name, kind) in enumerate(zip(names, kinds, strict=True))]
+    for pair in zip(ten[::2], ten[1::2], strict=True):  # one on each node, which halves the wait
+        for guest in start_together(pair, persistent=pair[0].name == "q"):
+            assert guest.has_vf()
+            assert_placed(guest, guest.node)
+            guest.virsh("destroy")
         assert limits(lab) == ""
-        guest.virsh("destroy")
     assert lab.out("find /var/lib/vnuioa -type f") == ""
     assert lab.out("grep -c '^started 1' /tmp/other-hook") == "11"  # with setup's probe
     assert lab.out(f"ls -A {HOOKS}").split() == ["vnuioa", "zz-other"]
     assert not lab.succeeds("systemctl is-active vnuioa || pgrep -f '[v]nuioa.hook'")
-
-
-def start_together(starting):
-    with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda guest: guest.start(paused=True), starting))
 
 
 def test_three_guests_start_at_once_and_a_fourth_is_not_promised_their_room(hook, guests):
@@ -99,17 +100,21 @@ def test_with_the_nics_node_nearly_full_the_guest_starts_elsewhere_and_status_sa
 def test_a_guests_own_cpuset_pins_and_bindings_never_fail_its_start(hugepages, lab, hook, guests):
     metadata = "<metadata><v:guest xmlns:v='urn:vnuioa:guest:1' manage='no'/></metadata>"
     pins = "<cputune><vcpupin vcpu='0' cpuset='0'/><emulatorpin cpuset='0'/></cputune>"
-    for options, cpus in (
+    cases = [
         ({"vcpu": "<vcpu cpuset='0'>1</vcpu>"}, {0}),
         ({"vcpu": "<vcpu cpuset='1-2'>1</vcpu>"}, {2}),
         ({"extra": pins}, {0}),
         ({"extra": "<numatune><memory mode='strict' nodeset='0'/></numatune>"}, EVERYWHERE),
         ({"extra": metadata}, EVERYWHERE),
-    ):
-        guest = guests("own", mib=64, **options).start(paused=True)
-        assert cpus in [mask for name, mask in guest.threads().values() if name.startswith("CPU")], options
-        guest.virsh("destroy")
-    assert_placed(guests("huge", mib=128, extra=hugepages).start(paused=True), 1)
+        ({"extra": hugepages}, {2, 3}),
+    ]
+    for pair in zip(cases[::2], cases[1::2], strict=True):
+        started = start_together([guests(f"own{n}", slot=n, mib=64, **options) for n, (options, _) in enumerate(pair)])
+        for guest, (options, cpus) in zip(started, pair, strict=True):
+            assert dict(guest.threads().values())["CPU 0/KVM"] == cpus, options
+            if options.get("extra") == hugepages:
+                assert_placed(guest, 1)
+            guest.virsh("destroy")
 
 
 def test_a_failed_start_leaves_nothing(lab, hook, guests):

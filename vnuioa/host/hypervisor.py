@@ -109,7 +109,7 @@ class Hypervisor:
                 raise GuestGone("the guest has stopped") from error
             if error.get_error_code() == libvirt.VIR_ERR_OPERATION_TIMEOUT:
                 raise TimedOut(f"libvirt: {error}") from error
-            raise Failure(f"libvirt: {error}") from error
+            raise Failure(f"libvirt: {str(error).strip()}") from error
 
     def _connect(self) -> Any:
         libvirt = bindings()
