@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# In compat mode the checkout is simply on the path. The default, an import hook, would slow every guest's start.
+INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=compat --editable
 RUNTIME_PACKAGES := python3-venv python3-dev gcc pkg-config libvirt-dev libnuma1
 LAB_PACKAGES := mmdebstrap debian-archive-keyring e2fsprogs cpio xz-utils openssh-client
 
@@ -10,11 +12,11 @@ install: .venv/installed
 .venv/installed: setup.cfg
 	scripts/need-packages $(RUNTIME_PACKAGES)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[libvirt]'
+	$(INSTALL) '.[libvirt]'
 	touch $@
 
 .venv/dev-installed: .venv/installed
-	$(BIN)/pip install --quiet --editable '.[libvirt,dev]'
+	$(INSTALL) '.[libvirt,dev]'
 	touch $@
 
 demo: install
@@ -37,7 +39,7 @@ test: lint lab-packages
 	$(BIN)/pytest --durations=10
 
 bench: .venv/dev-installed
-	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(INSTALL) '.[bench]'
 	$(BIN)/python -m benchmarks
 
 bench-lab: .venv/dev-installed lab-packages

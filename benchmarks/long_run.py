@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from tests.hosts import GIB, host
-from vnuioa.cli import main as _command  # noqa: F401  all that the real daemon has loaded
+from vnuioa.cli.main import build_app
 from vnuioa.daemon import service as _service  # noqa: F401
 from vnuioa.host.hypervisor import bindings
 from vnuioa.host.io_counters import VfStatistics
@@ -22,6 +22,7 @@ CHURN_TICKS = 100
 
 
 def main(ticks: int) -> None:
+    build_app(["run"])  # with the next two, all that the real daemon has loaded
     bindings()
     VfStatistics().read("lo")
     snapshot, rng = host(nodes=2, cpus=96, mib=1024 * GIB, nics={"eth0": 0, "eth1": 1}), random.Random(1)

@@ -103,6 +103,8 @@ def test_names_stay_text(cli, file):
     ran = cli("plan", "--scenario", file(SCENARIO.replace("proxy", name)))
     assert r"a\x1b[31m[bold]b\nc" in ran.out
     assert "\x1b" not in ran.out
+    as_json = cli("plan", "--scenario", file(SCENARIO.replace("proxy", r"\u009b\u202eé")), "--json").out
+    assert (as_json.isascii(), json.loads(as_json)["vms"][-1]["name"]) == (True, "\x9b\u202eé")
 
 
 def test_a_one_node_host_gets_one_message(cli):

@@ -20,9 +20,9 @@ def vna_of(
         ("perf node-loads", _node_loads(before, after, node_of, resident)),
         ("numa_faults", _hinting_faults(after, node_of, resident)),
     ):
-        found = tuple(access for access in accesses if access.count)
-        if sum(access.count for access in found) >= MIN_SAMPLES:
-            return Vna(found, source, measured=True)
+        found = [access for access in accesses if access.count]
+        if found and sum(access.count for access in found) >= MIN_SAMPLES:
+            return Vna(tuple(found), source, measured=True)
     return estimated_vna(cpu_share, resident) if cpu_share and resident else None
 
 

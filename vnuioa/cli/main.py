@@ -2,34 +2,34 @@
 
 import gc
 import sys
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from vnuioa import __version__
-from vnuioa.cli import demo, describe, placing, rehome, setup, simulate, status, switches
 from vnuioa.cli.options import Config
 from vnuioa.cli.output import warn
 from vnuioa.errors import Failure
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (
-    describe.topology,
-    describe.inspect,
-    status.status,
-    placing.plan,
-    placing.apply,
-    placing.run,
-    switches.undo,
-    switches.pause,
-    switches.resume,
-    rehome.rehome,
-    setup.setup,
-    simulate.simulate,
-    demo.demo,
-):
-    app.command()(command)
-app.command(hidden=True)(rehome.release_holds)
+# Each command's module, in the order of the help.
+COMMANDS = {
+    "topology": "describe",
+    "inspect": "describe",
+    "status": "status",
+    "plan": "placing",
+    "apply": "placing",
+    "run": "placing",
+    "undo": "switches",
+    "pause": "switches",
+    "resume": "switches",
+    "rehome": "rehome",
+    "release-holds": "rehome",
+    "setup": "setup",
+    "simulate": "simulate",
+    "demo": "demo",
+}
+INTERNAL = ("release-holds",)
 
 
 def _print_version(wanted: bool) -> None:
@@ -38,7 +38,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def vnuioa(
     context: typer.Context,
     config: Config = None,
@@ -50,12 +49,23 @@ def vnuioa(
     context.obj = config
 
 
+def build_app(arguments: list[str]) -> typer.Typer:
+    """Loads only the command that is asked for, if that is plain to see."""
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(vnuioa)
+    for name in arguments[:1] if arguments and arguments[0] in COMMANDS else COMMANDS:
+        command = getattr(import_module(f"vnuioa.cli.{COMMANDS[name]}"), name.replace("-", "_"))
+        app.command(name, hidden=name in INTERNAL)(command)
+    return app
+
+
 def main(arguments: list[str] | None = None) -> None:
     gc.set_threshold(50_000)  # a plan makes many small objects and no cycles; the default spends a fifth of it looking
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")  # a guest's name need not fit the locale
     try:
-        app(arguments, prog_name="vnuioa")
+        arguments = sys.argv[1:] if arguments is None else arguments
+        build_app(arguments)(arguments, prog_name="vnuioa")
     except Failure as error:
         warn(str(error))
         sys.exit(error.exit_status)

@@ -14,7 +14,7 @@ def print_json(value: object) -> None:
     import json
 
     # The standard encoder escapes all that is not ASCII, so names cannot reach a terminal as control codes.
-    print(json.dumps(msgspec.to_builtins(value, order="deterministic"), indent=2))
+    print(msgspec.json.format(json.dumps(msgspec.to_builtins(value, order="deterministic"))))
 
 
 def say(text: str = "") -> None:

@@ -25,6 +25,7 @@ from vnuioa.planner.trials import Trials, Verdict
 from vnuioa.text import node_names
 
 log = logging.getLogger("vnuioa")
+log.addHandler(logging.NullHandler())  # a simulation logs nothing
 REPLAN_S = 60.0  # free memory drifts without any event
 DRIFT_REPLAN_S = 15.0  # on a large host some mean is always creeping
 RECENT_OUTCOMES = 50

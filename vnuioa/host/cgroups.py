@@ -7,6 +7,8 @@ from vnuioa.host.kernel_files import read_cpus, read_int, read_text
 from vnuioa.model.cpusets import CpuSet
 
 MOUNT = "/sys/fs/cgroup"
+_V1_ROWS = re.compile(r"\nhierarchical_(?:anon|unevictable)=\d+ (.*)")
+_V2_ROWS = re.compile(r"\n(?:anon|shmem) (.*)")
 _LIBVIRT_LEVELS = re.compile(r"(/libvirt)?(/emulator)?$")
 
 
@@ -53,9 +55,8 @@ def read_numa_stat(directory: str, page_bytes: int) -> dict[int, int] | None:
     if not text:
         return None
     version_1 = text.startswith("total=")
-    pattern = r"^hierarchical_(?:anon|unevictable)=\d+ (.*)" if version_1 else r"^(?:anon|shmem) (.*)"
     resident: dict[int, int] = {}
-    for row in re.findall(pattern, text, re.MULTILINE):
+    for row in (_V1_ROWS if version_1 else _V2_ROWS).findall(f"\n{text}"):
         for item in row.split():
             node, _, amount = item[1:].partition("=")
             resident[int(node)] = resident.get(int(node), 0) + int(amount) * (page_bytes if version_1 else 1)

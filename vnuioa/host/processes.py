@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from vnuioa.host.kernel_files import numbered, read_text
@@ -74,10 +75,16 @@ def find_qemu(root: str, name: str, uuid: str, *, search: bool = True) -> Proces
     return None
 
 
+@lru_cache(maxsize=1024)
+def _shared(cpus: CpuSet) -> CpuSet:
+    """One object for equal masks. A large host has thousands of threads, and compares their masks every tick."""
+    return cpus
+
+
 def read_allowed(root: str, tid: int) -> CpuSet | None:
     if not root:  # the system call is ten times cheaper than the file
         try:
-            return frozenset(os.sched_getaffinity(tid))
+            return _shared(frozenset(os.sched_getaffinity(tid)))
         except OSError:
             return None
     match = _ALLOWED.search(read_text(f"{root}/proc/{tid}/status") or "")
@@ -97,14 +104,12 @@ def vhost_kernel_threads(root: str) -> dict[int, list[int]]:
 
 def read_threads(root: str, pid: int, kernel_workers: list[int] | None = None) -> tuple[Thread, ...]:
     threads = []
-    masks: dict[CpuSet, CpuSet] = {}  # one object for equal masks: a large host has thousands of threads
     for tid in (*numbered(f"{root}/proc/{pid}/task"), *(kernel_workers or ())):
         name = read_text(f"{root}/proc/{tid}/comm")
         cpus = read_allowed(root, tid)
         # io_uring's workers refuse an affinity; they take their creator's.
         if name is None or cpus is None or name.startswith("iou-"):
             continue
-        cpus = masks.setdefault(cpus, cpus)
         if vcpu := _VCPU.match(name):
             threads.append(Thread(tid, "vcpu", vcpu_group(int(vcpu[1])), cpus))
         elif iothread := _IOTHREAD.match(name):

@@ -1,7 +1,7 @@
 """The host's hardware: nodes, cores, caches and network functions."""
 
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, lru_cache
 
 from msgspec import Struct
 
@@ -62,8 +62,14 @@ class Topology(Struct, frozen=True, dict=True):
     def _core_of(self) -> dict[int, CpuSet]:
         return {cpu: core for core in self.cores for cpu in core}
 
+    @cached_property
+    def cpus_per_node(self) -> Callable[[CpuSet], Mapping[int, int]]:
+        """How many of these CPUs each node has. Many guests share each set, so the answers are kept."""
+        nodes = self.nodes
+        return lru_cache(256)(lambda cpus: {node.id: count for node in nodes if (count := len(node.cpus & cpus))})
+
     def nodes_of(self, cpus: CpuSet) -> tuple[int, ...]:
-        return tuple(node.id for node in self.nodes if not node.cpus.isdisjoint(cpus))
+        return tuple(self.cpus_per_node(cpus))
 
     def cpus_of(self, nodes: Iterable[int]) -> CpuSet:
         return union(self.node_by_id[node].cpus for node in nodes)

@@ -81,8 +81,8 @@ class GuestCost:
         for name, weight in device_weights(guest, devices).items() if pull else ():
             acl = devices[name].acl
             nearest = min(acl.values())
-            for node, latency in acl.items():
-                self._remote_io[node] = self._remote_io.get(node, 0) + pull * weight * (latency / nearest - 1)
+            before, scale = self._remote_io, pull * weight
+            self._remote_io = {n: before.get(n, 0) + scale * (latency / nearest - 1) for n, latency in acl.items()}
 
     def staying(self, spot: Spot) -> float:
         """Remote I/O and remote memory, for as long as the guest is there."""
@@ -110,12 +110,17 @@ class GuestCost:
     def of(self, spot: Spot) -> float:
         return self.staying(spot) + self.getting_there(spot)
 
-    def of_node(self, node: int, mib: int) -> float:
-        """The same as `of` for a guest wholly on one node, and several times quicker."""
-        cost = self._remote_io.get(node, 0.0)
+    def of_nodes(self, nodes: list[int], mib: int) -> list[float]:
+        """The same as `of` for the guest wholly on each of these nodes, and many times quicker."""
+        remote_io = self._remote_io
         if self._new:
-            return cost
-        return cost + PIN_PRICE * (self._cpu_nodes != (node,)) + _move_price(mib - self._memory.get(node, 0))
+            return [remote_io.get(node, 0.0) for node in nodes]
+        elsewhere = PIN_PRICE + _move_price(mib)
+        prices = {
+            node: PIN_PRICE * (self._cpu_nodes != (node,)) + _move_price(mib - self._memory.get(node, 0))
+            for node in (*self._memory, *self._cpu_nodes[:1])
+        }
+        return [remote_io.get(node, 0.0) + prices.get(node, elsewhere) for node in nodes]
 
 
 def _move_price(mib: int) -> float:

@@ -1,6 +1,9 @@
 """The default policy's task as an assignment problem: one option per guest, sharing CPUs and memory pools."""
 
-from typing import NamedTuple
+from operator import attrgetter
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from vnuioa.model.reading import ORDINARY
 from vnuioa.model.snapshot import Guest
@@ -11,7 +14,7 @@ from vnuioa.planner.site import PoolKey, Site, Spot, is_new, own_memory
 Uses = tuple[tuple[int, float], ...]  # resource and amount
 
 
-class Option(NamedTuple):
+class Option(Struct, frozen=True, gc=False):
     cost: float
     uses: Uses
     spot: Spot | int  # a bare node stands for the whole guest on that node
@@ -43,7 +46,7 @@ class Problem:
             first[guest.uuid], options[guest.uuid] = (self._new if is_new(guest) else self._running)(guest)
             for resource, amount in first[guest.uuid].uses:
                 self._load[resource] += amount
-        self.options = [sorted(options[guest.uuid], key=lambda option: option.cost) for guest in self.guests]
+        self.options = [sorted(options[guest.uuid], key=attrgetter("cost")) for guest in self.guests]
         self.start = [
             options.index(first[guest.uuid]) for guest, options in zip(self.guests, self.options, strict=True)
         ]
@@ -81,12 +84,13 @@ class Problem:
     def _on_one_node(self, guest: Guest, cost: GuestCost, homes: list[int]) -> dict[int, Option]:
         """Every node that would hold the guest if the guests that can move made room."""
         mib, load, page = spots.needed_mib(guest), guest.load, guest.page_kib
+        pool, limit, immovable = self._pool, self._limit, self._immovable
         need = mib + self.site.overhead_mib(guest)
         capacity = self.site.capacity_for(guest)
+        fitting = [n for n in homes if limit[n, page] - immovable[n, page] >= need and capacity.get(n, -1) >= load]
         return {
-            node: Option(cost.of_node(node, mib), ((self._cpu[node], load), (self._pool[node, page], need)), node)
-            for node, room in self._room(guest, self._immovable, homes).items()
-            if room >= need and node in capacity and capacity[node] >= load
+            node: Option(price, ((self._cpu[node], load), (pool[node, page], need)), node)
+            for node, price in zip(fitting, cost.of_nodes(fitting, mib), strict=True)
         }
 
     def _running(self, guest: Guest) -> tuple[Option, list[Option]]:
@@ -122,7 +126,7 @@ class Problem:
         others = [self.option(guest, cost, spot) for spot in spread if not lying or spot.cell_nodes != lying.cell_nodes]
         if spread and (lying is None or len(lying.cpu_nodes) < len(spread[0].cpu_nodes)):
             # It was given cells so as to use several nodes: staying is only for want of room.
-            first = first._replace(cost=first.cost + max(option.cost for option in others) + MOVE_PRICE)
+            first = replace(first, cost=first.cost + max(option.cost for option in others) + MOVE_PRICE)
         return first, [first, *others]
 
     def _new(self, guest: Guest) -> tuple[Option, list[Option]]:

@@ -35,14 +35,6 @@ class Search:
             self._use[resource] += amount
             self._users[resource][guest] = amount
 
-    def _lift(self, guest: int) -> float:
-        """Takes the guest out, and returns what it cost where it was."""
-        cost, uses, _ = self._options[guest][self.choice[guest]]
-        for resource, amount in uses:
-            self._use[resource] -= amount
-            del self._users[resource][guest]
-        return cost + self._crowding(uses)
-
     def _crowding(self, uses: Uses) -> float:
         added = 0.0
         for resource, amount in uses:
@@ -53,25 +45,35 @@ class Search:
 
     def _find_floor(self) -> None:
         """The least that a CPU of load costs anywhere. On an overcommitted host this rules most options out unseen."""
-        self._floor = min((self._penalties[cpu].slope_at(self._use[cpu]) for cpu in self._cpus), default=0)
+        self._floor = 0.0
+        if all(self._use[cpu] > self._free[cpu] for cpu in self._cpus):
+            self._floor = min((self._penalties[cpu].slope_at(self._use[cpu]) for cpu in self._cpus), default=0)
 
     def _best_move(self, guest: int) -> tuple[float, int]:
         """The gain of the guest's best option, with everyone else staying put."""
+        options, use = self._options[guest], self._use
         here = best = self.choice[guest]
-        now = self._lift(guest)
+        uses = options[here].uses
+        for resource, amount in uses:
+            use[resource] -= amount
+        now = options[here].cost + self._crowding(uses)
         least, unavoidable = now - MIN_GAIN, self._floor * self._loads[guest]
-        for index, (cost, uses, _) in enumerate(self._options[guest]):
-            if cost + unavoidable >= least:
+        for index, option in enumerate(options):
+            if option.cost + unavoidable >= least:
                 break
-            if index != here and (total := cost + self._crowding(uses)) < least:
+            if index != here and (total := option.cost + self._crowding(option.uses)) < least:
                 least, best = total, index
-        self._put(guest, here)
+        for resource, amount in uses:
+            use[resource] += amount
         return (0.0 if best == here else now - least), best
 
     def _move(self, guest: int, option: int) -> float:
-        gain = self._lift(guest)
-        cost, uses, _ = self._options[guest][option]
-        gain -= cost + self._crowding(uses)
+        """Returns the gain."""
+        old, new = self._options[guest][self.choice[guest]], self._options[guest][option]
+        for resource, amount in old.uses:
+            self._use[resource] -= amount
+            del self._users[resource][guest]
+        gain = old.cost + self._crowding(old.uses) - new.cost - self._crowding(new.uses)
         self._put(guest, option)
         return gain
 

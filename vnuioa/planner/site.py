@@ -62,7 +62,7 @@ class Site:
         self.usable = {node.id: node.cpus & free for node in topology.nodes if node.cpus & free}
         self._fenced: dict[CpuSet | None, tuple[dict[int, CpuSet], dict[int, float]]] = {}
         self._homes: dict[tuple[CpuSet | None, int], list[int]] = {}
-        self._nodes_of: dict[CpuSet, tuple[int, ...]] = {}
+        self._nodes_now: dict[str, tuple[int, ...]] = {}
         self.capacity = self._within(None)[1]
         self.total = {
             (node, page): pool.total_mib for node, load in snapshot.nodes.items() for page, pool in load.pools.items()
@@ -122,10 +122,9 @@ class Site:
         return tuple(sorted(set(nearest)))
 
     def cpu_nodes_now(self, guest: Guest) -> tuple[int, ...]:
-        cpus = guest.vcpu_cpus or guest.fence or self.topology.cpus
-        if cpus not in self._nodes_of:
-            self._nodes_of[cpus] = self.topology.nodes_of(cpus)
-        return self._nodes_of[cpus]
+        if guest.uuid not in self._nodes_now:
+            self._nodes_now[guest.uuid] = self.topology.nodes_of(guest.vcpu_cpus or guest.fence or self.topology.cpus)
+        return self._nodes_now[guest.uuid]
 
     def present(self, guest: Guest) -> Spot:
         return Spot(self.cpu_nodes_now(guest), own_memory(guest), untouched=True)

@@ -217,9 +217,9 @@ def guest_of(vm: VmTable, topology: Topology, index: int) -> Guest:
         operator_binding="operator_pinned" if vm.operator_pinned else None,
     )
     cpus = topology.cpus_of(vm.cpu_nodes) if vm.cpu_nodes else topology.cpus
-    cpus = exact or cpus & (fence or cpus) or cpus
+    cpus = exact or (fence and cpus & fence) or cpus
     running = vm.state != "starting"
-    cpu_share = shares({node.id: len(node.cpus & cpus) for node in topology.nodes}) if running else {}
+    cpu_share = shares(topology.cpus_per_node(cpus)) if running else {}
     resident = {node: mib for node, mib in sorted(vm.resident_mib.items()) if mib}
     cell_mib = tuple(cell.resident_mib for cell in vm.cells if cell.resident_mib)
     if running and len(cell_mib) != len(vm.cells):
@@ -246,7 +246,7 @@ def _threads(
 ) -> tuple[Thread, ...]:
     """One vCPU stands for each cell's, and is taken to be with that cell's memory if the guest runs just there."""
     homes = [max(memory, key=memory.__getitem__) for memory in cell_mib]
-    together = {*homes} == {*topology.nodes_of(cpus)}
+    together = homes and {*homes} == {*topology.nodes_of(cpus)}
     masks = [cpus & topology.node_by_id[node].cpus for node in homes] if together else [cpus] * len(definition.cells)
     vcpus = [min(cell.vcpus) for cell in definition.cells]
     return tuple(Thread(0, "vcpu", vcpu_group(n), mask) for n, mask in zip(vcpus or [0], masks or [cpus], strict=True))
@@ -257,12 +257,13 @@ def _node_load(table: NodeTable, topology: Topology, guests: tuple[Guest, ...]) 
     totals[ORDINARY] = table.memory_mib
     used = Counter({ORDINARY: table.used_mib})
     for guest in guests:
-        used[guest.page_kib] += guest.resident_mib.get(table.id, 0)
+        if table.id in guest.resident_mib:
+            used[guest.page_kib] += guest.resident_mib[table.id]
     for page, mib in used.items():
         if mib > totals.get(page, 0):
             kind = "memory" if page == ORDINARY else f"{page} KiB hugepages"
             raise ValueError(f"node {table.id} has {totals.get(page, 0)} MiB of {kind}, but {mib} MiB is in use")
-    busy = sum(guest.load * guest.cpu_share.get(table.id, 0) for guest in guests)
+    busy = sum(guest.load * guest.cpu_share[table.id] for guest in guests if table.id in guest.cpu_share)
     return NodeLoad(
         {page: Pool(mib, mib - used[page]) for page, mib in totals.items()}, busy + table.cpu_load, table.cpu_load
     )
