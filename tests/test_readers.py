@@ -99,6 +99,14 @@ def test_threads_are_told_apart_and_vhost_kernel_threads_are_found(tree):
     assert groups[5:] == [("vhost", "emulator")] * 4
 
 
+def test_the_balancers_fault_counts(tree):
+    rows = (
+        f"numa_faults node={n} task_private={10 * n} task_shared=3 group_private=99 group_shared=99\n" for n in (0, 2)
+    )
+    tree.write("proc/7/sched", f"total_numa_faults : 26\n{''.join(rows)}")
+    assert processes.read_numa_faults(f"{tree.root}/proc/7") == {0: 3, 2: 23}
+
+
 def test_a_pid_file_is_not_believed_if_the_process_is_another(tree):
     identity = tree.add_guest("g", 1000)
     assert processes.find_qemu(tree.root, "g", identity).pid == 1000

@@ -127,6 +127,17 @@ def test_a_failed_start_leaves_nothing(lab, hook, guests):
     assert (limits(lab), lab.out("find /var/lib/vnuioa -type f")) == ("", "")
 
 
+def test_a_hook_that_cannot_journal_does_nothing(lab, hook, guests):
+    state = "/var/lib/vnuioa"
+    lab.run(f"mkdir {state}; mount -t tmpfs -o size=64k none {state}; fallocate -l 64k {state}/filler")
+    try:
+        guest = guests("unrecorded", mib=64).start(paused=True)
+    finally:
+        lab.run(f"umount {state}")
+    assert (guest.runs_on(EVERYWHERE), limits(lab)) == (True, "")
+    assert "No space left" in lab.out("journalctl -t vnuioa-hook -n 2 -o cat")
+
+
 def test_with_the_package_deleted_guests_start_and_survive_a_libvirt_restart(lab, hook, guests):
     placed = guests("placed", mib=64).start(paused=True)
     lab.run("mv /opt/vnuioa /opt/gone")
