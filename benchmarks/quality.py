@@ -1,6 +1,7 @@
 """How much of what the optimum saves the default policy's search wins."""
 
 import statistics
+from typing import NamedTuple
 
 from benchmarks.optimum import solve
 from benchmarks.report import Row
@@ -14,7 +15,8 @@ from vnuioa.planner.site import Site, Spot
 from vnuioa.sim.scenario import snapshot_of
 
 HOSTS = 200
-SOLVER_S = 20
+SOLVER_S = (10, 120)  # longer only where the open gap decides the result
+MEAN, WORST = 0.98, 0.95
 
 
 def cost_of(problem: Problem, spots: dict[str, Spot]) -> float:
@@ -22,36 +24,38 @@ def cost_of(problem: Problem, spots: dict[str, Spot]) -> float:
     return problem.cost_of([problem.option(g, GuestCost(site, g), spots[g.uuid]) for g in problem.guests])
 
 
-def share_won(seed: int) -> tuple[float | None, bool]:
-    """None if the optimum saves nothing. Also says whether the solver closed its gap."""
+class Result(NamedTuple):
+    of_bound: float  # an unfinished proof can only make this too low
+    of_best_known: float
+    proven: bool
+
+
+def share_won(seed: int) -> Result:
     settings = Settings()
     site = Site(snapshot_of(random_scenario(seed), settings), settings, History())
     problem = Problem(site)
     unplaced = cost_of(problem, {guest.uuid: site.present(guest) for guest in problem.guests})
-    ours = cost_of(problem, least_cost(site))
-    choice, bound = solve(problem, SOLVER_S, gap=max((unplaced - ours) / 2000, 1e-4))
-    proven = problem.total(choice) - bound <= max((unplaced - ours) / 1000, 1e-3)
-    # Against the bound, so that an unfinished proof can only lower our score.
-    return (min((unplaced - ours) / (unplaced - bound), 1) if unplaced - bound > 1e-3 else None), proven
+    won = unplaced - cost_of(problem, least_cost(site))
+    for seconds in SOLVER_S:
+        choice, bound = solve(problem, seconds, gap=won / 2000)
+        found, most = unplaced - problem.total(choice), unplaced - bound
+        result = Result(min(won / most, 1), won / max(found, won), most - found <= won / 1000)
+        if result.proven or result.of_bound >= WORST:
+            break
+    return result
 
 
 def run(pool) -> tuple[list[Row], list[float]]:
     results = list(pool.map(share_won, range(1000, 1000 + HOSTS)))
-    shares = [share for share, _ in results if share is not None]
+    shares = [result.of_bound for result in results]
     mean, worst = statistics.mean(shares), min(shares)
+    known = min(result.of_best_known for result in results)
+    figures = f"{mean:.1%} on average, {worst:.1%} at worst ({known:.1%} against the best placement known)"
     method = (
         f"{HOSTS} seeded hosts of 6 to 40 guests, half oversubscribed; HiGHS on the same cost and options, proven to "
-        f"0.1% on {sum(proven for _, proven in results)} and else its lower bound; "
-        f"{HOSTS - len(shares)} had nothing to save"
+        f"0.1% on {sum(result.proven for result in results)}, and its lower bound on the rest"
     )
-    what = "Share won of the optimum's saving"
+    met = mean >= MEAN and worst >= WORST
     return [
-        Row(
-            what,
-            f"{mean:.1%} on average, {worst:.1%} at worst",
-            "98%, 95%",
-            mean >= 0.98 and worst >= 0.95,
-            "modelled",
-            method,
-        )
+        Row("Share won of the optimum's saving", figures, f"{MEAN:.0%}, {WORST:.0%}", met, "modelled", method)
     ], shares
