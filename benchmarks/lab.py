@@ -2,10 +2,11 @@
 
 import statistics
 import subprocess
+import sys
 import time
 
 from benchmarks.report import LAB, Row, show
-from tests.lab.guests import Guest
+from tests.lab.guests import Guest, start_together
 from tests.lab.image import CACHE
 from tests.lab.product import Vnuioa
 from tests.lab.session import booted_lab, web_guest
@@ -34,11 +35,13 @@ def starts(lab, vnuioa) -> list[Row]:
 
     def beside_their_nic(prepare=lambda guest: None) -> int:
         count = 0
-        for index in range(STARTS):
-            guest = Guest(lab, "starter", "vf", node=index % 2, mib=128)
-            prepare(guest)
-            count += guest.start(paused=True).share_on(guest.node) >= 0.99
-            guest.virsh("destroy")
+        for _ in range(STARTS // 2):
+            pair = [Guest(lab, f"starter{node}", "vf", node=node, mib=128) for node in (0, 1)]
+            for guest in pair:
+                prepare(guest)
+            for guest in start_together(pair):
+                count += guest.share_on(guest.node) >= 0.99
+                guest.virsh("destroy")
         return count
 
     untuned, advised = beside_their_nic(), beside_their_nic(as_numad_advises)
@@ -46,7 +49,7 @@ def starts(lab, vnuioa) -> list[Row]:
     hooked = beside_their_nic()
     vnuioa("setup --remove")
     result = f"vNUIOA {hooked}, untuned libvirt {untuned}, numad's advice {advised}, of {STARTS}"
-    method = "VFs on each node in turn, no daemon; at least 99% of RAM there, by numa_maps"
+    method = "two at a time, with a VF on each node, and no daemon; at least 99% of RAM there, by numa_maps"
     return [Row("VF guests that start beside their NIC", result, "all", hooked == STARTS, LAB, method)]
 
 
@@ -119,14 +122,15 @@ def rehoming(lab, vnuioa) -> list[Row]:
     return [Row("Pings lost by `rehome`", ", ".join(map(str, lost)), "2", max(lost) <= 2, LAB, method)]
 
 
-def main() -> None:
+def main(parts: list[str]) -> None:
     with booted_lab() as lab:
         vnuioa = Vnuioa(lab)
         install_numad(lab)
-        for benchmark in (rehoming, convergence, starts):
-            vnuioa.reset()
-            show(benchmark(lab, vnuioa))
+        for benchmark in (starts, convergence, rehoming):
+            if benchmark.__name__ in parts or not parts:
+                vnuioa.reset()
+                show(benchmark(lab, vnuioa))
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

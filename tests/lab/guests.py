@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from shlex import quote
@@ -228,3 +229,9 @@ class Guest:
         """Bytes received so far on the peer's open connections to this guest."""
         sockets = self.host.out(f"ip netns exec peer ss -Hti state established dst {self.address}")
         return sum(map(int, re.findall(r"bytes_received:(\d+)", sockets)))
+
+
+def start_together(starting, **options):
+    """Paused. The emulator has more than one core, so this also saves time."""
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(lambda guest: guest.start(paused=True, **options), starting))

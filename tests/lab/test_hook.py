@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.lab.guests import start_together
 from tests.lab.machine import LabHost
 from tests.lab.product import CONFIG
 from tests.waiting import wait_for
@@ -37,11 +38,6 @@ def limits(lab):
 def assert_placed(guest, node):
     assert guest.share_on(node) >= 0.99, guest.ram()
     assert guest.runs_on(guest.host.cpus(node))
-
-
-def start_together(starting, **options):
-    with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda guest: guest.start(paused=True, **options), starting))
 
 
 def test_ten_of_ten_vf_guests_start_beside_their_nic_whatever_their_name(lab, hook, guests):
