@@ -8,6 +8,7 @@ import pytest
 from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
 
 from tests.fake_tree import FakeTree
+from tests.waiting import wait_for
 from vnuioa.errors import Failure
 from vnuioa.host import address_space, cgroups, libnuma, perf, processes
 from vnuioa.host.address_space import GIB, MIB, Mapping
@@ -15,6 +16,7 @@ from vnuioa.host.deadlines import Deadlines, TimedOut
 from vnuioa.host.hypervisor import GuestGone, Hypervisor
 from vnuioa.host.interrupts import parse_interrupts
 from vnuioa.host.io_counters import parse_vf_counters
+from vnuioa.host.kernel_files import OpenFile
 from vnuioa.host.nodes import read_pools
 from vnuioa.host.residency import read_residency
 from vnuioa.host.topology import read_topology
@@ -97,6 +99,16 @@ def test_threads_are_told_apart_and_vhost_kernel_threads_are_found(tree):
     groups = [(thread.role, thread.group) for thread in processes.read_threads(tree.root, 1000, workers[1000])]
     assert groups[:4] == [("emulator", "emulator"), ("iothread", "iothread1"), ("vcpu", "vcpu0"), ("vcpu", "vcpu1")]
     assert groups[5:] == [("vhost", "emulator")] * 4
+
+
+def test_a_file_that_is_kept_open_shows_the_kernels_latest():
+    schedstat = OpenFile(f"/proc/self/task/{threading.get_native_id()}/schedstat")
+    first = processes.parse_schedstat(schedstat.read())
+    if first is None:
+        pytest.skip("this kernel has no schedstat")
+    wait_for(lambda: processes.parse_schedstat(schedstat.read())[0] > first[0], "the run time to grow", 5, 0.01)
+    schedstat.close()
+    assert schedstat.read() == b""
 
 
 def test_the_balancers_fault_counts(tree):

@@ -49,7 +49,7 @@ def become_the_only_one(settings: Settings) -> None:
 
 
 def connect(settings: Settings, config: str | None = None) -> LiveHost:
-    # perf takes up to three descriptors for each vCPU on the host.
+    # perf takes up to three descriptors, and schedstat one, for each vCPU on the host.
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 16), hard))
     inventory = Inventory(settings.libvirt_uri)

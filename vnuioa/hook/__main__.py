@@ -4,18 +4,20 @@ Arguments: libvirt's operation, libvirt's pid, the configuration file or "", and
 Any status but 0 makes the script lift all limits.
 """
 
+import gc
 import os
 import sys
 import syslog
 
-from vnuioa.config import load_settings
 from vnuioa.errors import Failure
-from vnuioa.host.domain_xml import parse_domain
 from vnuioa.text import plain
 
 
 def handle(operation: str, libvirt_pid: str, config: str, units: str) -> str | None:
     """Returns a line for the log, if there is anything to say."""
+    from vnuioa.config import load_settings
+    from vnuioa.host.domain_xml import parse_domain
+
     definition = parse_domain(sys.stdin.buffer.read().decode(errors="replace"))
     settings = load_settings(config or None)
     if definition.uuid is None:
@@ -33,6 +35,9 @@ def handle(operation: str, libvirt_pid: str, config: str, units: str) -> str | N
 
 
 def main() -> int:
+    # Most of the time goes on imports. msgspec loads typing_extensions if it can, and does well without.
+    gc.disable()
+    sys.modules.setdefault("typing_extensions", None)  # type: ignore[arg-type]
     syslog.openlog("vnuioa-hook", syslog.LOG_PID, syslog.LOG_DAEMON)
     try:
         if line := handle(*sys.argv[1:]):

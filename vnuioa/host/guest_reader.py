@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from vnuioa.host import cgroups, processes
 from vnuioa.host.access_probe import AccessProbe, PerfSupport
 from vnuioa.host.io_counters import IoCounters
+from vnuioa.host.kernel_files import OpenFile
 from vnuioa.host.residency import read_cells, read_residency
 from vnuioa.host.uplinks import Uplink, UplinkFinder
 from vnuioa.model.cpusets import CpuSet
@@ -14,7 +15,7 @@ from vnuioa.model.definition import Definition, Interface
 from vnuioa.model.reading import GuestReading, GuestState, Port, Process, Thread, VcpuReading
 from vnuioa.model.topology import Topology
 
-SURVEY_TICKS = 5  # threads, masks and uplinks change rarely, so each guest's are read every so many ticks
+SURVEY_TICKS = 10  # threads, masks and uplinks change rarely, so each guest's are read every so many ticks
 
 
 class GuestReader:
@@ -27,6 +28,7 @@ class GuestReader:
         self._turn = zlib.crc32(uuid.encode())  # spreads the surveys over the ticks
         self._surveyed: tuple[Definition, int, list[int]] | None = None
         self._vcpus: dict[int, int] = {}
+        self._schedstats: dict[int, OpenFile] = {}  # by thread
         self._confined: dict[int, int] = {}  # vCPUs that cannot leave a node, and a CPU there
         self._uplinks: list[tuple[Interface, Uplink]] = []
         self._memory_cgroup: str | None = None
@@ -41,6 +43,13 @@ class GuestReader:
 
     def close(self) -> None:
         self._probe.close()
+        self._open_schedstats(set())
+
+    def _open_schedstats(self, tids: set[int]) -> None:
+        for tid in self._schedstats.keys() - tids:
+            self._schedstats.pop(tid).close()
+        for tid in tids - self._schedstats.keys():
+            self._schedstats[tid] = OpenFile(f"{self._directory}/task/{tid}/schedstat")
 
     def read(
         self,
@@ -90,6 +99,7 @@ class GuestReader:
         root, pid = self._root, self.process.pid
         self.threads = processes.read_threads(root, pid, workers)
         self._vcpus = {int(thread.group[4:]): thread.tid for thread in self.threads if thread.role == "vcpu"}
+        self._open_schedstats({*self._vcpus.values()})
         self._probe.watch(self._vcpus)
         self._uplinks = [(port, uplink) for port in definition.interfaces if (uplink := uplinks.find(port))]
         self._memory_cgroup = cgroups.guest_cgroup(root, pid, "memory")
@@ -105,14 +115,13 @@ class GuestReader:
         }
 
     def _read_vcpu(self, index: int, tid: int) -> VcpuReading | None:
-        task = f"{self._directory}/task/{tid}"
-        times, last = processes.read_schedstat(task), self._last.get(index)
+        times, last = processes.parse_schedstat(self._schedstats[tid].read()), self._last.get(index)
         cpu: int | None
         if times and index in self._confined:
             cpu = self._confined[index]  # only its node matters
         elif times and last and times[0] == last.run_s:
             cpu = last.cpu  # it has not run since
-        elif stat := processes.read_stat(task):
+        elif stat := processes.read_stat(f"{self._directory}/task/{tid}"):
             cpu = stat.last_cpu
         else:
             return None

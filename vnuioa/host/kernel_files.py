@@ -24,6 +24,28 @@ def read_text(path: str) -> str | None:
         os.close(descriptor)
 
 
+class OpenFile:
+    """A short file that is read every tick. Keeping it open saves two system calls in three."""
+
+    def __init__(self, path: str) -> None:
+        try:
+            self._descriptor: int | None = os.open(path, os.O_RDONLY)
+        except OSError:
+            self._descriptor = None
+
+    def read(self) -> bytes:
+        """Empty if it is not there, or no longer."""
+        try:
+            return b"" if self._descriptor is None else os.pread(self._descriptor, 512, 0)
+        except OSError:
+            return b""
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+
 def read_int(path: str, base: int = 10) -> int | None:
     try:
         return int((read_text(path) or "").strip(" \n\0"), base)

@@ -119,9 +119,9 @@ def read_threads(root: str, pid: int, kernel_workers: list[int] | None = None) -
     return tuple(threads)
 
 
-def read_schedstat(task: str) -> tuple[float, float] | None:
+def parse_schedstat(data: bytes) -> tuple[float, float] | None:
     """Seconds spent running, and waiting for a CPU."""
-    fields = (read_text(f"{task}/schedstat") or "").split()
+    fields = data.split()
     return (int(fields[0]) / 1e9, int(fields[1]) / 1e9) if len(fields) == 3 else None
 
 

@@ -3,7 +3,6 @@
 from msgspec.structs import replace
 
 from vnuioa.model.snapshot import Guest
-from vnuioa.planner.annealing import anneal
 from vnuioa.planner.caches import keep_in_l3
 from vnuioa.planner.problem import Problem
 from vnuioa.planner.projection import project
@@ -43,6 +42,10 @@ def least_cost(site: Site) -> dict[str, Spot]:
 
 def _solve(problem: Problem) -> list[int]:
     plain = Search(problem, problem.start).run()
+    if len(problem.guests) < 2:  # as in the hook, which is spared the import
+        return plain
+    from vnuioa.planner.annealing import anneal
+
     annealed = anneal(problem, plain)
     if annealed is plain:
         return plain
