@@ -18,6 +18,16 @@ from tests.waiting import wait_for
 
 BOOT_SECONDS = 240
 NODE_MIB = 2048
+# libvirt probes QEMU once, slowly. With this capability it would then ask each starting guest for its CPU's 460
+# properties one by one, which is four fifths of a start here.
+PROBE_QEMU = """
+virsh domcapabilities >/dev/null
+cd /var/cache/libvirt/qemu/capabilities
+if grep -q cpu-unavailable-features *.xml; then
+    sed -i /cpu-unavailable-features/d *.xml
+    systemctl restart libvirtd
+fi
+"""
 
 
 def pf_bus(node):
@@ -66,9 +76,8 @@ class LabHost:
 
     def install(self, wheel):
         self.put(f"/root/{wheel.name}", wheel.read_bytes())
-        # libvirt probes QEMU once, slowly. That can go on meanwhile.
         self.run(
-            "virsh domcapabilities >/dev/null & "
+            f"({PROBE_QEMU}) & "
             f"/opt/vnuioa/bin/pip install --quiet --no-index --no-deps --force-reinstall /root/{wheel.name}; wait"
         )
 

@@ -15,15 +15,23 @@ def vna_of(
     before: GuestReading | None, after: GuestReading, cpu_share: Mapping[int, float], node_of: Mapping[int, int]
 ) -> Vna | None:
     resident = after.residency.mib if after.residency else {}
+    sampled = after.faults or (before and before.faults) or any(v.node_loads or v.numa_faults for v in after.vcpus)
+    measured = _measured(before, after, node_of, resident) if sampled else None
+    return measured or (estimated_vna(cpu_share, resident) if cpu_share and resident else None)
+
+
+def _measured(
+    before: GuestReading | None, after: GuestReading, node_of: Mapping[int, int], resident: Mapping[int, int]
+) -> Vna | None:
     for source, accesses in (
         ("perf kvm_page_fault", _sampled_faults(before, after, node_of)),
         ("perf node-loads", _node_loads(before, after, node_of, resident)),
         ("numa_faults", _hinting_faults(after, node_of, resident)),
     ):
         found = [access for access in accesses if access.count]
-        if found and sum(access.count for access in found) >= MIN_SAMPLES:
+        if sum(access.count for access in found) >= MIN_SAMPLES:
             return Vna(tuple(found), source, measured=True)
-    return estimated_vna(cpu_share, resident) if cpu_share and resident else None
+    return None
 
 
 def _sampled_faults(before: GuestReading | None, after: GuestReading, node_of: Mapping[int, int]) -> Iterator[Access]:

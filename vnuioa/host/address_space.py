@@ -4,8 +4,7 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-from vnuioa.host import libnuma
-from vnuioa.host.kernel_files import read_text
+from vnuioa.host.kernel_files import PAGE_BYTES, read_text
 from vnuioa.model.definition import Definition
 
 MIB = 1 << 20
@@ -90,10 +89,12 @@ def parse_numa_maps(text: str, *, huge_only: bool = False) -> dict[int, int]:
 
 def sample_residency(pid: int, mappings: list[Mapping]) -> dict[int, int]:
     """Estimates resident bytes per node from evenly spaced pages, at the same cost for any size of guest."""
-    stride = max(sum(mapping.size for mapping in mappings) // SAMPLE_PAGES, libnuma.PAGE_BYTES)
+    from vnuioa.host import libnuma  # ctypes is slow to import, and the hook seldom needs it
+
+    stride = max(sum(mapping.size for mapping in mappings) // SAMPLE_PAGES, PAGE_BYTES)
     addresses = [
         # The growing offset keeps a round stride from falling in step with interleaved memory.
-        min(address + index * libnuma.PAGE_BYTES % stride, mapping.end - 1)
+        min(address + index * PAGE_BYTES % stride, mapping.end - 1)
         for mapping in mappings
         for index, address in enumerate(range(mapping.start, mapping.end, stride))
     ]

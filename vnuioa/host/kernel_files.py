@@ -4,6 +4,7 @@ import os
 
 from vnuioa.model.cpusets import CpuSet, parse_list, parse_mask
 
+PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 _CHUNK = 1 << 16
 
 

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 
-PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 MPOL_MF_MOVE = 2  # unlike MPOL_MF_MOVE_ALL, leaves pages that other processes map
 UNTRIED = -errno.EAGAIN  # the kernel does not write the status of pages after the first that it fails to move
 

@@ -2,8 +2,7 @@
 
 from vnuioa.host import address_space, cgroups
 from vnuioa.host.address_space import MIB
-from vnuioa.host.kernel_files import read_text
-from vnuioa.host.libnuma import PAGE_BYTES
+from vnuioa.host.kernel_files import PAGE_BYTES, read_text
 from vnuioa.model.definition import Definition
 from vnuioa.model.reading import Residency
 

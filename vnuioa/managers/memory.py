@@ -11,7 +11,7 @@ import msgspec
 from vnuioa.errors import Failure
 from vnuioa.host import cgroups
 from vnuioa.host.address_space import guest_ram, read_mappings
-from vnuioa.host.libnuma import PAGE_BYTES
+from vnuioa.host.kernel_files import PAGE_BYTES
 from vnuioa.host.nodes import read_pools
 from vnuioa.host.processes import is_alive
 from vnuioa.host.residency import read_cells, read_residency

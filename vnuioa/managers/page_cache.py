@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 
 from vnuioa.host import cgroups, libnuma
 from vnuioa.host.address_space import MIB
-from vnuioa.host.kernel_files import numbered
+from vnuioa.host.kernel_files import PAGE_BYTES, numbered
 from vnuioa.host.nodes import read_pools
 from vnuioa.model.reading import ORDINARY, Pool
 
@@ -50,8 +50,8 @@ def _bring_to(node: int, chunk: mmap.mmap) -> bool:
     with suppress(OSError):
         chunk.madvise(mmap.MADV_HUGEPAGE)
     start = ctypes.addressof(ctypes.c_char.from_buffer(chunk))
-    pages = range(start, start + len(chunk), libnuma.PAGE_BYTES)
-    chunk[:: libnuma.PAGE_BYTES] = b"\1" * len(pages)  # the kernel drops pages of zeros when it splits a huge one
+    pages = range(start, start + len(chunk), PAGE_BYTES)
+    chunk[::PAGE_BYTES] = b"\1" * len(pages)  # the kernel drops pages of zeros when it splits a huge one
     for _ in range(3):
         with suppress(OSError):  # ENOMEM: this round of reclaim was not enough
             libnuma.move_pages(0, pages, node)

@@ -12,6 +12,7 @@ PUSH_GAIN_PER_GUEST = 1e-4
 class Search:
     def __init__(self, problem: Problem, start: list[int]) -> None:
         self._options, self._penalties, self._cpus = problem.options, problem.penalties, problem.cpu_resources
+        self._between = [penalty.between for penalty in problem.penalties]
         self._free = [penalty.free for penalty in problem.penalties]
         self._use = list(problem.fixed)
         self._users: list[dict[int, float]] = [{} for _ in self._use]
@@ -40,7 +41,7 @@ class Search:
         for resource, amount in uses:
             level = self._use[resource]
             if level + amount > self._free[resource]:
-                added += self._penalties[resource].between(level, level + amount)
+                added += self._between[resource](level, level + amount)
         return added
 
     def _find_floor(self) -> None:
@@ -58,10 +59,19 @@ class Search:
             use[resource] -= amount
         now = options[here].cost + self._crowding(uses)
         least, unavoidable = now - MIN_GAIN, self._floor * self._loads[guest]
+        free, between = self._free, self._between
         for index, option in enumerate(options):
-            if option.cost + unavoidable >= least:
+            total = option.cost
+            if total + unavoidable >= least:
                 break
-            if index != here and (total := option.cost + self._crowding(option.uses)) < least:
+            # `_crowding`, given up as soon as the option has lost: a large plan spends a third of its time here.
+            for resource, amount in option.uses:
+                level = use[resource]
+                if level + amount > free[resource]:
+                    total += between[resource](level, level + amount)
+                    if total >= least:
+                        break
+            if total < least and index != here:
                 least, best = total, index
         for resource, amount in uses:
             use[resource] += amount
