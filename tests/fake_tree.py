@@ -51,12 +51,16 @@ class FakeTree:
         self.write(f"{directory}/numa_node", f"{node}\n")
         self.link(f"sys/bus/pci/devices/{address}", directory)
         if interface:
-            self.write(f"{directory}/net/{interface}/speed", "40000\n")
-            self.link(f"{directory}/net/{interface}/device", directory)
-            self.link(f"sys/class/net/{interface}", f"{directory}/net/{interface}")
+            self.add_interface(address, interface)
         if physfn:
             self.link(f"{directory}/physfn", f"sys/devices/pci0000:00/{physfn}")
             self.link(f"sys/devices/pci0000:00/{physfn}/virtfn{index}", directory)
+
+    def add_interface(self, address, name):
+        directory = f"sys/devices/pci0000:00/{address}"
+        self.write(f"{directory}/net/{name}/speed", "40000\n")
+        self.link(f"{directory}/net/{name}/device", directory)
+        self.link(f"sys/class/net/{name}", f"{directory}/net/{name}")
 
     def stack(self, upper, *lowers):
         for lower in lowers:
@@ -93,6 +97,7 @@ class FakeTree:
         self.write(f"sys/fs/cgroup/{scope}/memory.numa_stat", f"anon {amounts}\nfile N0=99999999\nshmem N0=0\n{others}")
         self.write(f"sys/fs/cgroup/{scope}/cpuset.cpus.effective", f"0-{self.cpus - 1}\n")
         self.link(f"sys/class/net/{tap}/master", f"sys/class/net/{bridge}")
+        self.write(f"sys/class/net/{tap}/tun_flags", "0x5002\n")
         self.stack(bridge, tap)
         self.set_packets({tap: 0})
         xml = f"""<domain><name>{name}</name><uuid>{identity}</uuid><memory unit='MiB'>{mib}</memory>

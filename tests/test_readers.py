@@ -20,8 +20,7 @@ from vnuioa.host.kernel_files import OpenFile
 from vnuioa.host.nodes import read_pools
 from vnuioa.host.residency import read_residency
 from vnuioa.host.topology import read_topology
-from vnuioa.host.uplinks import UplinkFinder
-from vnuioa.model.definition import Cell, Definition, Interface
+from vnuioa.model.definition import Cell, Definition
 from vnuioa.model.reading import IoCounter, Pool
 
 
@@ -57,22 +56,6 @@ def test_pools_keep_hugepages_apart_and_count_only_clean_cache(tree):
 def test_isolated_cpus(tree, cmdline, isolated):
     tree.write("proc/cmdline", f"ro {cmdline}\n")
     assert read_topology(tree.root).isolated == isolated
-
-
-def test_uplinks(tree):
-    tree.add_function("0000:02:10.0", -1, physfn="0000:02:00.0", index=3)
-    tree.add_function("0000:09:00.0", 0, pci_class="0x030000")
-    tree.stack("bond0", "pf0", "pf1")
-    tree.stack("bond0.7", "bond0")
-    tree.stack("macvtap0", "bond0.7")
-    tree.write("sys/class/net/bond0/bonding/active_slave", "pf1\n")
-    find = UplinkFinder(tree.root).find
-    vf = find(Interface("vf", "hostdev", pci="0000:02:10.0"))
-    assert (vf.nics[0].name, vf.function.node, vf.function.vf_index) == ("pf1", 1, 3)
-    assert find(Interface("vf", "pci", pci="0000:09:00.0")) is None
-    macvtap = find(Interface("virtio", "direct", source="bond0.7", tap="macvtap0"))
-    assert macvtap.path == ("macvtap0", "bond0.7", "bond0", "pf1")
-    assert find(Interface("virtio", "bridge", source="nowhere")).nics == ()
 
 
 def test_vf_counters_from_netlink():

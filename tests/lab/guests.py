@@ -32,6 +32,7 @@ class Guest:
     cpu: str = ""
     devices: str = ""
     queues: int = 1
+    script: str = ""  # run by its shell once it is up; no double quotes
 
     def __post_init__(self):
         self.mac = f"52:54:00:aa:0{self.node}:0{self.slot}"
@@ -66,7 +67,7 @@ class Guest:
         return f"""<domain type='kvm'>
           <name>{escape(self.name)}</name><memory unit='MiB'>{self.mib}</memory>{self.vcpu}{self.extra}
           <os><type arch='x86_64' machine='q35'>hvm</type><kernel>/srv/kernel</kernel><initrd>/srv/initramfs</initrd>
-            <cmdline>{GUEST_KERNEL} address={self.address}</cmdline></os>
+            <cmdline>{GUEST_KERNEL} address={self.address} script="{escape(self.script)}"</cmdline></os>
           <features><acpi/></features><cpu mode='host-passthrough'>{self.cpu}</cpu>
           <devices>
             <controller type='usb' model='none'/><memballoon model='none'/>
@@ -119,8 +120,12 @@ class Guest:
         locked_kib = int(self.host.out(f"grep VmLck /proc/{self.pid}/status").split()[1])
         return locked_kib >= self.mib * 1000 and "name='hostdev" in self.live_xml()
 
+    def wait_until_booted(self):
+        wait_for(lambda: self.host.succeeds(f"grep -q 'lab guest is up' {self.console}"), f"{self.name}", 240, 1)
+        return self
+
     def wait_until_up(self):
-        wait_for(lambda: self.host.succeeds(f"grep -q 'lab guest is up' {self.console}"), f"{self.name}", 240, 2)
+        self.wait_until_booted()
         wait_for(self.answers, f"{self.name} to answer a ping", 60)
         return self
 

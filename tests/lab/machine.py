@@ -1,7 +1,8 @@
 """One emulated hypervisor: two sockets, nested KVM, an IOMMU and an SR-IOV NIC on each node.
 
 Node n has the NIC pf<n> and the bridge br<n>. All NICs share a hub with the traffic peer, 192.0.2.1 in the network
-namespace `peer`. The only port outside the emulator is SSH on loopback.
+namespace `peer`. lan<n>a and lan<n>b are spare NICs, which are down. The only port
+outside the emulator is SSH on loopback.
 """
 
 import os
@@ -32,6 +33,10 @@ fi
 
 def pf_bus(node):
     return 0x41 + 0x40 * node
+
+
+def spare_nics(node):
+    return f"lan{node}a", f"lan{node}b"
 
 
 class LabHost:
@@ -163,6 +168,14 @@ class LabHost:
             yield "device", f"pcie-root-port,id=slot{node},bus=socket{node},chassis={node + 1}"
             yield "netdev", f"hubport,id=pf{node},hubid=0"
             yield "device", f"igb,bus=slot{node},netdev=pf{node},mac={self._mac(node)}"
+            yield "device", f"pcie-root-port,id=spares{node},bus=socket{node},chassis={node + 3}"
+            for function, name in enumerate(spare_nics(node)):
+                yield "netdev", f"hubport,id={name},hubid=0"
+                place = f"bus=spares{node},addr=0.{function},multifunction=on"
+                yield (
+                    "device",
+                    f"virtio-net-pci,{place},romfile=,netdev={name},mac={self._mac(16 + 2 * node + function)}",
+                )
         yield "numa", "dist,src=0,dst=1,val=21"
         role = "server=on" if self.index == 0 else "server=off,reconnect-ms=1000"
         for name, mac, backend in (
@@ -186,6 +199,8 @@ class LabHost:
                 f"echo 0 >{device}/sriov_drivers_autoprobe; echo 6 >{device}/sriov_numvfs",
                 f"echo 1 >{device}/sriov_drivers_autoprobe",
             ]
+            for function, name in enumerate(spare_nics(node)):
+                script.append(f"ip link set {names[self._mac(16 + 2 * node + function)]} name {name}")
         script += [
             f"ip netns add peer; ip link set {names[self._mac(2)]} netns peer name peer0",
             "ip -n peer address add 192.0.2.1/24 dev peer0; ip -n peer link set peer0 up",

@@ -114,8 +114,7 @@ def twins(lab, guests, no_balancing):
     """Two guests on node 0: one with four queues, and a paused one that holds the same pages."""
     queues = guests("queues", slot=1, mib=160, queues=4).start()
     twin = guests("twin", "none", slot=2, mib=160).start()
-    wait_for(lambda: lab.succeeds(f"grep -q 'is up' {twin.console}"), "the twin to boot", 240, 2)
-    twin.virsh("suspend")
+    twin.wait_until_booted().virsh("suspend")
     for guest in (queues.wait_until_up(), twin):
         guest.drag_to(0)
     return queues, twin

@@ -14,11 +14,13 @@ def links_of(before: Port | None, after: Port, seconds: float) -> list[Link]:
     seconds, weight = seconds * len(names), after.weight / len(names)
     best = _best_source(before, after)
     if best is None:
-        return [Link(name, after.attach, weight=weight, path=after.path) for name in names]
+        return [Link(name, after.attach, weight=weight, path=after.path, doubt=after.doubt) for name in names]
     old, new = best
     events, octets = rate(old.events, new.events, seconds), rate(old.bytes, new.bytes, seconds)
     drops = rate(old.drops, new.drops, seconds)
-    return [Link(name, after.attach, events, octets, new.source, weight, after.path, drops) for name in names]
+    return [
+        Link(name, after.attach, events, octets, new.source, weight, after.path, drops, after.doubt) for name in names
+    ]
 
 
 def rate(before: float | None, after: float | None, seconds: float) -> float | None:

@@ -36,7 +36,7 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
         nodes=nodes,
         devices={name: describe_nic(nic, topology, settings) for name, nic in sorted(nics.items())},
         guests=tuple(guests),
-        reserved=settings.reserved,
+        reserved=settings.reserved | topology.with_siblings(after.polling_cpus),
         notes=after.notes,
     )
 

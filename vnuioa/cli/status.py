@@ -156,7 +156,8 @@ def _print_tables(snapshot: Snapshot, guests: list[Guest]) -> None:
         (
             (
                 guest.name,
-                " > ".join(link.path) + ("" if link.device else " (no NIC found)"),
+                " > ".join(link.path)
+                + (f" ({link.doubt})" if link.doubt else "" if link.device else " (no NIC found)"),
                 number(link.events_per_s, ",.0f"),
                 number(None if link.bytes_per_s is None else link.bytes_per_s * 8e-6, ",.1f"),
                 _source(link.source, True) or "no counter sees its traffic",

@@ -3,6 +3,7 @@
 from vnuioa.analyzer.latency import describe_nic
 from vnuioa.host import cgroups, processes
 from vnuioa.host.nodes import read_pools
+from vnuioa.host.ovs import OpenVSwitch
 from vnuioa.host.residency import read_residency
 from vnuioa.host.status_files import read_status_files
 from vnuioa.host.uplinks import UplinkFinder
@@ -35,13 +36,14 @@ def survey(
     host_cpu = {node: load.host_cpu for node, load in state.snapshot.nodes.items()} if state else {}
     nodes = {node.id: NodeLoad(read_pools("", node.id), host_cpu=host_cpu.get(node.id, 0)) for node in topology.nodes}
     nodes = with_promises(nodes, promises, resident, counted={other.uuid for other in others})
-    return Snapshot(0.0, topology, nodes, devices, (guest, *others), settings.reserved)
+    reserved = settings.reserved | topology.with_siblings(OpenVSwitch("").polling_cpus())
+    return Snapshot(0.0, topology, nodes, devices, (guest, *others), reserved)
 
 
 def _starting_guest(
     settings: Settings, topology: Topology, uuid: str, definition: Definition
 ) -> tuple[Guest, dict[str, Device]]:
-    finder = UplinkFinder("")
+    finder = UplinkFinder("", settings.uplinks)
     links, devices = [], {}
     for interface in definition.interfaces:
         uplink = finder.find(interface)

@@ -13,6 +13,7 @@ GUEST_NAMESPACE = "urn:vnuioa:guest:1"
 DEFAULT_HUGEPAGE_KIB = 2048
 _GUEST_METADATA = f"metadata/{{{GUEST_NAMESPACE}}}guest"
 _CLOUD_MANAGERS = {"openstack.org": "Nova", "ovirt.org": "oVirt", "kubevirt": "KubeVirt", "opennebula": "OpenNebula"}
+_SOURCES = ("bridge", "dev", "path")
 _UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgtpe", 1)
@@ -237,7 +238,7 @@ def _interfaces(domain: Element) -> tuple[Interface, ...]:
                 mac=_attribute(device, "mac", "address"),
                 alias=_attribute(device, "alias", "name"),
                 pci=_pci_address(actual) if attach == "vf" else None,
-                source=_attribute(actual, "source", "bridge") or _attribute(actual, "source", "dev"),
+                source=next(filter(None, (_attribute(actual, "source", key) for key in _SOURCES)), None),
                 tap=_attribute(device, "target", "dev"),
                 standby=_attribute(device, "teaming", "type") == "persistent",
                 standby_alias=_attribute(device, "teaming", "persistent"),

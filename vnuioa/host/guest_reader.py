@@ -15,7 +15,7 @@ from vnuioa.model.definition import Definition, Interface
 from vnuioa.model.reading import GuestReading, GuestState, Port, Process, Thread, VcpuReading
 from vnuioa.model.topology import Topology
 
-SURVEY_TICKS = 10  # threads, masks and uplinks change rarely, so each guest's are read every so many ticks
+SURVEY_TICKS = 10  # threads, masks and uplinks change rarely, so they are read every so many ticks
 
 
 class GuestReader:
@@ -30,6 +30,7 @@ class GuestReader:
         self._vcpus: dict[int, int] = {}
         self._schedstats: dict[int, OpenFile] = {}  # by thread
         self._confined: dict[int, int] = {}  # vCPUs that cannot leave a node, and a CPU there
+        self._traced: tuple[Definition, UplinkFinder] | None = None
         self._uplinks: list[tuple[Interface, Uplink]] = []
         self._memory_cgroup: str | None = None
         self._cpu_limit: CpuSet | None = None
@@ -69,12 +70,15 @@ class GuestReader:
         self._turn += 1
         if self._surveyed != (definition, stat.threads, kernel_workers) or self._turn % SURVEY_TICKS == 0:
             self._surveyed = definition, stat.threads, kernel_workers
-            self._survey(definition, uplinks, kernel_workers, balancing)
+            self._survey(definition, kernel_workers, balancing)
             self._confined = {
                 int(thread.group[4:]): min(thread.cpus)
                 for thread in self.threads
                 if thread.role == "vcpu" and any(thread.cpus <= node.cpus for node in topology.nodes)
             }
+        if self._traced != (definition, uplinks):
+            self._traced = definition, uplinks
+            self._uplinks = [(port, uplink) for port in definition.interfaces if (uplink := uplinks.find(port))]
         workers = (processes.read_stat(f"{self._root}/proc/{pid}") for pid in kernel_workers)
         vcpus = (self._read_vcpu(index, tid) for index, tid in self._vcpus.items())
         self._last = {vcpu.index: vcpu for vcpu in vcpus if vcpu}
@@ -90,18 +94,18 @@ class GuestReader:
             cgroup_cpus=self._cpu_limit,
             residency=replace(residency, cells=self._cells) if residency and self._cells else residency,
             ports=tuple(
-                Port(port.attach, up.nics, up.path, counters.of(port, up), port.weight) for port, up in self._uplinks
+                Port(port.attach, up.nics, up.path, counters.of(port, up), port.weight, up.doubt)
+                for port, up in self._uplinks
             ),
             faults=self._probe.faults(definition),
         )
 
-    def _survey(self, definition: Definition, uplinks: UplinkFinder, workers: list[int], balancing: bool) -> None:
+    def _survey(self, definition: Definition, workers: list[int], balancing: bool) -> None:
         root, pid = self._root, self.process.pid
         self.threads = processes.read_threads(root, pid, workers)
         self._vcpus = {int(thread.group[4:]): thread.tid for thread in self.threads if thread.role == "vcpu"}
         self._open_schedstats({*self._vcpus.values()})
         self._probe.watch(self._vcpus)
-        self._uplinks = [(port, uplink) for port in definition.interfaces if (uplink := uplinks.find(port))]
         self._memory_cgroup = cgroups.guest_cgroup(root, pid, "memory")
         self._cells = read_cells(root, pid, definition)
         cpuset = cgroups.guest_cgroup(root, pid, "cpuset")

@@ -1,10 +1,11 @@
-"""The counters behind VIOR: a PF's per-VF statistics, VFIO interrupts, and tap or macvtap devices."""
+"""The counters behind VIOR: a PF's per-VF statistics, representors, VFIO interrupts, taps and OVS ports."""
 
 from functools import cached_property
 from typing import Any
 
 from vnuioa.host.interrupts import vfio_counts
 from vnuioa.host.kernel_files import read_text
+from vnuioa.host.ovs import OpenVSwitch
 from vnuioa.host.uplinks import Uplink
 from vnuioa.model.definition import Interface
 from vnuioa.model.reading import IoCounter
@@ -45,8 +46,8 @@ class VfStatistics:
 class IoCounters:
     """The counters of one tick. Each table is read once, and only if some guest needs it."""
 
-    def __init__(self, root: str, vf_statistics: VfStatistics | None) -> None:
-        self._root, self._vf_statistics = root, vf_statistics
+    def __init__(self, root: str, vf_statistics: VfStatistics | None, ovs: OpenVSwitch) -> None:
+        self._root, self._vf_statistics, self._ovs = root, vf_statistics, ovs
         self._by_pf: dict[str, dict[int, IoCounter]] = {}
 
     @cached_property
@@ -58,22 +59,39 @@ class IoCounters:
         rows = (line.rpartition(":") for line in (read_text(f"{self._root}/proc/net/dev") or "").splitlines()[2:])
         return {name.strip(): counts for name, _, counts in rows}
 
+    @cached_property
+    def _ovs_ports(self) -> dict[str, IoCounter]:
+        return self._ovs.counters()
+
     def of(self, interface: Interface, uplink: Uplink) -> tuple[IoCounter, ...]:
         """Best source first."""
+        found: list[IoCounter | None]
         if function := uplink.function:
-            counters = []
-            if self._vf_statistics and function.vf_index is not None:
-                pf = uplink.nics[0].name
-                if pf not in self._by_pf:
-                    self._by_pf[pf] = self._vf_statistics.read(pf)
-                if counter := self._by_pf[pf].get(function.vf_index):
-                    counters.append(counter)
-            if function.pci in self._interrupts:
-                counters.append(IoCounter("VF interrupts", self._interrupts[function.pci]))
-            return tuple(counters)
-        counts = self._interfaces.get(interface.tap or "", "").split()
+            interrupts = self._interrupts.get(function.pci)
+            found = [
+                self._of_vf(uplink.pf_ports, function.vf_index),
+                self._of_device(uplink.representor, "representor counters"),
+                None if interrupts is None else IoCounter("VF interrupts", interrupts),
+            ]
+        elif uplink.ovs_port:
+            found = [self._ovs_ports.get(uplink.ovs_port)]
+        else:
+            found = [
+                self._of_device(interface.tap, "macvtap counters" if interface.kind == "direct" else "tap counters")
+            ]
+        return tuple(filter(None, found))
+
+    def _of_vf(self, pf_ports: tuple[str, ...], index: int | None) -> IoCounter | None:
+        if self._vf_statistics is None or index is None:
+            return None
+        self._by_pf |= {pf: self._vf_statistics.read(pf) for pf in pf_ports if pf not in self._by_pf}
+        parts = [self._by_pf[pf][index] for pf in pf_ports if index in self._by_pf[pf]]
+        totals = map(sum, zip(*((part.events, part.bytes or 0, part.drops or 0) for part in parts), strict=True))
+        return IoCounter("VF counters", *totals) if parts else None
+
+    def _of_device(self, name: str | None, source: str) -> IoCounter | None:
+        counts = self._interfaces.get(name, "").split() if name else ()
         if len(counts) < 12:
-            return ()
-        source = "macvtap counters" if interface.kind == "direct" else "tap counters"
+            return None
         octets, packets, drops = (int(counts[column]) + int(counts[8 + column]) for column in (0, 1, 3))
-        return (IoCounter(source, packets, octets, drops),)
+        return IoCounter(source, packets, octets, drops)

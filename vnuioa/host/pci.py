@@ -60,9 +60,14 @@ def read_nics(root: str) -> tuple[Nic, ...]:
     return tuple(nic for nic in nics if nic)
 
 
-def nic_of(root: str, function: NetworkFunction) -> Nic:
-    """The NIC that a passed-through function is part of. Without an interface on the host, its address names it."""
-    address = function.physfn or function.pci
-    names = sorted(entries(f"{device_directory(root, address)}/net"))
-    nic = read_nic(root, names[0]) if names else None
-    return nic or Nic(address, address, function.node)
+def interfaces_of(root: str, address: str) -> list[str]:
+    return sorted(entries(f"{device_directory(root, address)}/net"))
+
+
+def vdpa_parent(root: str, name: str) -> str | None:
+    """The function behind a device such as vhost-vdpa-0. A subfunction may lie between them."""
+    bus = f"{root}/sys/bus/vdpa/devices"
+    for device in entries(bus):
+        if name in entries(f"{bus}/{device}"):
+            return next(filter(ADDRESS.fullmatch, reversed(os.path.realpath(f"{bus}/{device}").split("/"))), None)
+    return None

@@ -8,8 +8,10 @@ from vnuioa.host.guest_reader import SURVEY_TICKS, GuestReader
 from vnuioa.host.host_load import BoundProcesses
 from vnuioa.host.io_counters import IoCounters, VfStatistics
 from vnuioa.host.kernel_files import read_int
+from vnuioa.host.ovs import OpenVSwitch
 from vnuioa.host.topology import read_online, read_topology
 from vnuioa.host.uplinks import UplinkFinder
+from vnuioa.model.cpusets import NO_CPUS
 from vnuioa.model.definition import Definition
 from vnuioa.model.reading import GuestReading, GuestState, NodeReading, Reading
 
@@ -19,8 +21,10 @@ Domains = Mapping[str, tuple[Definition, GuestState]]
 
 
 class Sampler:
-    def __init__(self, root: str = "", *, perf: bool = True) -> None:
-        self._root = root
+    def __init__(self, root: str = "", *, perf: bool = True, uplinks: Mapping[str, str] | None = None) -> None:
+        self._root, self._named_uplinks = root, uplinks
+        self._ovs = OpenVSwitch(root)
+        self._polling_cpus = NO_CPUS
         self._perf = PerfSupport(root, enabled=perf)
         self._vf_statistics = None if root else VfStatistics()
         self._bound = BoundProcesses(root)
@@ -28,6 +32,7 @@ class Sampler:
         self._kernel_workers: dict[int, list[int]] = {}
         self._uplinks = UplinkFinder(root)
         self._online = read_online(root)
+        self._domains: Domains = {}
         self._ticks = 0
         self.topology = read_topology(root, devices=False)
 
@@ -37,7 +42,7 @@ class Sampler:
 
     def read(self, now: float, domains: Domains, notes: tuple[str, ...] = ()) -> Reading:
         self._refresh(domains)
-        counters = IoCounters(self._root, self._vf_statistics)
+        counters = IoCounters(self._root, self._vf_statistics, self._ovs)
         balancing = bool(read_int(f"{self._root}/proc/sys/kernel/numa_balancing"))
         guests = []
         for uuid, (definition, state) in domains.items():
@@ -46,7 +51,8 @@ class Sampler:
                     guests.append(guest)
             except (OSError, ValueError) as error:
                 notes += (f"{definition.name} cannot be read: {error}",)
-        return Reading(now, self.topology, self._read_nodes(now), tuple(guests), (*notes, *self._perf.notes))
+        notes += tuple(self._perf.notes)
+        return Reading(now, self.topology, self._read_nodes(now), tuple(guests), notes, polling_cpus=self._polling_cpus)
 
     def _refresh(self, domains: Domains) -> None:
         for uuid in self._readers.keys() - domains.keys():
@@ -59,8 +65,11 @@ class Sampler:
         if changed:
             for reader in self._readers.values():
                 reader.forget()
+        # A new guest's bridge or port may be new too.
+        if self._ticks % SURVEY_TICKS == 0 or domains is not self._domains:
+            self._uplinks, self._domains = UplinkFinder(self._root, self._named_uplinks, self._ovs), domains
         if self._ticks % SURVEY_TICKS == 0:
-            self._uplinks = UplinkFinder(self._root)
+            self._polling_cpus = self._ovs.polling_cpus()
             if self._may_have_kernel_workers(domains):
                 self._kernel_workers = processes.vhost_kernel_threads(self._root)
         self._ticks += 1

@@ -1,12 +1,15 @@
-"""The running guests according to libvirt's status files, for when libvirt cannot be asked."""
+"""Running guests and networks according to libvirt's status files, for when libvirt cannot be asked."""
 
 from contextlib import suppress
+from xml.etree import ElementTree
 
 from vnuioa.errors import BadInput
 from vnuioa.host.domain_xml import parse_domain
 from vnuioa.host.kernel_files import entries, read_text
 from vnuioa.host.processes import LIBVIRT_RUN
 from vnuioa.model.definition import Definition
+
+NETWORKS_RUN = "/run/libvirt/network"
 
 
 def read_status_files(root: str = "", *, containing: str = "") -> dict[str, Definition]:
@@ -20,3 +23,16 @@ def read_status_files(root: str = "", *, containing: str = "") -> dict[str, Defi
                 if definition.uuid:
                     definitions[definition.uuid] = definition
     return definitions
+
+
+def read_networks(root: str = "") -> dict[str, tuple[str | None, str | None]]:
+    """By bridge: how each network forwards, if it does, and the one device that it may use, if it names one."""
+    networks = {}
+    for name in entries(root + NETWORKS_RUN):
+        with suppress(ElementTree.ParseError):
+            status = ElementTree.fromstring(read_text(f"{root}{NETWORKS_RUN}/{name}") or "")
+            bridge, forward = status.find(".//bridge"), status.find(".//forward")
+            mode, device = (None, None) if forward is None else (forward.get("mode", "nat"), forward.get("dev"))
+            if bridge is not None and mode != "bridge":
+                networks[bridge.get("name", "")] = mode, device
+    return networks

@@ -97,7 +97,7 @@ class VfManager(Records[Unplugged]):
         return hold
 
     def unplug(self, hold: Unplugged, definition: Definition, seconds: float) -> None:
-        finder = UplinkFinder("")
+        finder = UplinkFinder("", self._settings.uplinks)
         for standby in (interface for interface in definition.interfaces if interface.standby):
             uplink = finder.find(standby)
             for nic in uplink.nics if uplink else ():

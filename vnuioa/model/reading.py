@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from vnuioa.model.cpusets import CpuSet
+from vnuioa.model.cpusets import NO_CPUS, CpuSet
 from vnuioa.model.definition import Attach, Definition
 from vnuioa.model.topology import Nic, Topology
 
@@ -59,6 +59,7 @@ class Port(Struct, frozen=True):
     path: tuple[str, ...] = ()
     counters: tuple[IoCounter, ...] = ()  # best source first
     weight: float = 1.0
+    doubt: str | None = None  # why it has no NIC, or why its NICs are a guess
 
 
 class Residency(Struct, frozen=True):
@@ -122,3 +123,4 @@ class Reading(Struct, frozen=True):
     guests: tuple[GuestReading, ...]
     notes: tuple[str, ...] = ()
     promises: tuple[Promise, ...] = ()
+    polling_cpus: CpuSet = NO_CPUS  # Open vSwitch's

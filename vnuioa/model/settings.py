@@ -36,6 +36,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     settle_s: NotNegative = 20
     single_call_max_mib: NotNegative = 1024
     acl: dict[str, dict[int, Positive]] = {}
+    uplinks: dict[str, Annotated[str, Meta(pattern="^[^/]+$")]] = {}
+    nic_nodes: dict[str, Annotated[int, Meta(ge=0)]] = {}
     libvirt_uri: str = "qemu:///system"
     state_dir: Annotated[str, Meta(pattern="^/")] = "/var/lib/vnuioa"
     runtime_dir: Annotated[str, Meta(pattern="^/")] = "/run/vnuioa"

@@ -32,6 +32,7 @@ class Link(Struct, frozen=True):
     weight: float = 1.0
     path: tuple[str, ...] = ()
     drops_per_s: float | None = None
+    doubt: str | None = None  # why it has no device, or why its device is a guess
 
 
 class Region(Struct, frozen=True):

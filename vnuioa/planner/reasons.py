@@ -33,7 +33,12 @@ def placed(site: Site, tally: Tally, guest: Guest, spot: Spot) -> str:
             sentence += _remedy(guest)
     else:
         sentence = f"{what}{_without_pull(site, guest, spot)}."
-    return sentence + _width(site, guest, spot)
+    return sentence + _width(site, guest, spot) + _doubt(site, guest)
+
+
+def _doubt(site: Site, guest: Guest) -> str:
+    doubt = next((link.doubt for link in guest.links if link.doubt and link.events_per_s != 0), None)
+    return f" Its NIC is in doubt: {doubt}. `uplinks` can name it." if doubt and site.is_intensive(guest) else ""
 
 
 def _remedy(guest: Guest) -> str:
@@ -69,7 +74,9 @@ def _obstacle(site: Site, tally: Tally, guest: Guest, spot: Spot, nic: Device, n
         return "that node has no CPUs"
     if node not in site.cpus_for(guest):
         fenced = guest.fence is not None and guest.fence.isdisjoint(site.topology.node_by_id[node].cpus)
-        return "its cpuset has no CPU there" if fenced else "the CPUs there are reserved, isolated or pinned to others"
+        return (
+            "its cpuset has no CPU there" if fenced else "its CPUs are reserved, isolated, polling or pinned to others"
+        )
     if not site.total.get((node, guest.page_kib)):
         return f"that node has no {'memory' if guest.page_kib == ORDINARY else 'hugepages of its size'}"
     more_mib = needed_mib(guest) + site.overhead_mib(guest) - spot.memory.get(node, 0)
@@ -106,7 +113,11 @@ def _without_pull(site: Site, guest: Guest, spot: Spot) -> str:
         return f", to make room on {node_names(memory)}"
     if site.is_intensive(guest):
         named = [link.device for link in guest.links if link.device]
-        return f": the node of {named[0]} is unknown" if named else ": no NIC was found behind its interfaces"
+        return (
+            f": the node of {named[0]} is unknown; `nic_nodes` can name it"
+            if named
+            else ": no NIC was found behind its interfaces"
+        )
     if site.is_quiet(guest):
         return ": it is idle, so a move would gain nothing"
     if not guest.links:

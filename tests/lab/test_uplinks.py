@@ -1,0 +1,108 @@
+"""Guests behind the layers that clouds put between them and a NIC."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from tests.waiting import wait_for
+
+# Only node 1's NIC is active in the bond. Open vSwitch's provider network and the default route leave by node 1 too,
+# and its tunnel by node 0.
+WIRING = """
+sysctl -q net.ipv4.conf.all.arp_ignore=1
+systemctl start ovsdb-server
+ip link add bond0 type bond mode active-backup miimon 200
+ip link set lan1a master bond0; ip link set lan0a master bond0; ip link set bond0 up
+ip link add br7 up type bridge; ip link add link bond0 name bond0.7 master br7 up type vlan id 7
+ip address add 203.0.113.2/25 dev lan0b; ip link set lan0b up; ip link set lan1b up
+ovs-vsctl --no-wait add-br br-int -- add-br br-ex -- add-br br-tun -- add-port br-ex lan1b \\
+    -- add-port br-int int-ex tag=1 -- set interface int-ex type=patch options:peer=ex-int \\
+    -- add-port br-ex ex-int -- set interface ex-int type=patch options:peer=int-ex \\
+    -- add-port br-int int-tun tag=2 -- set interface int-tun type=patch options:peer=tun-int \\
+    -- add-port br-tun tun-int -- set interface tun-int type=patch options:peer=int-tun \\
+    -- add-port br-tun vx -- set interface vx type=vxlan options:remote_ip=203.0.113.1 options:key=5
+modprobe openvswitch
+ovs-vswitchd --enable-dummy --pidfile --detach --no-chdir -vconsole:off
+ip link add qbr up type bridge; ip link add qvb master qbr up type veth peer name qvo; ip link set qvo up
+ovs-vsctl add-port br-int qvo tag=2 other_config:network_type=vxlan
+ip address add 192.0.2.2/24 dev br-ex; ip link set br-ex up; ip route add default via 192.0.2.1 metric 1
+ip -n peer address add 203.0.113.1/25 dev peer0
+ip -n peer link add link peer0 name vlan7 up type vlan id 7
+ip -n peer link add vx up type vxlan id 5 remote 203.0.113.2 dstport 4789
+ip -n peer route add 192.0.2.110 dev vlan7 src 192.0.2.1; ip -n peer route add 192.0.2.104 dev vx src 192.0.2.1
+virsh -q net-create /dev/stdin
+"""
+NAT = """<network><name>nat</name><forward mode='nat'/><bridge name='virbr9' stp='off'/><dns enable='no'/>
+    <ip address='203.0.113.129' prefix='25'/></network>"""
+UNWIRING = """
+set +e
+virsh -q net-destroy nat; ovs-appctl exit --cleanup; systemctl stop ovsdb-server; rm /var/lib/openvswitch/conf.db
+for device in bond0 br7 qbr qvb; do ip link del $device; done
+for device in lan0b lan1b; do ip address flush $device; ip link set $device down; done
+ip -n peer link del vlan7; ip -n peer link del vx; ip -n peer address del 203.0.113.1/25 dev peer0
+sysctl -q net.ipv4.conf.all.arp_ignore=0
+"""
+
+
+@pytest.fixture
+def cloud(lab):
+    try:
+        lab.run(WIRING, stdin=NAT)
+        yield
+    finally:
+        lab.run(UNWIRING)
+
+
+def plugged(guest, kind, source):
+    guest.devices = f"<interface type='{kind}'><mac address='{guest.mac}'/>{source}<model type='virtio'/></interface>"
+    return guest
+
+
+def test_each_guest_reaches_the_nic_behind_its_layers(cloud, lab, vnuioa, guests, no_balancing):
+    def guest(name, node, slot, **options):
+        return guests(name, "none", node=node, slot=slot, mib=160, **options)
+
+    ovs_port = "<virtualport type='openvswitch'/><vlan><tag id='1'/></vlan><target dev='tap-provider'/>"
+    outbound = "ip a f eth0; ip a a 203.0.113.130/25 dev eth0; ip r a default via 203.0.113.129; ping -i 0.5 192.0.2.1"
+    bonded = plugged(guest("bonded", 1, 0), "bridge", "<source bridge='br7'/>")
+    direct = plugged(guest("direct", 0, 1), "direct", "<source dev='lan0b' mode='bridge'/>")
+    natted = plugged(guest("natted", 1, 2, script=outbound), "network", "<source network='nat'/>")
+    patched = plugged(guest("patched", 1, 3), "bridge", f"<source bridge='br-int'/>{ovs_port}")
+    tunnelled = plugged(guest("tunnelled", 0, 4), "bridge", "<source bridge='qbr'/>")
+    everyone = [bonded, direct, natted, patched, tunnelled]
+    pinged = [guest for guest in everyone if guest is not natted]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda guest: guest.start().wait_until_booted().drag_to(1 - guest.node), everyone))
+    lab.run("ovs-vsctl set port tap-provider other_config:network_type=flat")
+    wait_for(lambda: lab.succeeds(f"grep -q 'bytes from' {natted.console}"), "an answer through the NAT")
+    vnuioa.configure(io_threshold=1, overload_percent=100, exclude=["web"])
+    with ExitStack() as stack:
+        for each in pinged:
+            wait_for(stack.enter_context(each.pings(interval=0.5)), f"{each.name} to answer")
+        vnuioa.start()
+        for each in everyone:
+            vnuioa.wait_for(lambda each=each: each.is_on(each.node), f"{each.name} to reach node {each.node}", 150)
+        paths = {vm["name"]: vm["vior"]["links"][0]["path"][1:] for vm in vnuioa.json("status")["vms"]}
+        assert [paths[each.name] for each in everyone] == [
+            ["br7", "bond0.7", "bond0", "lan1a"],
+            ["lan0b"],
+            ["virbr9", "br-ex", "lan1b"],
+            ["br-int", "br-ex", "lan1b"],
+            ["qbr", "qvb", "qvo", "br-int", "br-tun", "vx", "lan0b"],
+        ]
+
+        for each in (direct, natted, tunnelled):
+            each.remove()
+        lab.run("ip link set lan1a down")
+        vnuioa.wait_for(lambda: bonded.is_on(0), "the bonded guest to follow the failover", 150)
+        assert bonded.answers()
+
+        # A poll-mode thread of the real OVS, on a port that needs no DPDK.
+        lab.run(
+            "ovs-vsctl set open . other_config:pmd-cpu-mask=8 other_config:pmd-sleep-max=10000 -- add-br br-pmd "
+            "-- set bridge br-pmd datapath_type=dummy -- add-port br-pmd polled -- set interface polled type=dummy-pmd"
+        )
+        vnuioa.wait_for(lambda: patched.runs_on({2}), "the guest to leave the polling core")
+    script = "from vnuioa.host.ovs import OpenVSwitch; print(OpenVSwitch('').counters()['tap-provider'].events)"
+    assert int(lab.out(f'/opt/vnuioa/bin/python -c "{script}"')) > 50

@@ -1,0 +1,30 @@
+"""Which CPUs a PCI function's interrupts may go to."""
+
+import os
+
+from vnuioa.host.kernel_files import numbered, read_cpus
+from vnuioa.host.pci import device_directory
+from vnuioa.model.cpusets import CpuSet, format_list
+
+
+def function_irqs(root: str, address: str) -> list[int]:
+    """Its MSI and MSI-X interrupts, also those that no driver has claimed."""
+    return numbered(f"{device_directory(root, address)}/msi_irqs")
+
+
+def read_affinity(root: str, irq: int) -> CpuSet | None:
+    return read_cpus(f"{root}/proc/irq/{irq}/smp_affinity_list", f"{root}/proc/irq/{irq}/smp_affinity")
+
+
+def read_effective_affinity(root: str, irq: int) -> CpuSet | None:
+    """Where it is delivered. On x86 this follows a change only when the interrupt next fires."""
+    return read_cpus(f"{root}/proc/irq/{irq}/effective_affinity_list")
+
+
+def write_affinity(root: str, irq: int, cpus: CpuSet) -> None:
+    """Raises OSError: EIO or EPERM if the kernel manages the interrupt, ENOSPC if these CPUs have no free vector."""
+    descriptor = os.open(f"{root}/proc/irq/{irq}/smp_affinity_list", os.O_WRONLY | os.O_TRUNC)
+    try:
+        os.write(descriptor, f"{format_list(cpus)}\n".encode())
+    finally:
+        os.close(descriptor)
