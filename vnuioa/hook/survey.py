@@ -7,6 +7,7 @@ from vnuioa.host.ovs import OpenVSwitch
 from vnuioa.host.residency import read_residency
 from vnuioa.host.status_files import read_status_files
 from vnuioa.host.uplinks import UplinkFinder
+from vnuioa.managers.calibrations import CalibrationFile
 from vnuioa.managers.ledger import Start
 from vnuioa.managers.published import State
 from vnuioa.model.cpusets import NO_CPUS, CpuSet
@@ -44,11 +45,12 @@ def _starting_guest(
     settings: Settings, topology: Topology, uuid: str, definition: Definition
 ) -> tuple[Guest, dict[str, Device]]:
     finder = UplinkFinder("", settings.uplinks)
+    calibrations, _ = CalibrationFile(settings).read()
     links, devices = [], {}
     for interface in definition.interfaces:
         uplink = finder.find(interface)
         for nic in uplink.nics if uplink else ():
-            devices[nic.name] = describe_nic(nic, topology, settings)
+            devices[nic.name] = describe_nic(nic, topology, settings, calibrations.get(nic.pci or ""))
             links.append(Link(nic.name, interface.attach, weight=interface.weight / len(uplink.nics if uplink else ())))
     # A limit outside any of these would fail the start. Pins of ours can arrive with a migration or a restore.
     bounds = [definition.fence, cgroups.partition_cpus("", definition.partition), *definition.our_pins.values()]

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from vnuioa.model.cpusets import CpuSet, parse_list
 from vnuioa.model.definition import Definition
+from vnuioa.model.topology import Nic
 
 FREE_CACHE_MAX_S = 45
 Mode = Literal["off", "observe", "start-only", "active"]
@@ -65,6 +66,9 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
         if self.include is None or any(fnmatchcase(guest.name, pattern) for pattern in self.include):
             return None
         return "neither the configuration nor its metadata includes it"
+
+    def node_of_nic(self, nic: Nic) -> int | None:
+        return self.nic_nodes.get(nic.name, self.nic_nodes.get(nic.pci or ""))
 
     def reserve_mib(self, node_mib: int) -> int:
         return math.ceil(node_mib * self.memory_reserve_percent / 100)

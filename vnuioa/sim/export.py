@@ -43,7 +43,7 @@ def _node(snapshot: Snapshot, node: int, vms: list[VmTable]) -> NodeTable:
         hugepages=hugepages,
         cores=[format_list(core) for core in topology.cores if len(core) > 1 and core <= cpus],
         l3_domains=[format_list(l3) for l3 in topology.l3_domains if l3 < cpus],
-        isolated=format_list(topology.isolated & cpus),
+        isolated=format_list((topology.isolated | snapshot.reserved) & cpus),
         cpu_load=round(load.host_cpu, 2),
     )
 
