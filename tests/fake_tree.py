@@ -62,6 +62,26 @@ class FakeTree:
         self.link(f"{directory}/net/{name}/device", directory)
         self.link(f"sys/class/net/{name}", f"{directory}/net/{name}")
 
+    def add_irqs(self, address, first, names, cpus=None):
+        for number, name in enumerate(names, first):
+            self.write(f"sys/devices/pci0000:00/{address}/msi_irqs/{number}", "msix\n")
+            self.write(f"sys/kernel/irq/{number}/actions", f"{name}\n")
+            self.set_irq_cpus(number, cpus or f"0-{self.cpus - 1}")
+
+    def set_irq_cpus(self, number, cpus):
+        self.write(f"proc/irq/{number}/smp_affinity_list", f"{cpus}\n")
+
+    def irq_cpus(self, number):
+        return Path(self.root, f"proc/irq/{number}/smp_affinity_list").read_text().strip()
+
+    def add_vf_guest(self, name, pid, first_irq, *, slot=0, **options):
+        """With a VF of pf1 that has two interrupts."""
+        address = f"0000:02:10.{slot}"
+        self.add_function(address, 1, physfn="0000:02:00.0", index=slot)
+        self.add_irqs(address, first_irq, [f"vfio-msix[{vector}]({address})" for vector in (0, 1)])
+        source = f"<source><address type='pci' bus='2' slot='0x10' function='{slot}'/></source>"
+        return self.add_guest(name, pid, devices=f"<interface type='hostdev'>{source}</interface>", **options)
+
     def stack(self, upper, *lowers):
         for lower in lowers:
             self.link(f"sys/class/net/{upper}/lower_{lower}", f"sys/class/net/{lower}")

@@ -21,7 +21,8 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
     seconds = max(after.time - before.time, 1e-3)
     topology = after.topology
     earlier = {guest.process: guest for guest in before.guests}
-    nics = {nic.name: nic for guest in after.guests for port in guest.ports for nic in port.nics}
+    nics = {nic.name: nic for nic in after.irq_nics}
+    nics |= {nic.name: nic for guest in after.guests for port in guest.ports for nic in port.nics}
     nics |= {nic.name: nic for nic in topology.nics}
     guests = [_guest(earlier.get(now.process), now, seconds, topology.node_of) for now in after.guests]
     nodes = {node: _node_load(before.nodes.get(node), now, seconds) for node, now in after.nodes.items()}
@@ -38,6 +39,7 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
         guests=tuple(guests),
         reserved=settings.reserved | topology.with_siblings(after.polling_cpus),
         notes=after.notes,
+        irqs=after.irqs,
     )
 
 

@@ -8,12 +8,15 @@ import sys
 import time
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.loop import Daemon, log
 from vnuioa.errors import Failure
 from vnuioa.files import open_lock, remove_file, store_json, try_lock
 from vnuioa.host.inventory import Inventory
-from vnuioa.managers.published import State, state_path
+from vnuioa.managers.published import IrqTable, State, irq_table_path, state_path
+from vnuioa.model.irqs import Irq
 from vnuioa.model.settings import Settings
 from vnuioa.text import plain
 
@@ -62,6 +65,7 @@ class Publisher:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._failing = False
+        self._irqs: tuple[Irq, ...] = ()
 
     def __call__(self, daemon: Daemon) -> bool:
         settings = self._settings
@@ -70,11 +74,14 @@ class Publisher:
             written=time.time(),
             interval_s=settings.interval_s,
             mode=settings.mode,
-            snapshot=daemon.snapshot,
+            snapshot=replace(daemon.snapshot, irqs=()),
             plan=daemon.plan,
             recent=tuple(daemon.recent),
         )
         try:
+            if daemon.snapshot.irqs is not self._irqs:
+                store_json(irq_table_path(settings), IrqTable(pid=state.pid, irqs=daemon.snapshot.irqs))
+                self._irqs = daemon.snapshot.irqs
             store_json(state_path(settings), state)
             self._failing = False
         except Failure as error:
@@ -107,3 +114,4 @@ def serve(settings: Settings, config: str | None, *, dry_run: bool) -> None:
     finally:
         if not dry_run:
             remove_file(state_path(settings))
+            remove_file(irq_table_path(settings))

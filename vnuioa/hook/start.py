@@ -37,7 +37,7 @@ def on_start(settings: Settings, uuid: str, definition: Definition, libvirt_pid:
     topology = read_topology(devices=False)
     if len(topology.nodes) < 2:
         return None
-    ledger, state = Ledger(settings), read_fresh_state(settings)
+    ledger, state = Ledger(settings), read_fresh_state(settings, irqs=False)
     with Journal(settings).lock():
         ledger.sweep()
         earlier = [start for start in ledger.current() if start.uuid != uuid]

@@ -2,15 +2,20 @@
 
 import re
 from collections import Counter
-
-from vnuioa.model.snapshot import Irq
+from typing import NamedTuple
 
 _VFIO = re.compile(r"vfio-(?:msix?\[\d+\]|intx)\(([0-9a-f:.]+)\)")
 # The chip's name, and the hardware number and trigger that follow it on most kernels.
 _CHIP = re.compile(r"\S+(?:\s+\d+(?:-\S+|\s+(?:Edge|Level)(?:\s+-\S+)?))?\s*")
 
 
-def parse_interrupts(text: str, containing: str = "") -> list[Irq]:
+class Row(NamedTuple):
+    number: int
+    name: str
+    counts: dict[int, int]  # by CPU
+
+
+def parse_interrupts(text: str, containing: str = "") -> list[Row]:
     """The numbered rows. Columns come from the header, since offline CPUs have none. Odd rows are skipped."""
     header, *lines = text.strip().splitlines() or [""]
     cpus = [int(name[3:]) for name in header.split() if name[3:].isdecimal()]
@@ -23,7 +28,7 @@ def parse_interrupts(text: str, containing: str = "") -> list[Irq]:
         counts = words[: len(cpus)]
         if number.strip().isdecimal() and len(counts) == len(cpus) and all(map(str.isdecimal, counts)):
             name = _CHIP.sub("", "".join(words[len(cpus) :]), count=1).strip()
-            irqs.append(Irq(int(number), name, dict(zip(cpus, map(int, counts), strict=True))))
+            irqs.append(Row(int(number), name, dict(zip(cpus, map(int, counts), strict=True))))
     return irqs
 
 

@@ -7,6 +7,7 @@ from vnuioa.host.access_probe import PerfSupport
 from vnuioa.host.guest_reader import SURVEY_TICKS, GuestReader
 from vnuioa.host.host_load import BoundProcesses
 from vnuioa.host.io_counters import IoCounters, VfStatistics
+from vnuioa.host.irq_reader import IrqReader
 from vnuioa.host.kernel_files import read_int
 from vnuioa.host.ovs import OpenVSwitch
 from vnuioa.host.topology import read_online, read_topology
@@ -34,6 +35,7 @@ class Sampler:
         self._online = read_online(root)
         self._domains: Domains = {}
         self._ticks = 0
+        self.interrupts = IrqReader(root)
         self.topology = read_topology(root, devices=False)
 
     def forget(self, uuid: str) -> None:
@@ -52,7 +54,17 @@ class Sampler:
             except (OSError, ValueError) as error:
                 notes += (f"{definition.name} cannot be read: {error}",)
         notes += tuple(self._perf.notes)
-        return Reading(now, self.topology, self._read_nodes(now), tuple(guests), notes, polling_cpus=self._polling_cpus)
+        self.interrupts.update(now, guests)
+        return Reading(
+            now,
+            self.topology,
+            self._read_nodes(now),
+            tuple(guests),
+            notes,
+            polling_cpus=self._polling_cpus,
+            irqs=self.interrupts.irqs,
+            irq_nics=self.interrupts.nics,
+        )
 
     def _refresh(self, domains: Domains) -> None:
         for uuid in self._readers.keys() - domains.keys():

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from vnuioa.model.cpusets import NO_CPUS, CpuSet
 from vnuioa.model.definition import Attach, Definition
+from vnuioa.model.irqs import Irq
 from vnuioa.model.topology import Nic, Topology
 
 GuestState = Literal["running", "paused", "starting", "migrating", "saving", "stopping", "unresponsive"]
@@ -124,3 +125,5 @@ class Reading(Struct, frozen=True):
     notes: tuple[str, ...] = ()
     promises: tuple[Promise, ...] = ()
     polling_cpus: CpuSet = NO_CPUS  # Open vSwitch's
+    irqs: tuple[Irq, ...] = ()  # with their rates, since they are not read at every look
+    irq_nics: tuple[Nic, ...] = ()  # their owners, which no guest need use

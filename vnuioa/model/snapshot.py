@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
 from vnuioa.model.definition import Attach, Definition
+from vnuioa.model.irqs import Irq
 from vnuioa.model.reading import ORDINARY, GuestState, Pool, Process, Thread
 from vnuioa.model.topology import Topology
 
@@ -125,12 +126,6 @@ class NodeLoad(Struct, frozen=True):
         return 1 - (pool.free_mib + pool.cache_mib) / pool.total_mib if pool and pool.total_mib else None
 
 
-class Irq(Struct, frozen=True):
-    number: int
-    name: str
-    counts: dict[int, int]  # by CPU
-
-
 class Snapshot(Struct, frozen=True):
     time: float
     topology: Topology
@@ -139,6 +134,11 @@ class Snapshot(Struct, frozen=True):
     guests: tuple[Guest, ...]
     reserved: CpuSet = NO_CPUS
     notes: tuple[str, ...] = ()
+    irqs: tuple[Irq, ...] = ()  # up to ten ticks old
+
+    def irqs_of(self, owner: str) -> list[Irq]:
+        """Those that carry the packets of a device, by its name, or of a guest's VFs, by its UUID."""
+        return [irq for irq in self.irqs if irq.owner == owner and irq.kind != "control"]
 
 
 def qemu_overhead_mib(definition: Definition) -> int:
