@@ -157,4 +157,5 @@ def test_a_vf_outweighs_a_management_port_until_rates_are_known():
 def test_one_node_and_unknown_nic_nodes_give_no_action():
     assert "one NUMA node" in Planned(host(vm("g", io=BUSY), nodes=1, nics={"eth0": 0}))["g"].reason
     planned = Planned(host(vm("g", io=BUSY), nics={"eth0": None}))
-    assert (planned.actions, planned["g"].reason) == ([], "Stays on node 0: the node of eth0 is unknown.")
+    assert planned.actions == []
+    assert planned["g"].reason.startswith("Stays on node 0: the node of eth0 is unknown")

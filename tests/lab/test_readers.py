@@ -1,5 +1,7 @@
 """The readers against a real kernel and libvirt."""
 
+import json
+
 
 def test_topology_has_both_nodes_with_their_pfs_and_vfs(vnuioa):
     topology = vnuioa.json("topology")
@@ -50,6 +52,30 @@ def test_a_large_hugepage_guest_is_sampled_and_moved_in_batches(hugepages, vnuio
         vnuioa.configure(single_call_max_mib=0)
         vnuioa.start()
         vnuioa.wait_for(lambda: guest.share_on(1) == 1, "the hugepages to reach node 1")
+
+
+def test_rails_and_calibrate(lab, vnuioa, guests):
+    guest = guests("rider", "vf", node=0, mib=32).start(paused=True)
+    guest.set_cpus(lab.cpus(1))
+    report = vnuioa.json("rails")
+    rails = {rail["name"]: rail for rail in report["rails"]}
+    assert [(rails[pf]["node"], rails[pf]["gbps"]) for pf in ("pf0", "pf1")] == [(0, 1), (1, 1)]
+    assert [(rider["name"], rider["threads"]) for rider in rails["pf0"]["guests"]] == [("rider", False)]
+    assert [len(rails[pf]["free_vfs"]) for pf in ("pf0", "pf1")] == [5, 6]
+    assert report["recommended"]["vf"] in rails[report["recommended"]["nic"]]["free_vfs"]
+
+    (nic,) = vnuioa.json("calibrate pf1 --repeats 8")["nics"]
+    assert all(0 < node["margin_ns"] < 10 * node["ns"] for node in nic["measured"]["nodes"].values())
+    # The lab has no real difference to find, so one is written in.
+    stored = json.loads(lab.out("cat /var/lib/vnuioa/calibration.json"))
+    calibration = stored["nics"]["0000:81:00.0"]
+    calibration["home"], calibration["nodes"]["1"]["distinct"] = 1, False
+    calibration["nodes"]["0"] |= {"extra_ns": 200, "distinct": True}
+    lab.put("/var/lib/vnuioa/calibration.json", json.dumps(stored))
+    sources = {nic["name"]: nic["acl_source"] for nic in vnuioa.json("status")["nics"]}
+    assert (sources["pf0"], sources["pf1"]) == ("node distances", "calibrated")
+    vnuioa("calibrate --forget")
+    assert not lab.succeeds("test -e /var/lib/vnuioa/calibration.json")
 
 
 def test_no_permission_and_no_libvirt_each_get_one_message(lab, vnuioa):

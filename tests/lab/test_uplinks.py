@@ -31,7 +31,7 @@ ip -n peer address add 203.0.113.1/25 dev peer0
 ip -n peer link add link peer0 name vlan7 up type vlan id 7
 ip -n peer link add vx up type vxlan id 5 remote 203.0.113.2 dstport 4789
 ip -n peer route add 192.0.2.110 dev vlan7 src 192.0.2.1; ip -n peer route add 192.0.2.104 dev vx src 192.0.2.1
-virsh -q net-create /dev/stdin
+mkdir -p /var/lib/libvirt/dnsmasq; virsh -q net-create /dev/stdin
 """
 NAT = """<network><name>nat</name><forward mode='nat'/><bridge name='virbr9' stp='off'/><dns enable='no'/>
     <ip address='203.0.113.129' prefix='25'/></network>"""

@@ -35,11 +35,19 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
         time=after.time,
         topology=topology,
         nodes=nodes,
-        devices={name: describe_nic(nic, topology, settings) for name, nic in sorted(nics.items())},
+        devices={
+            name: describe_nic(nic, topology, settings, after.calibrations.get(nic.pci or ""))
+            for name, nic in sorted(nics.items())
+        },
         guests=tuple(guests),
         reserved=settings.reserved | topology.with_siblings(after.polling_cpus),
         notes=after.notes,
         irqs=after.irqs,
+        own_bytes_per_s={
+            name: max(rate(old, new, seconds) or 0 for old, new in zip(before.nic_bytes[name], counts, strict=True))
+            for name, counts in after.nic_bytes.items()
+            if name in before.nic_bytes
+        },
     )
 
 

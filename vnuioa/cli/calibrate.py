@@ -65,8 +65,7 @@ def calibrate(
 
 
 def _chosen(topology: Topology, names: list[str]) -> dict[str, Nic]:
-    finder = UplinkFinder("")
-    pfs = {f.pci: found.nics[0] for f in topology.functions if not f.physfn and (found := finder.of_function(f.pci))}
+    pfs = UplinkFinder("").physical_nics(topology.functions)
     if unknown := set(names) - pfs.keys() - {nic.name for nic in pfs.values()}:
         raise BadInput(f"no PF is called {min(unknown)!r}; this host has {listed(nic.name for nic in pfs.values())}")
     return {address: nic for address, nic in pfs.items() if not names or {address, nic.name} & {*names}}

@@ -3,6 +3,8 @@
 import os
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from vnuioa.errors import Failure
 from vnuioa.model.plan import History, Plan
 from vnuioa.model.settings import Settings
@@ -16,6 +18,18 @@ if TYPE_CHECKING:
 def require_root(doing: str) -> None:
     if os.geteuid() != 0:
         raise Failure(f"no permission to {doing}; run this as root")
+
+
+def with_every_nic(snapshot: Snapshot, settings: Settings) -> Snapshot:
+    """Adds the VFs and the unused PFs, which a tick has no need to read."""
+    from vnuioa.analyzer.latency import describe_nic
+    from vnuioa.host.topology import read_topology
+    from vnuioa.host.uplinks import UplinkFinder
+
+    topology = read_topology()
+    pfs = UplinkFinder("").physical_nics(topology.functions).values()
+    devices = {nic.name: describe_nic(nic, topology, settings) for nic in pfs} | snapshot.devices
+    return replace(snapshot, topology=topology, devices=dict(sorted(devices.items())))
 
 
 def look(settings: Settings) -> tuple["Host", Snapshot, Plan]:

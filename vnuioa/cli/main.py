@@ -17,6 +17,7 @@ COMMANDS = {
     "topology": "describe",
     "inspect": "describe",
     "status": "status",
+    "rails": "rails",
     "plan": "placing",
     "apply": "placing",
     "run": "placing",
@@ -26,6 +27,7 @@ COMMANDS = {
     "rehome": "rehome",
     "release-holds": "rehome",
     "setup": "setup",
+    "calibrate": "calibrate",
     "simulate": "simulate",
     "demo": "demo",
 }

@@ -13,6 +13,7 @@ from vnuioa.daemon.rehome_job import RehomeJob
 from vnuioa.errors import Failure
 from vnuioa.host.inventory import Inventory
 from vnuioa.host.sampler import Sampler
+from vnuioa.managers.calibrations import CalibrationFile
 from vnuioa.managers.installation import HOOK, WITHOUT_HOOK
 from vnuioa.managers.ledger import Ledger, Start
 from vnuioa.managers.memory import PageMove
@@ -34,6 +35,7 @@ class LiveHost:
         self._sampler = Sampler(root, perf=settings.perf, uplinks=settings.uplinks)
         self._threads = ThreadManager(settings, inventory.hypervisor)
         self._pauses, self._ledger = PauseFile(settings), Ledger(settings)
+        self._calibrations = CalibrationFile(settings)
         self._starts: list[Start] = []
         self._vfs = VfManager(settings, inventory.hypervisor)
         self._housekeeper = Housekeeper(settings, inventory)
@@ -49,10 +51,11 @@ class LiveHost:
         notes = [f"No guest is touched until libvirt is back: {trouble}"] if trouble else []
         if not os.path.exists(HOOK):
             notes.append(f"The libvirt hook is not installed (`vnuioa setup`), so {WITHOUT_HOOK}")
-        reading = self._sampler.read(self.now(), self._inventory.domains, tuple(notes))
+        calibrations, unusable = self._calibrations.read()
+        reading = self._sampler.read(self.now(), self._inventory.domains, (*notes, *unusable))
         domains = self._inventory.domains
         self._starts = [start for start in self._ledger.recent() if start.uuid in domains or not start.started]
-        return replace(reading, promises=tuple(start.promise() for start in self._starts))
+        return replace(reading, calibrations=calibrations, promises=tuple(start.promise() for start in self._starts))
 
     def paused(self, snapshot: Snapshot) -> dict[str, str]:
         pauses = self._pauses.read()

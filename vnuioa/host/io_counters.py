@@ -1,5 +1,6 @@
 """The counters behind VIOR: a PF's per-VF statistics, representors, VFIO interrupts, taps and OVS ports."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
@@ -80,6 +81,11 @@ class IoCounters:
                 self._of_device(interface.tap, "macvtap counters" if interface.kind == "direct" else "tap counters")
             ]
         return tuple(filter(None, found))
+
+    def bytes_of(self, names: Iterable[str]) -> dict[str, tuple[int, int]]:
+        """Received and sent."""
+        rows = ((name, self._interfaces.get(name, "").split()) for name in names)
+        return {name: (int(counts[0]), int(counts[8])) for name, counts in rows if len(counts) > 8}
 
     def _of_vf(self, pf_ports: tuple[str, ...], index: int | None) -> IoCounter | None:
         if self._vf_statistics is None or index is None:

@@ -55,12 +55,14 @@ class Sampler:
                 notes += (f"{definition.name} cannot be read: {error}",)
         notes += tuple(self._perf.notes)
         self.interrupts.update(now, guests)
+        used = (nic for guest in guests for port in guest.ports for nic in port.nics)
         return Reading(
             now,
             self.topology,
             self._read_nodes(now),
             tuple(guests),
             notes,
+            nic_bytes=counters.bytes_of({nic.name for nic in (*self.interrupts.nics, *used)}),
             polling_cpus=self._polling_cpus,
             irqs=self.interrupts.irqs,
             irq_nics=self.interrupts.nics,

@@ -72,7 +72,7 @@ class UplinkFinder:
     def find(self, interface: Interface) -> Uplink | None:
         """None for a passed-through device that is not a NIC."""
         if interface.attach == "vf":
-            found = self.of_function(interface.pci)
+            found = self._of_function(interface.pci)
             return found or (None if interface.kind == "pci" else Uplink(doubt="its VF is not among this host's"))
         if interface.tap and interface.kind != "vhostuser":
             return self._software(interface).behind(interface.tap)
@@ -92,7 +92,7 @@ class UplinkFinder:
             return Uplink(doubt="no Open vSwitch port serves its vhost-user socket")
         if interface.attach == "vdpa":
             name = os.path.basename(interface.source or "")
-            found = self.of_function(pci.vdpa_parent(self._root, name))
+            found = self._of_function(pci.vdpa_parent(self._root, name))
             return (found or Uplink(doubt=f"{name} is not on a PCI network function")).behind(name)
         if interface.kind == "user":
             return self._routed(self._routes.default(), "the host has no default route", set())
@@ -113,7 +113,7 @@ class UplinkFinder:
             self._from_device[start] = below if below.nics or below.doubt else self._forwarded(start).behind(start)
         return self._from_device[start]
 
-    def of_function(self, address: str | None) -> Uplink | None:
+    def _of_function(self, address: str | None) -> Uplink | None:
         function = pci.read_function(self._root, address) if address else None
         if function is None:
             return None
@@ -126,9 +126,14 @@ class UplinkFinder:
         representor = self._devices.representor(ports[0], index) if ports and index is not None else None
         return Uplink((nic,), (nic.name,), None, function, tuple(ports), representor).behind(function.pci)
 
+    def physical_nics(self, functions: Iterable[NetworkFunction]) -> dict[str, Nic]:
+        """One for each PF, by its address."""
+        found = ((function.pci, self._of_function(function.pci)) for function in functions if not function.physfn)
+        return {address: uplink.nics[0] for address, uplink in found if uplink}
+
     def _as_named(self, key: str, seen: set[str]) -> Uplink:
         target = self._named[key]
-        found = self.of_function(target) if pci.ADDRESS.fullmatch(target) else self._below(target, seen)
+        found = self._of_function(target) if pci.ADDRESS.fullmatch(target) else self._below(target, seen)
         if found and found.nics:
             return Uplink(found.nics, found.path, found.doubt)
         return Uplink(doubt=f"the configuration names {target} for {key}, which leads to no NIC")
@@ -214,7 +219,7 @@ class UplinkFinder:
         address, _, arguments = port.options.get("dpdk-devargs", "").lower().partition(",")
         if port.type != "dpdk" or "representor" in arguments:
             return Uplink()
-        found = self.of_function(address if address.count(":") == 2 else f"0000:{address}")
+        found = self._of_function(address if address.count(":") == 2 else f"0000:{address}")
         return Uplink(found.nics, found.path).behind(port.name) if found else Uplink()
 
     def _tunnels(self, ports: list[OvsInterface]) -> list[Uplink]:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from vnuioa.model.calibration import Calibration
 from vnuioa.model.cpusets import NO_CPUS, CpuSet
 from vnuioa.model.definition import Attach, Definition
 from vnuioa.model.irqs import Irq
@@ -124,6 +125,8 @@ class Reading(Struct, frozen=True):
     guests: tuple[GuestReading, ...]
     notes: tuple[str, ...] = ()
     promises: tuple[Promise, ...] = ()
+    calibrations: dict[str, Calibration] = {}  # by PCI address
+    nic_bytes: dict[str, tuple[int, int]] = {}  # received and sent by the host's own interface
     polling_cpus: CpuSet = NO_CPUS  # Open vSwitch's
     irqs: tuple[Irq, ...] = ()  # with their rates, since they are not read at every look
     irq_nics: tuple[Nic, ...] = ()  # their owners, which no guest need use

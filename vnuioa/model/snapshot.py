@@ -135,6 +135,16 @@ class Snapshot(Struct, frozen=True):
     reserved: CpuSet = NO_CPUS
     notes: tuple[str, ...] = ()
     irqs: tuple[Irq, ...] = ()  # up to ten ticks old
+    # Not a part of Device, whose every change calls for a new plan.
+    own_bytes_per_s: dict[str, float] = {}  # through each device itself, in its busier direction
+
+    def traffic_of(self, device: str) -> float | None:
+        """Bytes a second. A PF's own counters miss what its VFs carry, and a DPDK port has none."""
+        own = self.own_bytes_per_s.get(device)
+        links = (link for guest in self.guests for link in guest.links if link.device == device)
+        rates = [link.bytes_per_s for link in links if own is None or link.attach != "virtio"]
+        known = [rate for rate in (own, *rates) if rate is not None]
+        return sum(known) if known else None
 
     def irqs_of(self, owner: str) -> list[Irq]:
         """Those that carry the packets of a device, by its name, or of a guest's VFs, by its UUID."""

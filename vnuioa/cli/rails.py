@@ -1,0 +1,96 @@
+"""`rails`: the host, NIC by NIC."""
+
+from typing import Annotated
+
+import typer
+
+from vnuioa.cli.live import look, with_every_nic
+from vnuioa.cli.options import Config, Json, settings_from
+from vnuioa.cli.output import number, print_json, print_table, say
+from vnuioa.managers.published import read_fresh_state
+from vnuioa.model.plan import History, Plan
+from vnuioa.model.snapshot import Snapshot
+from vnuioa.planner.planning import make_plan
+from vnuioa.planner.rails import Detour, Rail, Recommendation, detours, rails_of, recommend
+from vnuioa.planner.site import Site
+from vnuioa.sim.scenario import load_scenario
+
+_HOLDS = {True: "yes", False: "NO", None: None}
+
+
+def rails(
+    context: typer.Context,
+    vcpus: Annotated[int, typer.Option(min=0, max=4096, help="The vCPUs of the new guest to advise on.")] = 0,
+    memory_mib: Annotated[int, typer.Option(min=0, max=1 << 32, help="Its memory.")] = 0,
+    scenario: Annotated[str | None, typer.Option(metavar="FILE", help="Show this described host instead.")] = None,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Show each NIC with its load and guests, whether they line up with it, and where a new guest fits best."""
+    settings = settings_from(context, config)
+    snapshot: Snapshot
+    plan: Plan
+    if scenario:
+        snapshot = load_scenario(scenario, settings)
+        plan = make_plan(snapshot, settings)
+    else:
+        state = read_fresh_state(settings)
+        snapshot, plan = (state.snapshot, state.plan) if state else look(settings)[1:]
+        snapshot = with_every_nic(snapshot, settings)
+    site, found = Site(snapshot, settings, History()), rails_of(snapshot)
+    # An unknown load counts as half the vCPUs, as it does when the guest starts.
+    best, advice = recommend(site, found, vcpus / 2, memory_mib), detours(site, plan, found)
+    if json:
+        print_json({"rails": found, "recommended": best, "detours": advice})
+        return
+    _print(found)
+    for line in (_recommendation(best, found), *map(detour_advice, advice)):
+        say(line)
+
+
+def _print(found: list[Rail]) -> None:
+    print_table(
+        "Rails: load is estimated, and the last three columns say whether each is on the NIC's node",
+        ("NIC", "NODE", "GB/S", "LOAD", "FREE VFS", "GUESTS", "INTERRUPTS", "THREADS", "MEMORY"),
+        (
+            (
+                *(rail.name, rail.node, number(rail.gbps, "g"), number(rail.load, ".0%")),
+                f"{len(rail.free_vfs)} of {rail.vfs}" if rail.vfs else None,
+                len(rail.guests),
+                *(_HOLDS[holds] for holds in (rail.interrupts, rail.threads, rail.memory)),
+            )
+            for rail in found
+        ),
+    )
+    print_table(
+        "Guests on each rail",
+        ("NIC", "GUEST", "EVENTS/S", "INTERRUPTS", "THREADS", "MEMORY"),
+        (
+            (
+                *(rail.name, rider.name, number(rider.events_per_s, ",.0f")),
+                *(_HOLDS[holds] for holds in (rider.interrupts, rider.threads, rider.memory)),
+            )
+            for rail in found
+            for rider in rail.guests
+        ),
+    )
+
+
+def _recommendation(best: Recommendation | None, found: list[Rail]) -> str:
+    if best is None:
+        free = any(rail.free_vfs for rail in found)
+        return "No PF with a free VF is up on a node that has room." if free else "No PF has a free VF for a new guest."
+    left = (
+        f"{best.room:.0%} of its {best.scarcest} would be left"
+        if best.room > 0
+        else f"its {best.scarcest} would be full"
+    )
+    return f"For a new guest: VF {best.vf} of {best.nic}, on node {best.node}. It has the most room; {left}."
+
+
+def detour_advice(detour: Detour) -> str:
+    vf = f", and the free VF {detour.vf}" if detour.vf else ""
+    return (
+        f"{detour.vm} cannot reach {detour.nic}, but {detour.better_nic} is on its own node {detour.node} "
+        f"and has room{vf}. If that is on the same network, attach the guest there."
+    )
