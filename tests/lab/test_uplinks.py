@@ -72,8 +72,10 @@ def test_each_guest_reaches_the_nic_behind_its_layers(cloud, lab, vnuioa, guests
     tunnelled = plugged(guest("tunnelled", 0, 4), "bridge", "<source bridge='qbr'/>")
     everyone = [bonded, direct, natted, patched, tunnelled]
     pinged = [guest for guest in everyone if guest is not natted]
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda guest: guest.start().wait_until_booted().drag_to(1 - guest.node), everyone))
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda guest: guest.start().wait_until_booted(), everyone))
+    for each in everyone:
+        each.drag_to(1 - each.node)
     lab.run("ovs-vsctl set port tap-provider other_config:network_type=flat")
     wait_for(lambda: lab.succeeds(f"grep -q 'bytes from' {natted.console}"), "an answer through the NAT")
     vnuioa.configure(io_threshold=1, overload_percent=100, exclude=["web"])
@@ -92,9 +94,10 @@ def test_each_guest_reaches_the_nic_behind_its_layers(cloud, lab, vnuioa, guests
             ["qbr", "qvb", "qvo", "br-int", "br-tun", "vx", "lan0b"],
         ]
 
+        vnuioa("pause bonded")  # with the resume, spares us the two minutes that its memory would rest
         for each in (direct, natted, tunnelled):
             each.remove()
-        lab.run("ip link set lan1a down")
+        lab.run("vnuioa resume; ip link set lan1a down")
         vnuioa.wait_for(lambda: bonded.is_on(0), "the bonded guest to follow the failover", 150)
         assert bonded.answers()
 
