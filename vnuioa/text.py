@@ -19,6 +19,10 @@ def listed(words: Iterable[object], conjunction: str = "and") -> str:
     return f"{', '.join(first)} {conjunction} {last}" if first else last
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def node_names(nodes: Iterable[int]) -> str:
     ids = sorted(nodes)
     return f"node {ids[0]}" if len(ids) == 1 else f"nodes {listed(ids)}"

@@ -9,7 +9,9 @@ from vnuioa.errors import Failure
 from vnuioa.model.plan import History, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
+from vnuioa.planner.irqs import with_irqs
 from vnuioa.planner.planning import make_plan
+from vnuioa.planner.projection import project
 
 if TYPE_CHECKING:
     from vnuioa.daemon.ports import Host
@@ -38,4 +40,8 @@ def look(settings: Settings) -> tuple["Host", Snapshot, Plan]:
 
     host = connect(settings)
     snapshot = sample(host, settings)
-    return host, snapshot, make_plan(snapshot, settings, History(hands_off=host.paused(snapshot)))
+    paused = host.paused(snapshot)
+    plan = make_plan(snapshot, settings, History(hands_off=paused))
+    pinning = {action.uuid for action in plan.actions if action.kind == "pin"}
+    pinned = project(snapshot, {vm.uuid: vm.placement for vm in plan.vms if vm.uuid in pinning})
+    return host, snapshot, with_irqs(plan, host.tend_irqs(pinned, paused, act=False)[0])

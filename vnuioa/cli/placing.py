@@ -13,6 +13,7 @@ from vnuioa.cli.output import by_node, print_json, print_table, say, warn
 from vnuioa.cli.status import print_reasons
 from vnuioa.errors import Failure
 from vnuioa.host.topology import read_topology
+from vnuioa.managers.irq_journal import IrqJournal
 from vnuioa.managers.pauses import PauseFile
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.plan import Outcome, Plan
@@ -65,13 +66,17 @@ def plan(
 def _plan_json(result: Plan) -> dict[str, object]:
     keys = ("name", "uuid", "io_intensive", "now", "cpu_nodes", "memory_mib", "reason")
     vms = [{key: getattr(vm, key) for key in keys} | {"cpus": format_list(vm.cpus.default)} for vm in result.vms]
-    return {"policy": result.policy, "vms": vms, "actions": result.actions}
+    irqs = [
+        {"vm" if t.uuid else "device": t.name, "cpus": t.cpus, "moves": t.moves, "reason": t.reason}
+        for t in result.irqs
+    ]
+    return {"policy": result.policy, "vms": vms, "irqs": irqs, "actions": result.actions}
 
 
 def _print_plan(result: Plan) -> None:
     kinds: dict[str, list[str]] = {}
     for action in result.actions:
-        kinds.setdefault(action.uuid, []).append(action.kind.replace("_", " "))
+        kinds.setdefault(action.uuid, []).append(action.kind.replace("_", " ").replace("irqs", "IRQs"))
     print_table(
         f"Target placement (policy {result.policy})",
         ("GUEST", "VCPUS ON", "MEMORY", "ACTIONS"),
@@ -81,6 +86,12 @@ def _print_plan(result: Plan) -> None:
         ),
     )
     print_reasons(result)
+    if result.irqs:
+        print_table(
+            "Interrupts",
+            ("NIC OR GUEST", "CPUS", "TO MOVE", "REASON"),
+            ((t.name, t.allowed or None, f"{len(t.moves)} of {len(t.cpus)}", t.reason) for t in result.irqs),
+        )
 
 
 def apply(
@@ -103,6 +114,7 @@ def apply(
         become_the_only_one(settings)
         # Undo keeps the daemon away. It should not thwart an operator who asks for a placement again.
         PauseFile(settings).resume(lambda _, pause: pause.undone is not None)
+        IrqJournal(settings).resume()
     host, _, result = look(settings)
     if not json:
         _print_plan(result)
@@ -117,7 +129,7 @@ def apply(
         raise Failure("interrupted; pages that have moved stay where they are") from None
     if json:
         print_json(_plan_json(result) | {"outcomes": outcomes})
-    elif not result.actions:
+    elif not result.actions and not outcomes:
         say("Nothing needs to change.")
     if failed := [outcome for outcome in outcomes if not outcome.ok and not outcome.partial]:
         raise Failure(f"{failed[0].vm}: {failed[0].kind} was not completed: {failed[0].detail}")

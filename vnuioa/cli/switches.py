@@ -15,6 +15,8 @@ from vnuioa.host.inventory import Inventory
 from vnuioa.host.processes import find_qemu
 from vnuioa.host.status_files import read_status_files
 from vnuioa.host.topology import read_topology
+from vnuioa.managers.irq_journal import IrqJournal
+from vnuioa.managers.irqs import IrqManager
 from vnuioa.managers.journal import Journal
 from vnuioa.managers.ledger import Ledger
 from vnuioa.managers.pauses import HOST, Pause, PauseFile
@@ -60,7 +62,7 @@ def undo(
     config: Config = None,
     json: Json = False,
 ) -> None:
-    """Take back vNUIOA's pins. The daemon then leaves those guests alone until `resume`."""
+    """Take back vNUIOA's pins and interrupt masks. The daemon then leaves them alone until `resume`."""
     settings = settings_from(context, config)
     require_root("undo placements")
     uuids = Journal(settings).uuids()
@@ -74,6 +76,7 @@ def undo(
     undoer = Undoer(settings, None if inventory.trouble else inventory.hypervisor, read_topology(devices=False))
     outcomes = [] if dry_run else list(VfManager(settings, inventory.hypervisor).release_abandoned())
     outcomes += undoer.undo(uuids, definitions, dry_run=dry_run)
+    outcomes += IrqManager(settings).undo(None if guest is None else uuids[0], dry_run=dry_run)
     if not dry_run:
         with Journal(settings).lock():
             Ledger(settings).sweep()
@@ -86,7 +89,7 @@ def undo(
         if not outcomes:
             say("There is nothing to undo.")
         elif not dry_run and any(outcome.ok for outcome in outcomes):
-            say("Moved pages stay where they are. The daemon leaves these guests alone until `vnuioa resume`.")
+            say("Moved pages stay where they are. The daemon leaves these alone until `vnuioa resume`.")
     if failed := [f"{outcome.vm}: {outcome.detail}" for outcome in outcomes if not outcome.ok]:
         raise Failure(f"could not undo {'; '.join(failed)}")
 
@@ -112,13 +115,16 @@ def pause(
 
 
 def resume(context: typer.Context, guest: OptionalGuest = None, config: Config = None) -> None:
-    """End a pause, or hand back guests that were undone."""
+    """End a pause, or hand back guests and interrupts that were undone."""
     settings = settings_from(context, config)
     require_root("resume vNUIOA")
     pauses = PauseFile(settings)
     ended = pauses.resume(lambda key, pause: guest is None or (key != HOST and guest in (key, pause.name)))
     if guest is not None and not ended:
         find_guest(settings, guest)
-    say(f"Resumed for {', '.join(pause.name for pause in ended)}." if ended else "There was no such pause.")
+    names = [pause.name for pause in ended]
+    if guest is None and IrqJournal(settings).resume():
+        names.append("interrupts")
+    say(f"Resumed for {', '.join(names)}." if names else "There was no such pause.")
     if HOST in pauses.read().paused:
         say("The whole host is still paused; `vnuioa resume` without a guest ends that.")

@@ -34,11 +34,11 @@ class Moving(NamedTuple):
 
 
 def steps_of(plan: Plan) -> list[Step]:
-    """Starting guests are the hook's, so `place` is left out."""
+    """Starting guests are the hook's, and interrupts are tended apart, so their actions are left out."""
     targets = {target.uuid: target for target in plan.vms}
     kinds: dict[str, set[str]] = {}
     for action in plan.actions:
-        if action.kind != "place":
+        if action.kind in ("pin", "migrate_memory"):
             kinds.setdefault(action.uuid, set()).add(action.kind)
     return [Step(targets[uuid], "pin" in wanted, "migrate_memory" in wanted) for uuid, wanted in kinds.items()]
 

@@ -2,12 +2,13 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from vnuioa.daemon.housekeeping import Housekeeper
+from vnuioa.daemon.irq_keeper import IrqKeeper
 from vnuioa.daemon.ports import REHOMING, Move
 from vnuioa.daemon.rehome_job import RehomeJob
 from vnuioa.errors import Failure
@@ -21,7 +22,7 @@ from vnuioa.managers.pauses import PauseFile
 from vnuioa.managers.threads import ThreadManager, Withdrawn
 from vnuioa.managers.unplugging import VfManager
 from vnuioa.model.definition import Definition
-from vnuioa.model.plan import GuestPlan, Outcome
+from vnuioa.model.plan import GuestPlan, IrqTarget, Outcome
 from vnuioa.model.reading import SETTLED_STATES, Process, Reading
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
@@ -39,6 +40,7 @@ class LiveHost:
         self._starts: list[Start] = []
         self._vfs = VfManager(settings, inventory.hypervisor)
         self._housekeeper = Housekeeper(settings, inventory)
+        self._irqs = IrqKeeper(settings, root)
 
     def now(self) -> float:
         return time.monotonic()
@@ -102,6 +104,14 @@ class LiveHost:
 
     def rehome(self, guest: Guest) -> Move | Outcome:
         return self._act("rehome", guest, lambda *_: RehomeJob(guest, self._config))
+
+    def tend_irqs(
+        self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool
+    ) -> tuple[tuple[IrqTarget, ...], list[Outcome]]:
+        targets, outcomes = self._irqs.tend(snapshot, paused, act=act)
+        if outcomes:
+            self._sampler.interrupts.forget()
+        return targets, outcomes
 
     def tidy(self, snapshot: Snapshot) -> list[Outcome]:
         outcomes = self._housekeeper.tidy(snapshot, self.now())

@@ -15,6 +15,7 @@ from vnuioa.model.plan import GuestPlan, History, Outcome, Plan
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.planner.irqs import with_irqs
 from vnuioa.planner.planning import Policy, make_plan
 from vnuioa.planner.projection import project
 from vnuioa.planner.rehoming import next_to_rehome
@@ -88,6 +89,16 @@ class Daemon:
         self._over_budget = False
         for done in self._executor.advance(snapshot):
             self._record(done)
+        self._tend_irqs(snapshot)
+
+    def _tend_irqs(self, snapshot: Snapshot) -> None:
+        acting = self._acts and self._host.now() >= self._settled_at
+        targets, outcomes = self._host.tend_irqs(snapshot, self._paused, act=acting)
+        for outcome in outcomes:
+            self._report(outcome)
+        if targets is not self.plan.irqs:
+            self.plan = with_irqs(self.plan, targets)
+            self._announce(snapshot)
 
     def _waiting_for(self) -> list[str]:
         notes = []
@@ -119,7 +130,7 @@ class Daemon:
         self.steadied = steadied = self._restraint.discount_shared(self._steadier.steadied(snapshot))
         if moving := self._executor.moving:
             steadied = project(steadied, {moving.guest.uuid: moving.target.placement})
-        self.plan = make_plan(steadied, self._settings, history, self._policy)
+        self.plan = with_irqs(make_plan(steadied, self._settings, history, self._policy), self.plan.irqs)
         reverts = [step for step in self._executor.steps if step.revert and step.target.uuid not in self._paused]
         self._executor.steps = reverts + steps_of(self.plan) if acting else []
         self._announce(snapshot)
@@ -159,6 +170,13 @@ class Daemon:
         for target, pin, move, _ in () if self._acts else steps_of(self.plan):
             verb = "pin and move" if pin and move else "pin" if pin else "move"
             lines[target.uuid, target.cpu_nodes] = f"{target.name}: would {verb}. {target.reason}"
+        for irqs in self.plan.irqs:
+            if irqs.moves and not self._acts:
+                lines["irqs", irqs.uuid or irqs.name, irqs.allowed] = (
+                    f"{irqs.name}: would put its interrupts on CPUs {irqs.allowed}. {irqs.reason}"
+                )
+            elif irqs.warn:
+                lines["irqs", irqs.name, irqs.allowed] = f"{irqs.name}'s interrupts: {irqs.reason}"
         for key, line in lines.items():
             if key not in self._said:
                 log.info("%s", line)

@@ -20,17 +20,24 @@ def sample(host: Host, settings: Settings) -> Snapshot:
 
 
 def carry_out(host: Host, settings: Settings, plan: Plan) -> Iterator[Outcome]:
+    yield from _place_guests(host, settings, plan)
+    # Looked at again, so that each VF's interrupts go where its guest's vCPUs really ended.
+    snapshot = _look(host, settings)
+    yield from host.tend_irqs(snapshot, host.paused(snapshot), act=True)[1]
+
+
+def _look(host: Host, settings: Settings) -> Snapshot:
+    reading = host.read()
+    return analyze(reading, reading, settings)
+
+
+def _place_guests(host: Host, settings: Settings, plan: Plan) -> Iterator[Outcome]:
     executor = Executor(host, settings)
     executor.steps = steps_of(plan)
     steps = {step.target.uuid: step for step in executor.steps}
-
-    def look() -> Snapshot:
-        reading = host.read()
-        return analyze(reading, reading, settings)
-
     try:
         while executor.steps or executor.moving:
-            snapshot, waiting = look(), len(executor.steps)
+            snapshot, waiting = _look(host, settings), len(executor.steps)
             if done := executor.check_move(snapshot, host.paused(snapshot)):
                 guest, outcome = done
                 yield outcome

@@ -1,8 +1,9 @@
 """What the loop needs from a host, real or simulated."""
 
+from collections.abc import Mapping
 from typing import Protocol
 
-from vnuioa.model.plan import GuestPlan, Outcome
+from vnuioa.model.plan import GuestPlan, IrqTarget, Outcome
 from vnuioa.model.reading import Reading
 from vnuioa.model.snapshot import Guest, Snapshot
 
@@ -33,6 +34,11 @@ class Host(Protocol):
 
     def rehome(self, guest: Guest) -> Move | Outcome:
         """Starts moving a guest whose VF must come out for that."""
+
+    def tend_irqs(
+        self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool
+    ) -> tuple[tuple[IrqTarget, ...], list[Outcome]]:
+        """Where interrupts should be, and with `act` what was done to put them there."""
 
     def tidy(self, snapshot: Snapshot) -> list[Outcome]:
         """Lets go of guests that have gone or are no longer ours."""

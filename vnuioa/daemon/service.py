@@ -16,7 +16,6 @@ from vnuioa.errors import Failure
 from vnuioa.files import open_lock, remove_file, store_json, try_lock
 from vnuioa.host.inventory import Inventory
 from vnuioa.managers.published import IrqTable, State, irq_table_path, state_path
-from vnuioa.model.irqs import Irq
 from vnuioa.model.settings import Settings
 from vnuioa.text import plain
 
@@ -65,7 +64,7 @@ class Publisher:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._failing = False
-        self._irqs: tuple[Irq, ...] = ()
+        self._table: IrqTable | None = None
 
     def __call__(self, daemon: Daemon) -> bool:
         settings = self._settings
@@ -75,13 +74,14 @@ class Publisher:
             interval_s=settings.interval_s,
             mode=settings.mode,
             snapshot=replace(daemon.snapshot, irqs=()),
-            plan=daemon.plan,
+            plan=replace(daemon.plan, irqs=()),
             recent=tuple(daemon.recent),
         )
+        table = IrqTable(pid=state.pid, irqs=daemon.snapshot.irqs, targets=daemon.plan.irqs)
         try:
-            if daemon.snapshot.irqs is not self._irqs:
-                store_json(irq_table_path(settings), IrqTable(pid=state.pid, irqs=daemon.snapshot.irqs))
-                self._irqs = daemon.snapshot.irqs
+            if table != self._table:
+                store_json(irq_table_path(settings), table)
+            self._table = table
             store_json(state_path(settings), state)
             self._failing = False
         except Failure as error:

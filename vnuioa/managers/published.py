@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vnuioa.model.irqs import Irq
-from vnuioa.model.plan import Outcome, Plan
+from vnuioa.model.plan import IrqTarget, Outcome, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
 
@@ -28,11 +28,12 @@ class State(Struct, frozen=True, kw_only=True):
 
 
 class IrqTable(Struct, frozen=True, kw_only=True):
-    """The snapshot's interrupts. They have their own file, since they are many, change seldom and slow the hook."""
+    """The snapshot's interrupts and the plan's. They are many and change seldom, and the hook needs none of them."""
 
     version: int = VERSION
     pid: int
     irqs: tuple[Irq, ...]
+    targets: tuple[IrqTarget, ...]
 
 
 def irq_table_path(settings: Settings) -> str:
@@ -53,13 +54,17 @@ def read_fresh_state(settings: Settings, *, irqs: bool = True) -> State | None:
     fresh = abs(time.time() - state.written) < FRESH_S + state.interval_s
     if state.version != VERSION or not fresh or not os.path.exists(f"/proc/{state.pid}"):
         return None
-    return replace(state, snapshot=replace(state.snapshot, irqs=_read_irqs(settings, state.pid))) if irqs else state
+    return _with_irqs(settings, state) if irqs else state
 
 
-def _read_irqs(settings: Settings, pid: int) -> tuple[Irq, ...]:
+def _with_irqs(settings: Settings, state: State) -> State:
     try:
         with open(irq_table_path(settings), "rb") as file:
             table = msgspec.json.decode(file.read(), type=IrqTable)
     except (OSError, msgspec.DecodeError):
-        return ()
-    return table.irqs if (table.version, table.pid) == (VERSION, pid) else ()
+        return state
+    if (table.version, table.pid) != (VERSION, state.pid):
+        return state
+    return replace(
+        state, snapshot=replace(state.snapshot, irqs=table.irqs), plan=replace(state.plan, irqs=table.targets)
+    )

@@ -7,7 +7,7 @@ from msgspec import Struct
 from vnuioa.model.affinity import Affinities
 from vnuioa.model.cpusets import NO_CPUS, CpuSet
 
-ActionKind = Literal["place", "pin", "migrate_memory"]
+ActionKind = Literal["place", "pin", "migrate_memory", "pin_irqs"]
 
 
 class CpuTarget(Struct, frozen=True):
@@ -43,16 +43,31 @@ class GuestPlan(Struct, frozen=True):
         return Placement(self.cpus, self.memory_mib, self.cell_nodes)
 
 
-class Action(Struct, frozen=True):
+class IrqTarget(Struct, frozen=True):
+    """For the queues of one NIC, or the VFs of one guest. An interrupt that it does not name is not ours."""
+
+    name: str
+    uuid: str  # empty for a NIC
+    reason: str = ""
+    warn: bool = False  # the reason is one that the operator should hear
+    allowed: str = ""  # the CPUs that would do
+    cpus: dict[int, str] = {}  # by interrupt
+    moves: tuple[int, ...] = ()  # those that are not there yet
+    untouched: tuple[int, ...] = ()  # neither moved nor given back for now
+
+
+class Action(Struct, frozen=True, omit_defaults=True):
     kind: ActionKind
-    vm: str
+    vm: str  # empty, like the UUID, if it concerns a device
     uuid: str
+    device: str | None = None
 
 
 class Plan(Struct, frozen=True):
     policy: str
     vms: tuple[GuestPlan, ...]
     actions: tuple[Action, ...]
+    irqs: tuple[IrqTarget, ...] = ()
 
 
 class History(Struct, frozen=True):

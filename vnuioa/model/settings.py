@@ -27,6 +27,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] = ()
     rehome: tuple[str, ...] = ()
+    manage_irqs: bool = False
     free_cache_s: Annotated[float, Meta(ge=0, le=FREE_CACHE_MAX_S)] = 30
     overload_percent: Annotated[float, Meta(ge=10, le=100)] = 80
     memory_reserve_percent: Annotated[float, Meta(ge=0, le=50)] = 2

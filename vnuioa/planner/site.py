@@ -10,6 +10,7 @@ from vnuioa.model.plan import History
 from vnuioa.model.reading import ORDINARY, SETTLED_STATES
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot, qemu_overhead_mib
+from vnuioa.model.topology import Topology
 from vnuioa.text import listed
 
 QUIET_LOAD = 0.1  # CPUs; below this a guest without I/O gains nothing from being placed
@@ -47,12 +48,24 @@ def own_memory(guest: Guest) -> dict[int, int]:
     }
 
 
+def dedicated_cpus(topology: Topology, guest: Guest) -> CpuSet:
+    """The CPUs that an operator set aside for this guest. A pin to most of a node shares it instead."""
+    return NO_CPUS.union(
+        *(
+            part
+            for pin in set(guest.definition.operator_pins.values())
+            for node in topology.nodes
+            if 2 * len(part := pin & node.cpus) <= len(node.cpus)
+        )
+    )
+
+
 class Site:
     def __init__(self, snapshot: Snapshot, settings: Settings, history: History) -> None:
         self.snapshot, self.settings, self.history = snapshot, settings, history
         self.topology = topology = snapshot.topology
         self.guests = sorted(snapshot.guests, key=lambda guest: (guest.name, guest.uuid))
-        self._dedicated = {guest.uuid: self._dedicated_cpus(guest) for guest in self.guests}
+        self._dedicated = {guest.uuid: dedicated_cpus(topology, guest) for guest in self.guests}
         taken = topology.isolated | snapshot.reserved | topology.with_siblings(NO_CPUS.union(*self._dedicated.values()))
         free = topology.cpus - taken
         # Where every guest is fenced, as under Nova, the CPUs outside the fences are no room for any of them.
@@ -75,17 +88,6 @@ class Site:
         self.left_alone = {guest.uuid: why for guest in self.guests if (why := self._why_left_alone(guest))}
         self.managed = [guest for guest in self.guests if guest.uuid not in self.left_alone]
         self.fixed_load = self._fixed_load()
-
-    def _dedicated_cpus(self, guest: Guest) -> CpuSet:
-        """The CPUs that an operator set aside for this guest. A pin to most of a node shares it instead."""
-        return NO_CPUS.union(
-            *(
-                part
-                for pin in set(guest.definition.operator_pins.values())
-                for node in self.topology.nodes
-                if 2 * len(part := pin & node.cpus) <= len(node.cpus)
-            )
-        )
 
     def _within(self, fence: CpuSet | None) -> tuple[dict[int, CpuSet], dict[int, float]]:
         if fence not in self._fenced:

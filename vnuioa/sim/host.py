@@ -1,12 +1,13 @@
 """A simulated host behind the loop's interface. It produces raw counters, so the real analyzer runs too."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from vnuioa.daemon.ports import Move
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.definition import vcpu_group
-from vnuioa.model.plan import CpuTarget, GuestPlan, Outcome, Placement
+from vnuioa.model.plan import CpuTarget, GuestPlan, IrqTarget, Outcome, Placement
 from vnuioa.model.reading import (
     GuestReading,
     IoCounter,
@@ -178,6 +179,11 @@ class SimHost:
 
     def paused(self, snapshot: Snapshot) -> dict[str, str]:
         return {}
+
+    def tend_irqs(
+        self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool
+    ) -> tuple[tuple[IrqTarget, ...], list[Outcome]]:
+        return (), []  # a scenario has no interrupts
 
     def tidy(self, snapshot: Snapshot) -> list[Outcome]:
         return []
