@@ -31,7 +31,7 @@ NAMES = {  # queues, and the others
 @pytest.mark.parametrize("driver", NAMES)
 def test_queues_are_told_from_control_interrupts(driver):
     queues, others = NAMES[driver]
-    assert [name for name in queues + others if is_queue(name, ["eth0", "mgmt0", "lan-1"])] == queues
+    assert [name for name in queues + others if is_queue(name, ("eth0", "mgmt0", "lan-1"))] == queues
 
 
 def test_odd_rows_of_proc_interrupts_are_skipped_and_columns_follow_the_header():

@@ -1,7 +1,7 @@
 """Tells the interrupts that carry packets from those that carry link changes and firmware events."""
 
 import re
-from collections.abc import Iterable
+from functools import lru_cache
 
 # mlx4-async, mlx5_async0, mlx5_pages_eq, i40e-BDF:misc, i40e-BDF:fdir-TxRx-0, ice-BDF:ctrl-TxRx-0, virtio0-config
 _CONTROL = re.compile(r"(?<![a-z])(?:async|misc|fdir|ctrl|cmd|pages?|config|mgmn?t|mbx|mbox|admin|ptp)(?![a-z])")
@@ -9,9 +9,10 @@ _CONTROL = re.compile(r"(?<![a-z])(?:async|misc|fdir|ctrl|cmd|pages?|config|mgmn
 _QUEUE = re.compile(r"(?:[-_.]|comp|rx|tx|q|queue)\d+$|-virtqueues$")
 
 
-def is_queue(name: str, interfaces: Iterable[str] = ()) -> bool:
+@lru_cache(maxsize=4096)
+def is_queue(name: str, interfaces: tuple[str, ...]) -> bool:
     """igb and ixgbe give the link's interrupt the bare name of the interface, which may itself look like anything."""
-    for interface in sorted(interfaces, key=len, reverse=True):
+    for interface in sorted((interface for interface in interfaces if interface in name), key=len, reverse=True):
         name = re.sub(rf"(^|-){re.escape(interface)}(?=-|$)", r"\1nic", name, count=1)
     name = name.partition("@")[0].lower()
     return not _CONTROL.search(name) and bool(_QUEUE.search(name))

@@ -23,6 +23,10 @@ def read_irq_name(root: str, irq: int) -> str:
     return "" if name == "(null)" else name
 
 
+def belongs_to(root: str, irq: int, address: str) -> bool:
+    return os.path.exists(f"{pci.device_directory(root, address)}/msi_irqs/{irq}")
+
+
 class IrqReader:
     def __init__(self, root: str) -> None:
         self._root = root
@@ -66,10 +70,10 @@ class IrqReader:
 
     def _of_nic(self, nic: Nic) -> Iterator[Found]:
         address = nic.pci or ""
-        claimed, interfaces = self._claimed(address), pci.interfaces_of(self._root, address)
+        claimed, interfaces = self._claimed(address), tuple(pci.interfaces_of(self._root, address))
         for number, name in claimed:
             # A lone vector does everything.
-            queue = is_queue(name, [i for i in interfaces if i in name]) or (len(claimed) == 1 and name in interfaces)
+            queue = is_queue(name, interfaces) or (len(claimed) == 1 and name in interfaces)
             yield number, name, address, "queue" if queue else "control", nic.name
 
     def _of_vfs(self, guest: GuestReading) -> Iterator[Found]:

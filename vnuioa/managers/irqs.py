@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from vnuioa.errors import Failure
-from vnuioa.host.irq_affinity import function_irqs, read_affinity, write_affinity
-from vnuioa.host.irq_reader import read_irq_name
+from vnuioa.host.irq_affinity import read_affinity, write_affinity
+from vnuioa.host.irq_reader import belongs_to, read_irq_name
 from vnuioa.host.topology import read_online
 from vnuioa.managers.irq_bans import set_bans
 from vnuioa.managers.irq_journal import IrqEntry, IrqJournal, IrqRecord, Owner
@@ -199,7 +199,7 @@ class IrqManager:
             raise Failure("the kernel kept another mask")
 
     def _mask_if_same(self, number: int, pci: str, names: tuple[str, ...]) -> str | None:
-        same = read_irq_name(self._root, number) in names and number in function_irqs(self._root, pci)
+        same = read_irq_name(self._root, number) in names and belongs_to(self._root, number, pci)
         cpus = read_affinity(self._root, number) if same else None
         return format_list(cpus) if cpus else None
 
