@@ -28,6 +28,7 @@ COMMANDS = {
     "release-holds": "rehome",
     "setup": "setup",
     "calibrate": "calibrate",
+    "bench": "bench",
     "simulate": "simulate",
     "demo": "demo",
 }

@@ -59,6 +59,18 @@ class Hypervisor:
 
         return self._call(None, listing)
 
+    def definitions(self) -> list[Definition]:
+        """Of the running guests, and of every defined guest as it would next start."""
+        libvirt = bindings()
+
+        def listing(connection: Any) -> list[str]:
+            running = connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_ACTIVE)
+            defined = connection.listAllDomains(libvirt.VIR_CONNECT_LIST_DOMAINS_PERSISTENT)
+            inactive = libvirt.VIR_DOMAIN_XML_INACTIVE
+            return [domain.XMLDesc(0) for domain in running] + [domain.XMLDesc(inactive) for domain in defined]
+
+        return [parse_domain(xml) for xml in self._call(None, listing)]
+
     def describe(self, uuid: str) -> tuple[Definition, GuestState]:
         state, xml = self.on_domain(uuid, lambda domain: (_state(domain), domain.XMLDesc(0)))
         return parse_domain(xml), state
@@ -96,6 +108,14 @@ class Hypervisor:
     def start_and_destroy(self, xml: str) -> None:
         flags = bindings().VIR_DOMAIN_START_PAUSED | bindings().VIR_DOMAIN_START_AUTODESTROY
         self._call(None, lambda connection: connection.createXML(xml, flags).destroy(), SLOW_DEADLINE_S)
+
+    def start_transient(self, xml: str) -> None:
+        """libvirt destroys the guest when this connection closes, so it cannot outlive the process."""
+        flags = bindings().VIR_DOMAIN_START_AUTODESTROY
+        self._call(None, lambda connection: connection.createXML(xml, flags), SLOW_DEADLINE_S)
+
+    def destroy(self, uuid: str) -> None:
+        self.on_domain(uuid, lambda domain: domain.destroy(), SLOW_DEADLINE_S)
 
     def on_domain(self, uuid: str, function: Callable[[Any], T], seconds: float = DEADLINE_S) -> T:
         return self._call(uuid, lambda connection: function(connection.lookupByUUIDString(uuid)), seconds)

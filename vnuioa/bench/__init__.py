@@ -1,0 +1,1 @@
+"""The papers' experiments, repeated on this host with guests of our own."""

@@ -1,0 +1,80 @@
+"""The vNUIOA case: the real planner and managers, confined to the benchmark's guest."""
+
+import time
+from functools import cached_property
+
+from msgspec.structs import replace
+
+from vnuioa.bench.guest import ANSWER_S, BenchGuest
+from vnuioa.bench.workloads import NETSERVER, WORKLOADS
+from vnuioa.daemon.once import POLL_S, SAMPLE_S, sample
+from vnuioa.daemon.ports import Host
+from vnuioa.daemon.service import connect
+from vnuioa.errors import Failure
+from vnuioa.host.hypervisor import Hypervisor
+from vnuioa.managers.memory import PageMove
+from vnuioa.managers.rehome import Rehoming
+from vnuioa.managers.threads import ThreadManager
+from vnuioa.model.plan import GuestPlan, History, Outcome
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.planner.planning import make_plan
+from vnuioa.planner.rehoming import rehome_target
+from vnuioa.planner.site import own_memory
+
+LOAD_S = int(SAMPLE_S) + 2
+UNPLUG_S = 60.0
+
+
+def plan_alone(snapshot: Snapshot, settings: Settings, uuid: str) -> tuple[Guest, GuestPlan]:
+    """The guest's metadata keeps a running daemon away, so only this copy of it is marked as ours to manage."""
+    found = next((guest for guest in snapshot.guests if guest.uuid == uuid), None)
+    if found is None:
+        raise Failure("the benchmark's guest has stopped")
+    guest = replace(found, definition=replace(found.definition, manage=True))
+    others = [other for other in snapshot.guests if other.uuid != uuid]
+    snapshot, settings = replace(snapshot, guests=(guest, *others)), replace(settings, exclude=())
+    history = History(hands_off={other.uuid: "it is not the benchmark's" for other in others})
+    if guest.memory_pinned:
+        return guest, rehome_target(snapshot, settings, guest, history)
+    return guest, next(target for target in make_plan(snapshot, settings, history).vms if target.uuid == uuid)
+
+
+class Placer:
+    def __init__(self, settings: Settings, private: Settings, config: str | None, hypervisor: Hypervisor) -> None:
+        """`private` has a journal of its own. In the shared one, the daemon would find our pins and take them back."""
+        self._settings, self._private, self._config, self._hypervisor = settings, private, config, hypervisor
+
+    @cached_property
+    def _host(self) -> Host:
+        return connect(self._settings)
+
+    def place(self, ours: BenchGuest) -> str:
+        """Returns the planner's reason, and what came of it."""
+        host, load = self._host, WORKLOADS["tcp_rr"]
+        host.read()  # the first look is slow, and the load must outlast the sample
+        ours.console.send(load.command(ours.rail.peer, LOAD_S, ours.definition.vcpus))
+        snapshot = sample(host, self._settings)
+        load.parse(ours.console.collect(LOAD_S + ANSWER_S)[1])
+        guest, target = plan_alone(snapshot, self._settings, ours.uuid)
+        if not target.managed:
+            return target.reason
+        moves = own_memory(guest).keys() != target.memory_mib.keys()
+        if moves and guest.memory_pinned:
+            rehoming = Rehoming(self._private, self._config, self._hypervisor, lambda _: None)
+            detail = rehoming.run(guest, target, snapshot.topology, UNPLUG_S).detail
+            ours.join_network([NETSERVER])
+        else:
+            threads = ThreadManager(self._private, self._hypervisor)
+            detail = threads.pin(guest.uuid, guest.definition, ours.process, target.cpus, snapshot.topology)
+            detail += f"; {self._move(guest, target).detail}" if moves else ""
+        return f"{target.reason} Result: {detail}."
+
+    def _move(self, guest: Guest, target: GuestPlan) -> Outcome:
+        move = PageMove(self._private, guest, target)
+        try:
+            while (outcome := move.poll()) is None:
+                time.sleep(POLL_S)
+            return outcome
+        finally:
+            move.kill()

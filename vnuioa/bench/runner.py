@@ -1,0 +1,138 @@
+"""Works through the schedule: boots guests, places them, loads them, and takes them away."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from uuid import uuid4
+
+from msgspec.structs import replace
+
+from vnuioa.bench.achieved import count_interrupts, read_achieved
+from vnuioa.bench.domain import domain_xml, kernel_options
+from vnuioa.bench.guest import ANSWER_S, BenchGuest
+from vnuioa.bench.host_changes import HostChanges
+from vnuioa.bench.initramfs import BootFiles, Parts, write_boot_files
+from vnuioa.bench.interruption import Interruption
+from vnuioa.bench.placer import Placer
+from vnuioa.bench.preflight import Programme
+from vnuioa.bench.results import Sample
+from vnuioa.bench.schedule import Case, Sitting
+from vnuioa.bench.workloads import NETSERVER, WORKLOADS
+from vnuioa.errors import Failure
+from vnuioa.host.hypervisor import Hypervisor
+from vnuioa.host.kernel_files import read_int, read_text
+from vnuioa.host.nodes import read_pools
+from vnuioa.managers.page_cache import free_cache
+from vnuioa.managers.threads import ThreadManager
+from vnuioa.model.plan import CpuTarget
+from vnuioa.model.reading import ORDINARY
+from vnuioa.model.settings import Settings
+
+WARM_UP_S = 1
+WATERMARK_MIB = 128
+
+
+class Runner:
+    def __init__(
+        self,
+        programme: Programme,
+        settings: Settings,
+        config: str | None,
+        hypervisor: Hypervisor,
+        changes: HostChanges,
+        interruption: Interruption,
+    ) -> None:
+        self._programme, self._options, self._settings = programme, programme.options, settings
+        self._hypervisor, self._changes, self._interruption = hypervisor, changes, interruption
+        private = replace(settings, state_dir=changes.scratch, runtime_dir=changes.scratch)
+        self._threads, self._placer = ThreadManager(private, None), Placer(settings, private, config, hypervisor)
+        # One address per rail for the whole run, so that the peer's ARP entry stays true from guest to guest.
+        self._macs = [f"52:54:00:{os.urandom(3).hex(':')}" for _ in programme.rails]
+        self._proven: set[int] = set()  # the rails that have reached their peer
+
+    def run(self, parts: Parts, progress: Callable[[str], None], record: Callable[[Sample], None]) -> None:
+        try:
+            os.makedirs(self._changes.scratch, exist_ok=True)
+            boot = write_boot_files(parts, self._changes.scratch)
+            for sitting in self._programme.schedule:
+                progress(f"Repeat {sitting.repeat + 1} of {self._options.repeats}: booting")
+                self._sit(sitting, boot, record)
+        finally:
+            with self._interruption.held():
+                self._changes.restore()
+
+    def _sit(self, sitting: Sitting, boot: BootFiles, record: Callable[[Sample], None]) -> None:
+        guests = {
+            rail: BenchGuest(self._hypervisor, str(uuid4()), self._programme.rails[rail]) for rail in sitting.memory
+        }
+        try:
+            for rail, node in sitting.memory.items():
+                self._start(rail, guests[rail], node, boot)
+            for rail, guest in guests.items():
+                self._warm_up(rail, guest)
+            for case in sitting.cases:
+                note = self._place(case, guests)
+                for workload in self._options.workloads:
+                    record(replace(self._measure(case, workload, sitting.repeat, guests), note=note))
+        finally:
+            with self._interruption.held(), ExitStack() as every:  # one that fails must not spare the others
+                for guest in guests.values():
+                    every.callback(guest.destroy)
+                self._changes.steer({})
+
+    def _start(self, index: int, guest: BenchGuest, node: int | None, boot: BootFiles) -> None:
+        rail, mac = guest.rail, self._macs[index]
+        if node is not None:
+            self._make_room(node)
+        for nic in rail.nics if rail.attach == "bridge" and index not in self._proven else ():
+            if read_int(f"/sys/class/net/{nic}/device/sriov_numvfs"):  # it would drop the guest's frames
+                self._changes.accept(nic, mac)
+        name, cmdline = f"vnuioa-bench-{guest.uuid[:8]}", kernel_options(read_text("/proc/cmdline") or "")
+        with self._interruption.held():  # a guest that libvirt is still starting could not be found to destroy
+            guest.start(domain_xml(name, guest.uuid, mac, rail, node, self._options, boot, cmdline))
+
+    def _make_room(self, node: int) -> None:
+        """On a node full of page cache, the kernel would spill the guest instead of reclaiming."""
+        pool, needed = read_pools("", node)[ORDINARY], self._options.footprint_mib
+        margin = self._settings.reserve_mib(pool.total_mib) + WATERMARK_MIB
+        if pool.free_mib - margin < needed:
+            free_cache(node, needed + margin, margin, time.monotonic() + self._settings.free_cache_s)
+
+    def _warm_up(self, index: int, guest: BenchGuest) -> None:
+        servers = dict.fromkeys((NETSERVER, *(WORKLOADS[name].server for name in self._options.workloads)))
+        guest.join_network(servers, check_address=index not in self._proven)
+        load = WORKLOADS["tcp_stream"]
+        load.parse(guest.console.run(load.command(guest.rail.peer, WARM_UP_S, self._options.vcpus), ANSWER_S)[1])
+        self._proven.add(index)
+
+    def _place(self, case: Case, guests: Mapping[int, BenchGuest]) -> str | None:
+        cpus, topology = self._programme.cpus, self._programme.topology
+        steered = [(guests[pin.rail].rail, cpus[pin.irqs]) for pin in case.pinnings if pin.irqs is not None]
+        self._changes.steer({function: target for rail, target in steered for function in rail.functions})
+        for pinning in case.pinnings:
+            if pinning.threads is not None:
+                guest, target = guests[pinning.rail], CpuTarget(cpus[pinning.threads])
+                self._threads.pin(guest.uuid, guest.definition, guest.process, target, topology)
+        return self._placer.place(guests[0]) if case.role == "vnuioa" else None
+
+    def _measure(self, case: Case, name: str, repeat: int, guests: Mapping[int, BenchGuest]) -> Sample:
+        try:
+            return self._measure_once(case, name, repeat, guests)
+        except Failure:  # one lost connection should not end an hour's run
+            return self._measure_once(case, name, repeat, guests)
+
+    def _measure_once(self, case: Case, name: str, repeat: int, guests: Mapping[int, BenchGuest]) -> Sample:
+        workload, topology, seconds = WORKLOADS[name], self._programme.topology, self._options.duration_s
+        loaded = {pinning.rail: guests[pinning.rail] for pinning in case.pinnings}
+        before = {index: count_interrupts("", guest.rail, topology) for index, guest in loaded.items()}
+        for guest in loaded.values():
+            guest.console.send(workload.command(guest.rail.peer, seconds, self._options.vcpus))
+        outputs = [guest.console.collect(seconds + ANSWER_S)[1] for guest in loaded.values()]
+        achieved = tuple(
+            read_achieved(index, guest.rail, guest.process.pid, guest.definition, topology, before[index])
+            for index, guest in loaded.items()
+        )
+        misses = {part for found, asked in zip(achieved, case.pinnings, strict=True) for part in found.misses(asked)}
+        value = sum(map(workload.parse, outputs))
+        return Sample(case.experiment, case.name, name, repeat, value, achieved, tuple(sorted(misses)))

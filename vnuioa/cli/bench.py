@@ -1,0 +1,189 @@
+"""`bench`."""
+
+import os
+import random
+import sys
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+import typer
+
+from vnuioa.bench.analysis import summarize
+from vnuioa.bench.host_changes import HostChanges, restore_abandoned
+from vnuioa.bench.initramfs import Parts, find_parts
+from vnuioa.bench.preflight import Options, Programme, make_programme
+from vnuioa.bench.rails import find_rail, parse_requests
+from vnuioa.bench.report import render, warnings
+from vnuioa.bench.results import Results, Sample, blank_results
+from vnuioa.bench.schedule import EXPERIMENTS, estimate_s
+from vnuioa.bench.workloads import NETSERVER, WORKLOADS
+from vnuioa.cli.live import require_root
+from vnuioa.cli.options import Config, DryRun, Json, config_path, settings_from
+from vnuioa.cli.output import print_json, say, warn
+from vnuioa.errors import BadInput, Failure
+from vnuioa.files import replace_file
+from vnuioa.host.hypervisor import Hypervisor
+from vnuioa.host.topology import read_topology
+from vnuioa.model.settings import Settings
+from vnuioa.text import duration, listed, plain
+
+Rails = Annotated[
+    list[str],
+    typer.Option(
+        "--rail",
+        metavar="DEVICE=ADDRESS/PREFIX",
+        help="A bridge or a free VF's PCI address, and a free address for the guest on it. Repeat for more rails.",
+    ),
+]
+Peers = Annotated[
+    list[str],
+    typer.Option("--peer", metavar="ADDRESS", help="Where netserver and memcached run. Once, or once for each rail."),
+]
+Experiments = Annotated[
+    list[str] | None,
+    typer.Option("--experiment", metavar="NAME", help=f"{listed(EXPERIMENTS, 'or')}. May be repeated. Default: all."),
+]
+Workloads = Annotated[
+    list[str] | None,
+    typer.Option("--workload", metavar="NAME", help=f"{listed(WORKLOADS, 'or')}. May be repeated. Default: all."),
+]
+
+
+def bench(
+    context: typer.Context,
+    rail: Rails,
+    peer: Peers,
+    experiment: Experiments = None,
+    workload: Workloads = None,
+    repeats: Annotated[int, typer.Option(min=1, max=1000, help="How often to measure each case.")] = 8,
+    seconds: Annotated[int, typer.Option("--duration", min=1, max=3600, help="Seconds for each measurement.")] = 5,
+    vcpus: Annotated[int, typer.Option(min=1, max=64, help="Of each guest.")] = 2,
+    memory: Annotated[int, typer.Option(min=256, metavar="MIB", help="Of each guest.")] = 1024,
+    output: Annotated[str | None, typer.Option(metavar="NAME", help="Write NAME.json and NAME.html.")] = None,
+    dry_run: DryRun = False,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Measure what placement is worth on this host, with guests of its own. Loads the NIC and the peer fully."""
+    settings = settings_from(context, config)
+    requests = parse_requests(rail, peer)
+    experiments = _chosen("experiment", experiment, EXPERIMENTS)
+    if len(requests) < 2:
+        if experiment and "rails" in experiments:
+            raise BadInput("the experiment `rails` needs --rail at least twice")
+        experiments = tuple(name for name in experiments if name != "rails")
+    workloads = _chosen("workload", workload, WORKLOADS)
+    options = Options(experiments, workloads, repeats, seconds, vcpus, memory, random.getrandbits(32))
+    stem = _free_stem(output or time.strftime("vnuioa-bench-%Y%m%d-%H%M%S"))
+    require_root("run the benchmark")
+    for outcome in restore_abandoned(settings, dry_run=dry_run):
+        if not outcome.ok:
+            raise Failure(outcome.detail)
+        _progress(outcome.detail[0].upper() + outcome.detail[1:])
+
+    hypervisor, topology = Hypervisor(settings.libvirt_uri), read_topology()
+    guests = hypervisor.definitions()
+    rails = [find_rail("", request, topology, settings, guests) for request in requests]
+    programme = make_programme("", options, rails, topology, settings)
+    parts = find_parts(dict.fromkeys((NETSERVER.client, *(WORKLOADS[name].server.client for name in workloads))), rails)
+    results = blank_results(programme, len(hypervisor.active_uuids()))
+    estimate = estimate_s(programme.schedule, len(workloads), seconds)
+    _progress(f"{_planned(programme)} measurements ({listed(experiments)}) will take about {duration(estimate)}.")
+    if not dry_run:
+        _run(programme, parts, settings, config_path(context, config), hypervisor, results, stem)
+        _conclude(results, stem, json=json)
+    elif json:
+        print_json({"options": options, "rails": rails, "cases": programme.cases, "estimate_s": estimate})
+
+
+def _chosen(what: str, names: Sequence[str] | None, known: Collection[str]) -> tuple[str, ...]:
+    wanted = {name.lower() for name in names or known}
+    if unknown := wanted.difference(known):
+        raise BadInput(f"there is no {what} {min(unknown)!r}; it may be {listed(known, 'or')}")
+    return tuple(name for name in known if name in wanted)
+
+
+def _free_stem(name: str) -> str:
+    stem = os.path.abspath(name.removesuffix(".json").removesuffix(".html"))
+    if not os.access(f"{os.path.dirname(stem)}/.", os.W_OK):
+        raise BadInput(f"{os.path.dirname(stem)} is not a directory that can be written to")
+    for path in (f"{stem}.json", f"{stem}.html"):
+        if os.path.lexists(path):
+            raise BadInput(f"{path} exists already; choose another --output")
+    return stem
+
+
+def _planned(programme: Programme) -> int:
+    return len(programme.cases) * len(programme.options.workloads) * programme.options.repeats
+
+
+def _progress(line: str) -> None:
+    with suppress(OSError):  # a closed terminal must not cut the clean-up short
+        print(plain(line), file=sys.stderr, flush=True)
+
+
+def _run(
+    programme: Programme,
+    parts: Parts,
+    settings: Settings,
+    config: str | None,
+    hypervisor: Hypervisor,
+    results: Results,
+    stem: str,
+) -> None:
+    from vnuioa.bench.interruption import Interruption
+    from vnuioa.bench.runner import Runner
+    from vnuioa.daemon.service import Stop
+
+    interruption, changes = Interruption(), HostChanges(settings)
+    began, planned = time.monotonic(), _planned(programme)
+
+    def record(sample: Sample) -> None:
+        results.samples.append(sample)
+        _write_json(results, stem)  # so that even kill -9 keeps it
+        done, workload = len(results.samples), WORKLOADS[sample.workload]
+        left = duration((time.monotonic() - began) / done * (planned - done))
+        missed = f" ({listed(sample.misplaced)} not where asked)" if sample.misplaced else ""
+        figure = f"{workload.title} {sample.value:,.1f} {workload.unit}{missed}"
+        _progress(f"[{done}/{planned}, about {left} left] {sample.experiment}, {sample.case}: {figure}")
+
+    with interruption.watching():
+        try:
+            Runner(programme, settings, config, hypervisor, changes, interruption).run(parts, _progress, record)
+            results.stopped_early = None
+        except Stop:
+            results.stopped_early = "it was interrupted"
+        except (Failure, OSError) as error:
+            if not results.samples:
+                raise
+            results.stopped_early = str(error)
+        finally:
+            changes.unlock()
+        if not results.samples:
+            raise Failure("interrupted before the first measurement; everything is restored")
+        with suppress(Stop), interruption.held():
+            _write_json(results, stem)
+            replace_file(f"{stem}.html", render(results, summarize(results)).encode())
+
+
+def _document(results: Results) -> dict[str, object]:
+    return msgspec.structs.asdict(results) | {"summary": summarize(results)}
+
+
+def _write_json(results: Results, stem: str) -> None:
+    replace_file(f"{stem}.json", msgspec.json.format(msgspec.json.encode(_document(results))) + b"\n")
+
+
+def _conclude(results: Results, stem: str, *, json: bool) -> None:
+    if json:
+        print_json(_document(results))
+    else:
+        say(f"Measured on {results.host.name}. {summarize(results).conclusion}")
+        say(f"The report is {stem}.html, and the data {stem}.json.")
+    for warning in warnings(results):
+        warn(warning)
+    if results.stopped_early:
+        raise typer.Exit(1)
