@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from vnuioa.bench.host_changes import restore_abandoned
 from vnuioa.cli.live import require_root
 from vnuioa.cli.options import Config, DryRun, Json, OptionalGuest, settings_from
 from vnuioa.cli.output import print_json, say
@@ -77,6 +78,7 @@ def undo(
     outcomes = [] if dry_run else list(VfManager(settings, inventory.hypervisor).release_abandoned())
     outcomes += undoer.undo(uuids, definitions, dry_run=dry_run)
     outcomes += IrqManager(settings).undo(None if guest is None else uuids[0], dry_run=dry_run)
+    outcomes += restore_abandoned(settings, dry_run=dry_run) if guest is None else ()
     if not dry_run:
         with Journal(settings).lock():
             Ledger(settings).sweep()
