@@ -12,17 +12,24 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "lab" in item.fixturenames:
             item.add_marker(pytest.mark.lab)
+            item.add_marker(pytest.mark.flaky(reruns=1, only_rerun="^EmulatorDied"))  # never a failed assertion
     items.sort(key=lambda item: "lab" in item.fixturenames)  # quick tests first
 
 
 @pytest.fixture(scope="session")
-def lab():
+def emulator():
     """The two-socket host, booted once, with the wheel installed."""
     try:
         with booted_lab() as host:
             yield host
     except LabUnavailable as error:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the lab cannot run: {error}")
+
+
+@pytest.fixture
+def lab(emulator):
+    emulator.revive()
+    return emulator
 
 
 @pytest.fixture
@@ -48,18 +55,14 @@ def guests(lab):
         guest.remove()
 
 
-@pytest.fixture(scope="session")
-def booted_web(lab):
-    return web_guest(lab)
-
-
 @pytest.fixture
-def web(booted_web):
+def web(lab):
     """A running virtio guest, floating, with its memory on node 0 and its NIC on node 1. Tests share it."""
-    booted_web.drag_to(0)
-    booted_web.virsh("resume")
-    yield booted_web
-    booted_web.virsh("suspend")
+    guest = lab.once(web_guest)
+    guest.drag_to(0)
+    guest.virsh("resume")
+    yield guest
+    guest.virsh("suspend")
 
 
 @pytest.fixture

@@ -31,6 +31,10 @@ fi
 """
 
 
+class EmulatorDied(Exception):
+    """Now and then the emulated CPU resets while nested guests boot. It says nothing about vNUIOA."""
+
+
 def pf_bus(node):
     return 0x41 + 0x40 * node
 
@@ -46,6 +50,8 @@ class LabHost:
         self.console = self.work / f"{self.name}.console"
         self.pidfile = self.work / f"{self.name}.pid"
         self.ssh_config = self.work / f"{self.name}.ssh"
+        self.wheel = None
+        self._made = {}
 
     def cpus(self, node):
         return set(range(node * self.cpus_per_node, (node + 1) * self.cpus_per_node))
@@ -59,6 +65,8 @@ class LabHost:
             timeout=timeout,
             check=False,
         )
+        if done.returncode == 255 and self._has_died():
+            raise EmulatorDied(self.name)
         done.stdout, done.stderr = done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
         assert not (check and done.returncode), f"{script}\nexit {done.returncode}\n{done.stdout}{done.stderr}"
         return done
@@ -79,7 +87,22 @@ class LabHost:
     def alive(self, pid):
         return self.succeeds(f"grep -q '^State:.[^Z]' /proc/{pid}/status")
 
+    def once(self, make):
+        """What `make` gave for this host since it last booted."""
+        if make not in self._made:
+            self._made[make] = make(self)
+        return self._made[make]
+
+    def is_running(self):
+        return self._pid() is not None
+
+    def revive(self):
+        if not self.is_running():
+            self.start()
+            self.install(self.wheel)
+
     def install(self, wheel):
+        self.wheel = wheel
         self.put(f"/root/{wheel.name}", wheel.read_bytes())
         self.run(
             f"({PROBE_QEMU}) & "
@@ -91,19 +114,31 @@ class LabHost:
         for _ in range(3):
             self.stop()
             self._launch()
-            if self._reach():
-                self._wire()
-                return
+            self._made.clear()
+            with suppress(EmulatorDied):
+                if self._reach():
+                    self._wire()
+                    return
         self.stop()
         raise LabUnavailable(f"{self.name} did not boot: {self.console.read_text(errors='replace')[-1000:]}")
 
     def stop(self):
+        if pid := self._pid():
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+            wait_for(lambda: not self._pid(), "the emulator to exit")
+
+    def _has_died(self):
+        """It drops the connection a moment before its process ends."""
+        with suppress(AssertionError):
+            return wait_for(lambda: not self._pid(), "the emulator to exit", 1)
+        return False
+
+    def _pid(self):
         with suppress(FileNotFoundError, ProcessLookupError):
             pid = int(self.pidfile.read_text())
-            command = Path(f"/proc/{pid}/cmdline")
-            if str(self.pidfile).encode() in command.read_bytes():
-                os.kill(pid, signal.SIGKILL)
-                wait_for(lambda: not command.read_bytes(), "the emulator to exit")
+            return pid if str(self.pidfile).encode() in Path(f"/proc/{pid}/cmdline").read_bytes() else None
+        return None
 
     def _reach(self):
         deadline = time.monotonic() + BOOT_SECONDS
@@ -129,7 +164,7 @@ class LabHost:
         libraries = root / "usr/lib/x86_64-linux-gnu"
         # The image's own QEMU is the emulator, since igb VFs pass no traffic in older ones.
         emulator = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries]
-        emulator += [root / "usr/bin/qemu-system-x86_64", "-nodefaults", "-daemonize"]
+        emulator += [root / "usr/bin/qemu-system-x86_64", "-nodefaults", "-no-reboot", "-daemonize"]
         options = [word for name, value in self._options(root, port) for word in (f"-{name}", value)]
         environment = os.environ | {"QEMU_MODULE_DIR": str(libraries / "qemu")}
         with open(self.work / f"{self.name}.log", "w+") as log:

@@ -17,10 +17,12 @@ def booted_lab():
         wheel = pool.submit(build_wheel, work)
         if os.environ.get("VNUIOA_LAB") == "running":
             host = LabHost(build_image(), RUNNING)
-            host.run(r"virsh list --name | grep -vxE 'web|' | xargs -r -d '\n' -n 1 virsh destroy")
         else:
             host = LabHost(build_image(), work)
             stack.callback(host.stop)
+        if host.is_running():
+            host.run(r"virsh list --name | grep -vxE 'web|' | xargs -r -d '\n' -n 1 virsh destroy")
+        else:
             host.start()
         host.install(wheel.result())
         yield host

@@ -14,19 +14,25 @@ HOOKS = "/etc/libvirt/hooks/qemu.d"
 EVERYWHERE = {0, 1, 2, 3}
 
 
-@pytest.fixture(scope="module")
-def installed(lab):
-    lab.run(f"mkdir -p {HOOKS}; rm -f {CONFIG} /tmp/other-hook")
+def install(lab):
+    lab.run(f"mkdir -p {HOOKS}; rm -f /tmp/other-hook")
     lab.put(f"{HOOKS}/zz-other", '#!/bin/sh\necho "$2 $(grep -c "<name>")" >>/tmp/other-hook\n')
     lab.put(f"{HOOKS}/vnuioa", "#!/bin/sh\n# an earlier release's, which must leave no copy behind\n")
     lab.run(f"chmod +x {HOOKS}/*; vnuioa setup")
+
+
+@pytest.fixture(scope="module")
+def removed_at_the_end(emulator):
     yield
-    lab.run(f"vnuioa setup --remove; rm {HOOKS}/zz-other; systemctl reload libvirtd")
-    assert lab.out(f"find {HOOKS} /etc/systemd/system -name '*vnuioa*'") == ""
+    emulator.run(f"vnuioa setup --remove; rm {HOOKS}/zz-other; systemctl reload libvirtd")
+    assert emulator.out(f"find {HOOKS} /etc/systemd/system -name '*vnuioa*'") == ""
 
 
 @pytest.fixture
-def hook(installed, vnuioa):
+def hook(removed_at_the_end, lab, vnuioa):
+    lab.run(f"rm {CONFIG}")
+    lab.once(install)
+    vnuioa.configure()
     yield vnuioa
     print(vnuioa.host.out("journalctl -t vnuioa-hook -n 20 -o cat --no-pager"))
 

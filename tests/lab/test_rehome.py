@@ -4,20 +4,26 @@ from tests.lab.guests import Guest
 from tests.waiting import wait_for
 
 
+def failover_guest(lab):
+    return Guest(lab, "astray", "failover", slot=5, mib=160)
+
+
+def boot(lab):
+    guest = failover_guest(lab).start_with_ram_on(0).wait_until_up()
+    wait_for(guest.has_vf, "the guest to take its VF")
+    return guest
+
+
 @pytest.fixture(scope="module")
-def booted(lab):
-    guest = Guest(lab, "astray", "failover", slot=5, mib=160)
-    try:
-        guest.start_with_ram_on(0).wait_until_up()
-        wait_for(guest.has_vf, "the guest to take its VF")
-        yield guest
-    finally:
-        guest.remove()
+def removed_at_the_end(emulator):
+    yield
+    failover_guest(emulator).remove()
 
 
 @pytest.fixture
-def astray(booted):
+def astray(removed_at_the_end, lab):
     """A failover guest whose VF has pinned its RAM on the far node."""
+    booted = lab.once(boot)
     if booted.share_on(0) < 0.5:
         booted.pin_ram_on(0)
     wait_for(booted.answers, "the guest to answer")
