@@ -1,0 +1,121 @@
+"""The interrupt manager beside the real irqbalance."""
+
+import re
+import time
+
+import pytest
+
+from tests.lab.guests import parse_cpus
+from tests.lab.product import CONFIG
+from tests.waiting import wait_for
+
+DROP_IN = "/run/systemd/system/irqbalance.service.d"
+ASK_FOR_BANS = """
+import glob, socket
+connection = socket.socket(socket.AF_UNIX)
+connection.settimeout(20)
+connection.connect(*glob.glob("/run/irqbalance/*.sock"))
+connection.send(b"setup")
+print(connection.recv(65536).decode())
+"""
+READ_MASKS = "grep . /proc/irq/*/smp_affinity_list"
+
+
+def masks_in(text):
+    return {int(irq): parse_cpus(cpus) for irq, cpus in re.findall(r"/proc/irq/(\d+)/smp_affinity_list:(.*)", text)}
+
+
+def irqs_named(lab, pattern):
+    return [int(irq) for irq in re.findall(rf"^ *(\d+):.* {pattern}", lab.out("cat /proc/interrupts"), re.MULTILINE)]
+
+
+class Irqbalance:
+    def __init__(self, lab):
+        self.lab = lab
+
+    def configure(self, banned_irq):
+        # Three passes for each that it would make by default.
+        unit = f"[Service]\nExecStart=\nExecStart=/usr/sbin/irqbalance --interval=3 --banirq={banned_irq}\n"
+        self.lab.put(f"{DROP_IN}/lab.conf", unit)
+        self.lab.run("systemctl daemon-reload")
+
+    def restart(self):
+        self.lab.run("systemctl restart irqbalance")
+        wait_for(lambda: self.lab.succeeds("ls /run/irqbalance/*.sock"), "irqbalance's socket")
+
+    def bans(self):
+        return set(map(int, re.findall(r"IRQ (\d+)", self.lab.out("python3 -", stdin=ASK_FOR_BANS))))
+
+
+@pytest.fixture
+def irqbalance(lab):
+    before = masks_in(lab.out(READ_MASKS))
+    yield Irqbalance(lab)
+    lab.run(f"systemctl stop irqbalance; rm -rf {DROP_IN}; systemctl daemon-reload")
+    writes = (f"echo {','.join(map(str, cpus))} >/proc/irq/{irq}/smp_affinity_list" for irq, cpus in before.items())
+    lab.run("; ".join(f"{write} || true" for write in writes))
+
+
+def test_interrupts_hold_for_a_minute_beside_irqbalance_and_are_undone_after_a_crash(lab, irqbalance, vnuioa, guests):
+    def masks(irqs):
+        return {irq: cpus for irq, cpus in masks_in(lab.out(READ_MASKS)).items() if irq in irqs}
+
+    # Its vCPUs will join its RAM on node 0, away from its VF, which is where irqbalance puts that VF's interrupts.
+    firewall = guests("firewall", "vf", mib=160).start_with_ram_on(0)
+    (operators, *pf0), pf1 = irqs_named(lab, r"pf0-\w+-\d"), irqs_named(lab, r"pf1-\w+-\d")
+    lab.run(f"echo 3 >/proc/irq/{operators}/smp_affinity_list")
+    irqbalance.configure(operators)
+    # The NICs' nodes are swapped, so that irqbalance cannot agree with the plan by chance.
+    vnuioa.configure(manage_irqs=True, io_threshold=5)
+    lab.run(f"echo 'nic_nodes = {{ pf0 = 1, pf1 = 0 }}' >>{CONFIG}")
+    firewall.wait_until_up()
+    vf = irqs_named(lab, r"vfio-msix")
+    assert pf0
+    assert pf1
+    assert vf
+    ours = {*pf0, *pf1, *vf}
+
+    def is_where_irqbalance_wants():
+        return all(cpus <= lab.cpus(0 if irq in pf0 else 1) for irq, cpus in masks(ours).items())
+
+    irqbalance.restart()
+    wait_for(is_where_irqbalance_wants, lambda: f"irqbalance to place them: {masks(ours)}", 30, 1)
+
+    def is_as_planned():
+        now = masks(ours)
+        return all(cpus <= lab.cpus(1 if irq in pf0 else 0) for irq, cpus in now.items()) and now
+
+    with firewall.pings():
+        actions = [action for action in vnuioa.json("plan")["actions"] if action["kind"] == "pin_irqs"]
+        assert {action.get("device") or action["vm"] for action in actions} >= {"pf0", "pf1", "firewall"}
+        assert irqbalance.bans() == {operators}
+        vnuioa.start()
+        placed = wait_for(is_as_planned, lambda: f"the plan: {masks(ours)}\n{vnuioa.log()}", 60, 1)
+        minute_ends = time.monotonic() + 60
+        assert all(len(placed[irq]) == 1 for irq in pf0 + pf1)
+        assert set().union(*(placed[irq] for irq in pf1)) == lab.cpus(0)
+        assert firewall.runs_on(lab.cpus(0))
+        assert irqbalance.bans() >= {operators, *ours}
+
+        def has_held():
+            assert masks(ours) == placed
+            return time.monotonic() > minute_ends
+
+        wait_for(has_held, "a minute to pass", 90, 3)
+        assert [vnuioa.log().count(f"{name}: put ") for name in ("pf0", "pf1", "firewall")] == [1, 1, 1]
+
+    irqbalance.restart()
+    wait_for(lambda: irqbalance.bans() >= {operators, *ours} and is_as_planned(), "the bans to be renewed", 30, 1)
+    vnuioa.stop("KILL")
+    # Stopped as undo ends, since it would soon put them back itself.
+    undone = masks_in(
+        lab.out(f"vnuioa undo; kill -STOP $(pidof irqbalance); {READ_MASKS}; kill -CONT $(pidof irqbalance)")
+    )
+    assert all(undone[irq] <= lab.cpus(0 if irq in pf0 else 1) for irq in ours)
+    assert irqbalance.bans() == {operators}
+    assert masks({operators}) == {operators: {3}}
+
+    # Without the bans, the planned masks do not last.
+    lab.run("; ".join(f"echo {min(cpus)} >/proc/irq/{irq}/smp_affinity_list" for irq, cpus in placed.items()))
+    irqbalance.restart()
+    wait_for(is_where_irqbalance_wants, lambda: f"irqbalance to take them back: {masks(ours)}", 30, 1)
