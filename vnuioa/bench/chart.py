@@ -9,10 +9,6 @@ WIDTH, LEFT, PLOT, ROW, TOP, AXIS = 960, 205, 340, 24, 22, 24
 MEAN_END, CHANGE_END, VERDICT_START = 675, 790, 805
 
 
-def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
 def ticks(highest: float) -> list[float]:
     """Round numbers from zero to at least `highest`."""
     magnitude = 10.0 ** math.floor(math.log10(highest / 5))
@@ -34,7 +30,7 @@ def bar_chart(table: Table, title: str) -> str:
         x = LEFT + PLOT * mark / marks[-1]
         parts += [
             f'<path class="grid" d="M{x:.1f} {TOP}V{bottom}"/>',
-            _text(x, bottom + 15, figure(mark), "middle dim"),
+            _text(x, bottom + 15, f"{mark:,.10g}", "middle dim"),
         ]
     parts += [_bar(row, TOP + ROW * (index + 0.5), marks[-1]) for index, row in enumerate(table.rows)]
     return f'<svg viewBox="0 0 {WIDTH} {bottom + AXIS}" aria-label="{escape(title)}">{"".join(parts)}</svg>'
@@ -50,12 +46,13 @@ def _bar(row: Row, y: float, full: float) -> str:
         _text(LEFT - 8, y + 4, row.case + " *" * bool(row.misplaced), "end"),
         f'<rect class="{style}" x="{LEFT}" y="{y - 8}" width="{x(row.mean) - LEFT:.1f}" height="16"/>',
     ]
-    mean = figure(row.mean)
+    form = ",.0f" if row.mean >= 100 else ".1f" if row.mean >= 10 else ".2f"
+    mean = format(row.mean, form)
     if row.half_width is not None:
         low, high = row.mean - row.half_width, row.mean + row.half_width
         caps = "".join(f"M{x(end):.1f} {y - 4}v8" for end in (low, high) if 0 <= end <= full)
         parts.append(f'<path class="whisker" d="M{x(low):.1f} {y}H{x(high):.1f}{caps}"/>')
-        mean += f" ± {figure(row.half_width)}"
+        mean += f" ± {row.half_width:{form}}"
     parts.append(_text(MEAN_END, y + 4, mean, "end"))
     if change:
         spread = "" if change.half_width is None else f" ± {change.half_width:,.{int(change.half_width < 1)}%}"

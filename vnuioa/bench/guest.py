@@ -10,6 +10,7 @@ from vnuioa.bench.rails import Rail
 from vnuioa.bench.workloads import Server
 from vnuioa.errors import Failure
 from vnuioa.host.hypervisor import GuestGone, Hypervisor
+from vnuioa.host.kernel_files import read_int
 from vnuioa.host.processes import find_qemu
 
 BOOT_S = 240.0
@@ -17,6 +18,8 @@ ANSWER_S = 60.0  # beyond the time that a command should take
 LINK_S = 15.0
 FORWARDING_S = 40.0  # a bridge with STP listens for 30 s before it forwards
 RETRY_S = 0.25
+_MASTER_STICKY = 0x04 | 0x40  # NTF_MASTER, NTF_STICKY
+_STATIC = 0x40 | 0x02  # NUD_NOARP, NUD_REACHABLE
 
 
 class BenchGuest:
@@ -38,6 +41,21 @@ class BenchGuest:
             raise Failure("the benchmark's guest has no serial port or no process on this host")
         self.process = process
         self._console = Console.open(port.attrib["path"])
+
+    def hold_bridge_port(self) -> None:
+        """A PF with VFs can echo the guest's broadcasts, from which the bridge would learn that it lies outside.
+
+        The entry goes with the tap, so there is nothing to undo.
+        """
+        from pyroute2 import IPRoute, NetlinkError
+
+        port = self.definition.interfaces[0]
+        index = read_int(f"/sys/class/net/{port.tap}/ifindex")
+        try:
+            with IPRoute() as socket:
+                socket.fdb("replace", ifindex=index, lladdr=port.mac, flags=_MASTER_STICKY, state=_STATIC)
+        except NetlinkError as error:
+            raise Failure(f"cannot add the guest's forwarding entry to {self.rail.device}: {error}") from error
 
     def destroy(self) -> None:
         if self._console:

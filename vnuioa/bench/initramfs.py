@@ -31,6 +31,8 @@ for module in /modules/*; do insmod "$module"; done
 ip link set lo up
 while true; do read -r line && sh -c "$line" </dev/null; done
 """
+# memcaslap keeps its default mix of requests in the user's home, and crashes if there is no such user.
+PASSWD = "root:x:0:0::/tmp:/bin/sh\n"
 
 
 class Parts(NamedTuple):
@@ -113,7 +115,8 @@ def _unpacked(module: str) -> bytes:
 
 def write_boot_files(parts: Parts, directory: str) -> BootFiles:
     """The kernel is copied, since libvirt changes the owner and the label of what it boots."""
-    contents = {"init": INIT.encode()} | {name: Path(path).read_bytes() for name, path in parts.files.items()}
+    contents = {"init": INIT.encode(), "etc/passwd": PASSWD.encode()}
+    contents |= {name: Path(path).read_bytes() for name, path in parts.files.items()}
     contents |= {f"modules/{index:03}.ko": _unpacked(module) for index, module in enumerate(parts.modules)}
     boot = BootFiles(f"{directory}/kernel", f"{directory}/initramfs")
     shutil.copyfile(parts.kernel, boot.kernel)

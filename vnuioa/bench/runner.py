@@ -85,12 +85,15 @@ class Runner:
         rail, mac = guest.rail, self._macs[index]
         if node is not None:
             self._make_room(node)
-        for nic in rail.nics if rail.attach == "bridge" and index not in self._proven else ():
-            if read_int(f"/sys/class/net/{nic}/device/sriov_numvfs"):  # it would drop the guest's frames
-                self._changes.accept(nic, mac)
+        bridged = rail.nics if rail.attach == "bridge" else ()
+        with_vfs = [nic for nic in bridged if read_int(f"/sys/class/net/{nic}/device/sriov_numvfs")]
+        for nic in () if index in self._proven else with_vfs:
+            self._changes.accept(nic, mac)  # or it would drop the guest's frames
         name, cmdline = f"vnuioa-bench-{guest.uuid[:8]}", kernel_options(read_text("/proc/cmdline") or "")
         with self._interruption.held():  # a guest that libvirt is still starting could not be found to destroy
             guest.start(domain_xml(name, guest.uuid, mac, rail, node, self._options, boot, cmdline))
+        if with_vfs:
+            guest.hold_bridge_port()
 
     def _make_room(self, node: int) -> None:
         """On a node full of page cache, the kernel would spill the guest instead of reclaiming."""

@@ -90,7 +90,7 @@ def bench(
     programme = make_programme("", options, rails, topology, settings)
     parts = find_parts(dict.fromkeys((NETSERVER.client, *(WORKLOADS[name].server.client for name in workloads))), rails)
     results = blank_results(programme, len(hypervisor.active_uuids()))
-    estimate = estimate_s(programme.schedule, len(workloads), seconds)
+    estimate = _estimate_s(programme)
     _progress(f"{_planned(programme)} measurements ({listed(experiments)}) will take about {duration(estimate)}.")
     if not dry_run:
         _run(programme, parts, settings, config_path(context, config), hypervisor, results, stem)
@@ -120,6 +120,10 @@ def _planned(programme: Programme) -> int:
     return len(programme.cases) * len(programme.options.workloads) * programme.options.repeats
 
 
+def _estimate_s(programme: Programme) -> float:
+    return estimate_s(programme.schedule, len(programme.options.workloads), programme.options.duration_s)
+
+
 def _progress(line: str) -> None:
     with suppress(OSError):  # a closed terminal must not cut the clean-up short
         print(plain(line), file=sys.stderr, flush=True)
@@ -139,13 +143,16 @@ def _run(
     from vnuioa.daemon.service import Stop
 
     interruption, changes = Interruption(), HostChanges(settings)
-    began, planned = time.monotonic(), _planned(programme)
+    began, planned, estimate = time.monotonic(), _planned(programme), _estimate_s(programme)
 
     def record(sample: Sample) -> None:
         results.samples.append(sample)
         _write_json(results, stem)  # so that even kill -9 keeps it
         done, workload = len(results.samples), WORKLOADS[sample.workload]
-        left = duration((time.monotonic() - began) / done * (planned - done))
+        # The first boot would swamp a pace taken from a few measurements, so one repeat's estimate is weighed in.
+        prior = planned / programme.options.repeats
+        pace = (time.monotonic() - began + prior * estimate / planned) / (done + prior)
+        left = duration(pace * (planned - done))
         missed = f" ({listed(sample.misplaced)} not where asked)" if sample.misplaced else ""
         figure = f"{workload.title} {sample.value:,.1f} {workload.unit}{missed}"
         _progress(f"[{done}/{planned}, about {left} left] {sample.experiment}, {sample.case}: {figure}")
