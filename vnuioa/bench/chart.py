@@ -5,7 +5,7 @@ from html import escape
 
 from vnuioa.bench.analysis import Row, Table
 
-WIDTH, LEFT, PLOT, ROW, TOP, AXIS = 960, 205, 340, 24, 22, 24
+WIDTH, LEFT, PLOT, ROW, TOP, AXIS = 975, 205, 340, 24, 22, 24
 MEAN_END, CHANGE_END, VERDICT_START = 675, 790, 805
 
 

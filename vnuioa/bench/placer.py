@@ -59,7 +59,8 @@ class Placer:
         guest, target = plan_alone(snapshot, self._settings, ours.uuid)
         if not target.managed:
             return target.reason
-        moves = own_memory(guest).keys() != target.memory_mib.keys()
+        # The target of a guest that stays also lists the nodes that hold only a few of QEMU's own pages.
+        moves = target.memory_mib.keys() not in (own_memory(guest).keys(), guest.resident_mib.keys())
         if moves and guest.memory_pinned:
             rehoming = Rehoming(self._private, self._config, self._hypervisor, lambda _: None)
             detail = rehoming.run(guest, target, snapshot.topology, UNPLUG_S).detail
