@@ -15,7 +15,7 @@ MASKS = "for irq in $(ls /sys/class/net/pf0/device/msi_irqs); do cat /proc/irq/$
 TRACES = f"virsh list --all --name; bridge fdb show dev pf0 | grep 'self perm' | sort; {MASKS}"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def servers(lab):
     commands = ("netserver -D -4", "memcached -u nobody -t 1 -m 32")
     pids = [lab.spawn(f"ip netns exec peer {command}", "/dev/null") for command in commands]
