@@ -13,7 +13,7 @@ from tests.fake_tree import FakeTree
 from tests.random_hosts import random_scenario
 from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.loop import Daemon
-from vnuioa.daemon.service import Publisher
+from vnuioa.daemon.publisher import Publisher
 from vnuioa.model.settings import Settings
 from vnuioa.sim.export import as_toml
 
@@ -71,7 +71,8 @@ def tick_time() -> list[Row]:
         settings = Settings(state_dir=f"{directory}/state", runtime_dir=f"{directory}/run", settle_s=0)
         inventory = SimpleNamespace(domains=tree.domains, trouble=None, hypervisor=None)
         host = _GeneratedHost(settings, inventory, root=tree.root)
-        daemon, publish = Daemon(host, settings), Publisher(settings)
+        daemon = Daemon(host, settings)
+        publish = Publisher(settings, daemon)
         times = []
         for tick in range(1, TICKS + 21):
             host.clock = tick
@@ -85,7 +86,7 @@ def tick_time() -> list[Row]:
     if daemon.recent or sum(target.io_intensive for target in daemon.plan.vms) != GUESTS:
         sys.exit("the generated host was not read as steady and busy, so its time would mean nothing")
     mean, median = statistics.mean(times[20:]), statistics.median(times[20:])
-    method = f"{TICKS} ticks over a generated /proc and /sys, 4 vCPUs a guest, replanning and publishing included"
+    method = f"{TICKS} ticks over a generated /proc and /sys, 4 vCPUs a guest, with replanning and recording"
     return [
         Row(
             "CPU for a steady tick with 100 guests",

@@ -4,7 +4,7 @@ from importlib.resources import files
 import pytest
 
 from vnuioa import __version__
-from vnuioa.cli.switches import parse_duration
+from vnuioa.cli.times import parse_duration
 from vnuioa.errors import BadInput
 from vnuioa.host.topology import read_topology
 

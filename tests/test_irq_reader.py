@@ -1,5 +1,6 @@
 """Reading the interrupts of NICs and VFs."""
 
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -7,7 +8,7 @@ import pytest
 
 from tests.fake_tree import FakeTree
 from vnuioa.analyzer.snapshot import analyze
-from vnuioa.daemon.service import Publisher
+from vnuioa.daemon.publisher import StateFiles, state_of
 from vnuioa.host.interrupts import parse_interrupts
 from vnuioa.host.irq_names import is_queue
 from vnuioa.host.irq_reader import IRQ_TICKS
@@ -85,6 +86,7 @@ def test_interrupts_are_read_once_in_ten_ticks(tree, settings):
 
 def test_interrupts_are_published_apart_from_what_the_hook_reads(tree, settings):
     snapshot = look(Sampler(tree.root), tree, settings, 0)
-    Publisher(settings)(SimpleNamespace(snapshot=snapshot, plan=Plan("default", (), ()), recent=()))
+    daemon = SimpleNamespace(snapshot=snapshot, plan=Plan("default", (), ()), recent=())
+    StateFiles(settings)(state_of(daemon, settings, time.time()), [])
     assert read_fresh_state(settings).snapshot.irqs == snapshot.irqs != ()
     assert "TxRx" not in Path(state_path(settings)).read_text()

@@ -26,8 +26,8 @@ def demo(json: Json = False) -> None:
     def watch(_: Daemon) -> bool:
         while daemon.recent:
             outcome = daemon.recent.popleft()
-            reasons = (vm.reason for vm in daemon.plan.vms if vm.uuid == outcome.uuid and outcome.kind == "pin")
-            timeline.append({"time": host.now(), "vm": outcome.vm, "did": outcome.detail, "why": next(reasons, "")})
+            why = outcome.reason if outcome.kind == "pin" else ""
+            timeline.append({"time": host.now(), "vm": outcome.vm, "did": outcome.detail, "why": why})
         return host.now() < DEMO_S or not daemon.idle
 
     daemon.run(watch)

@@ -1,6 +1,5 @@
 """`undo`, `pause` and `resume`. They work whether or not the daemon and libvirt do."""
 
-import re
 import time
 from contextlib import suppress
 from typing import Annotated
@@ -11,6 +10,7 @@ from vnuioa.bench.host_changes import restore_abandoned
 from vnuioa.cli.live import require_root
 from vnuioa.cli.options import Config, DryRun, Json, OptionalGuest, settings_from
 from vnuioa.cli.output import print_json, say
+from vnuioa.cli.times import parse_duration
 from vnuioa.errors import BadInput, Failure
 from vnuioa.host.inventory import Inventory
 from vnuioa.host.processes import find_qemu
@@ -25,17 +25,6 @@ from vnuioa.managers.undo import Undoer
 from vnuioa.managers.unplugging import VfManager
 from vnuioa.model.definition import Definition
 from vnuioa.model.settings import Settings
-
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_SPAN = r"(\d{1,6}(?:\.\d+)?)\s*(s(?:ec)?|m(?:in)?|h(?:our)?|d(?:ay)?)s?\s*"
-
-
-def parse_duration(text: str) -> float:
-    text = text.strip().lower()
-    seconds = sum(float(amount) * _SECONDS[unit[0]] for amount, unit in re.findall(_SPAN, text))
-    if not seconds or not re.fullmatch(f"(?:{_SPAN})+", text) or text.endswith("ms"):
-        raise BadInput(f"{text!r} is not a duration such as 90s, 30m, 4h or 2d")
-    return seconds
 
 
 def find_guest(settings: Settings, guest: str) -> tuple[str, Definition]:

@@ -30,6 +30,7 @@ log.addHandler(logging.NullHandler())  # a simulation logs nothing
 REPLAN_S = 60.0  # free memory drifts without any event
 DRIFT_REPLAN_S = 15.0  # on a large host some mean is always creeping
 RECENT_OUTCOMES = 50
+REVERTING = "Its last move did harm, so it goes back."
 
 
 class Daemon:
@@ -48,9 +49,11 @@ class Daemon:
         self._drifted = self._over_budget = False
         self._paused: dict[str, str] = {}
         self._said: set[object] = set()
+        self._reasons: dict[str, str] = {}  # for the step that each guest is taking, which a later plan forgets
         self.snapshot = self.steadied = analyze(self._reading, self._reading, settings)
         self.plan = Plan(settings.policy, (), ())
         self.recent: deque[Outcome] = deque(maxlen=RECENT_OUTCOMES)
+        self.outcomes: list[Outcome] = []  # of the latest tick
 
     @property
     def idle(self) -> bool:
@@ -68,9 +71,11 @@ class Daemon:
                 if not keep_going(self):
                     return
         finally:
+            self.outcomes = []
             self._record(self._executor.stop("the daemon is stopping"))
 
     def tick(self) -> None:
+        self.outcomes = []
         # Collected before the reading, so that the next plan sees where the pages ended.
         self._record(self._executor.check_move(self.snapshot, self._paused))
         before, self._reading = self._reading, self._host.read()
@@ -133,13 +138,18 @@ class Daemon:
         self.plan = with_irqs(make_plan(steadied, self._settings, history, self._policy), self.plan.irqs)
         reverts = [step for step in self._executor.steps if step.revert and step.target.uuid not in self._paused]
         self._executor.steps = reverts + steps_of(self.plan) if acting else []
+        self._reasons = {
+            guest.uuid: self._reasons[guest.uuid] for guest in snapshot.guests if guest.uuid in self._reasons
+        }
         self._announce(snapshot)
         if acting and self.idle and not why_no_moves(snapshot):
             astray = next_to_rehome(steadied, self._settings, history)
             if astray and self._budget.allows(astray[0].definition.memory_mib, now):
+                self._reasons[astray[0].uuid] = astray[1].reason
                 self._record(self._executor.rehome(*astray))
 
     def _permit(self, guest: Guest, step: Step, mib: int) -> bool:
+        self._reasons[guest.uuid] = step.target.reason
         if step.revert:
             return True
         if step.move and not self._budget.allows(mib, self._host.now()):
@@ -159,7 +169,9 @@ class Daemon:
         if harmed and ours:
             self._restraint.reverted(guest, detail, self._host.now())
             nodes = self.snapshot.topology.nodes_of(back.cpus.default)
-            target = GuestPlan(guest.name, guest.uuid, False, Affinities(), nodes, back.memory_mib, "", back.cpus)
+            target = GuestPlan(
+                guest.name, guest.uuid, False, Affinities(), nodes, back.memory_mib, REVERTING, back.cpus
+            )
             moved = not guest.memory_pinned and own_memory(guest).keys() != own_memory(was).keys()
             # The pin does not wait for the memory: it is the CPUs that hurt.
             self._executor.steps[:0] = [Step(target, True, False, True), *[Step(target, False, True, True)] * moved]
@@ -190,12 +202,12 @@ class Daemon:
             if not outcome.ok and not outcome.partial:
                 self._trials.cancel(guest)
             self._planned_for = None
-            reasons = (target.reason for target in self.plan.vms if target.uuid == guest.uuid and target.managed)
-            self._report(outcome, next(reasons, "") if outcome.kind == "pin" and outcome.ok else "")
+            self._report(replace(outcome, reason=self._reasons.get(guest.uuid, "")))
 
-    def _report(self, outcome: Outcome, reason: str = "") -> None:
+    def _report(self, outcome: Outcome) -> None:
         self.recent.append(outcome)
+        self.outcomes.append(outcome)
         if outcome.ok:
-            log.info("%s: %s", outcome.vm, f"{outcome.detail}. {reason}".strip())
+            log.info("%s: %s", outcome.vm, f"{outcome.detail}. {outcome.reason}".strip())
         else:
             log.warning("%s: %s not completed: %s", outcome.vm, outcome.kind, outcome.detail)

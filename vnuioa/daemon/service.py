@@ -5,17 +5,14 @@ import os
 import resource
 import signal
 import sys
-import time
 from contextlib import suppress
-
-from msgspec.structs import replace
 
 from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.loop import Daemon, log
+from vnuioa.daemon.publisher import Publisher
 from vnuioa.errors import Failure
-from vnuioa.files import open_lock, remove_file, store_json, try_lock
+from vnuioa.files import open_lock, try_lock
 from vnuioa.host.inventory import Inventory
-from vnuioa.managers.published import IrqTable, State, irq_table_path, state_path
 from vnuioa.model.settings import Settings
 from vnuioa.text import plain
 
@@ -60,37 +57,6 @@ def connect(settings: Settings, config: str | None = None) -> LiveHost:
     return LiveHost(settings, inventory, config)
 
 
-class Publisher:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._failing = False
-        self._table: IrqTable | None = None
-
-    def __call__(self, daemon: Daemon) -> bool:
-        settings = self._settings
-        state = State(
-            pid=os.getpid(),
-            written=time.time(),
-            interval_s=settings.interval_s,
-            mode=settings.mode,
-            snapshot=replace(daemon.snapshot, irqs=()),
-            plan=replace(daemon.plan, irqs=()),
-            recent=tuple(daemon.recent),
-        )
-        table = IrqTable(pid=state.pid, irqs=daemon.snapshot.irqs, targets=daemon.plan.irqs)
-        try:
-            if table != self._table:
-                store_json(irq_table_path(settings), table)
-            self._table = table
-            store_json(state_path(settings), state)
-            self._failing = False
-        except Failure as error:
-            if not self._failing:
-                log.warning("%s", error)
-            self._failing = True
-        return True
-
-
 def serve(settings: Settings, config: str | None, *, dry_run: bool) -> None:
     handler = logging.StreamHandler(sys.stderr)
     # journald adds the time itself.
@@ -108,10 +74,10 @@ def serve(settings: Settings, config: str | None, *, dry_run: bool) -> None:
         daemon = Daemon(connect(settings, config), settings, dry_run=dry_run)
         mode = "dry run" if dry_run else f"mode {settings.mode}"
         log.info("Watching %d guests (%s, policy %s)", len(daemon.snapshot.guests), mode, settings.policy)
-        daemon.run((lambda _: True) if dry_run else Publisher(settings))
+        if dry_run:
+            daemon.run(lambda _: True)
+        else:
+            with Publisher(settings, daemon) as publisher:
+                daemon.run(publisher)
     except Stop:
         log.info("Stopped. Pins stay until `vnuioa undo`")
-    finally:
-        if not dry_run:
-            remove_file(state_path(settings))
-            remove_file(irq_table_path(settings))

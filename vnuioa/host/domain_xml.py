@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element
 
 from vnuioa.errors import BadInput, Failure
 from vnuioa.model.cpusets import ID_LIMIT, CpuSet, format_list, parse_list
-from vnuioa.model.definition import EMULATOR, Attach, Cell, Definition, Interface, iothread_group, vcpu_group
+from vnuioa.model.definition import EMULATOR, Attach, Cell, Definition, Interface, Tenancy, iothread_group, vcpu_group
 
 PINS_NAMESPACE = "urn:vnuioa:pins:1"
 GUEST_NAMESPACE = "urn:vnuioa:guest:1"
@@ -87,6 +87,7 @@ def _definition(domain: Element) -> Definition:
         operator_binding=_binding(domain),
         our_pins={group: cpus for group, cpus in pins.items() if (group, cpus) in marked},
         cloud_manager=_cloud_manager(domain),
+        tenancy=_tenancy(domain),
         machine="" if machine is None else machine.get("machine", ""),
         partition=(domain.findtext("resource/partition") or "/machine").strip(),
         manage=_manage(domain),
@@ -182,6 +183,14 @@ def _binding(domain: Element) -> str | None:
 def _cloud_manager(domain: Element) -> str | None:
     tags = " ".join(child.tag for child in domain.iterfind("metadata/*")).lower()
     return next((manager for mark, manager in _CLOUD_MANAGERS.items() if mark in tags), None)
+
+
+def _tenancy(domain: Element) -> Tenancy | None:
+    instance = next((child for child in domain.iterfind("metadata/{*}instance") if "openstack.org" in child.tag), None)
+    if instance is None:
+        return None
+    name, project = ((instance.findtext(path) or "").strip() or None for path in ("{*}name", "{*}owner/{*}project"))
+    return Tenancy(name, project, _attribute(instance, "{*}owner/{*}project", "uuid"))
 
 
 def _manage(domain: Element) -> bool | None:

@@ -89,6 +89,22 @@ def main_device(guest: Guest, devices: Mapping[str, Device]) -> Device | None:
     return devices[max(weights, key=weights.__getitem__)] if weights else None
 
 
+def remote_events_per_s(
+    guest: Guest, devices: Mapping[str, Device], place: tuple[Mapping[int, float], Mapping[int, float]] | None = None
+) -> float | None:
+    """An estimate: each event counts half by the vCPU time and half by the memory that is off its device's node.
+
+    `place` is other vCPU time and memory by node to judge. None if no rate and node are known.
+    """
+    parts = [shares(part) for part in place or (guest.cpu_share, guest.resident_mib) if any(part.values())]
+    remote = None
+    for link in guest.links if parts else ():
+        node = devices[link.device].node if link.device else None
+        if node is not None and link.events_per_s is not None:
+            remote = (remote or 0) + link.events_per_s * (1 - sum(part.get(node, 0) for part in parts) / len(parts))
+    return remote
+
+
 def affinities(guest: Guest, devices: Mapping[str, Device]) -> Affinities:
     weights = device_weights(guest, devices)
 

@@ -42,6 +42,14 @@ class Cell(Struct, frozen=True):
     memory_mib: int
 
 
+class Tenancy(Struct, frozen=True):
+    """What Nova calls a guest, and whose it is."""
+
+    instance: str | None
+    project: str | None
+    project_id: str | None
+
+
 class Definition(Struct, frozen=True):
     name: str
     uuid: str | None
@@ -58,6 +66,7 @@ class Definition(Struct, frozen=True):
     operator_binding: str | None = None  # "numatune" or "placement='auto'"
     our_pins: dict[str, CpuSet] = {}
     cloud_manager: str | None = None
+    tenancy: Tenancy | None = None
     machine: str = ""
     partition: str = "/machine"
     manage: bool | None = None  # from the guest's metadata

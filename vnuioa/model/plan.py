@@ -90,3 +90,4 @@ class Outcome(Struct, frozen=True):
     shared_mib: int = 0  # left in place because another process maps it too
     interrupted: bool = False  # cut short by us or by the guest's life cycle, so worth trying again
     partial: bool = False  # interrupted only because the rest must wait for room
+    reason: str = ""  # why it was done

@@ -37,6 +37,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     move_gib_per_hour: NotNegative = 512
     settle_s: NotNegative = 20
     single_call_max_mib: NotNegative = 1024
+    history_mib: Annotated[int, Meta(ge=0, le=1 << 20)] = 256
     acl: dict[str, dict[int, Positive]] = {}
     uplinks: dict[str, Annotated[str, Meta(pattern="^[^/]+$")]] = {}
     nic_nodes: dict[str, Annotated[int, Meta(ge=0)]] = {}

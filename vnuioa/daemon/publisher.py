@@ -1,0 +1,85 @@
+"""Hands each tick to all that want it: the state file and the recording. None of them may stop the daemon."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from msgspec.structs import replace
+
+from vnuioa.daemon.loop import Daemon, log
+from vnuioa.daemon.recorder import Recorder
+from vnuioa.errors import Failure
+from vnuioa.files import remove_file, store_json
+from vnuioa.managers.published import IrqTable, State, irq_table_path, state_path
+from vnuioa.model.plan import Outcome
+from vnuioa.model.settings import Settings
+
+REMIND_S = 3600.0
+
+
+class Observer(Protocol):
+    """Either call may raise Failure."""
+
+    def __call__(self, state: State, outcomes: Sequence[Outcome]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def state_of(daemon: Daemon, settings: Settings, now: float) -> State:
+    return State(
+        pid=os.getpid(),
+        written=now,
+        interval_s=settings.interval_s,
+        mode=settings.mode,
+        snapshot=daemon.snapshot,
+        plan=daemon.plan,
+        recent=tuple(daemon.recent),
+    )
+
+
+class StateFiles:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._table: IrqTable | None = None
+
+    def __call__(self, state: State, outcomes: Sequence[Outcome]) -> None:
+        table = IrqTable(pid=state.pid, irqs=state.snapshot.irqs, targets=state.plan.irqs)
+        if table != self._table:
+            store_json(irq_table_path(self._settings), table)
+        self._table = table
+        lean = replace(state, snapshot=replace(state.snapshot, irqs=()), plan=replace(state.plan, irqs=()))
+        store_json(state_path(self._settings), lean)
+
+    def close(self) -> None:
+        remove_file(state_path(self._settings))
+        remove_file(irq_table_path(self._settings))
+
+
+class Publisher:
+    def __init__(self, settings: Settings, daemon: Daemon) -> None:
+        self._settings, self._daemon = settings, daemon
+        self._observers: list[Observer] = [StateFiles(settings), Recorder(settings)]
+        self._warned_at: dict[Observer, float] = {}
+
+    def __call__(self, daemon: Daemon) -> bool:
+        state = state_of(daemon, self._settings, time.time())
+        self._tell_each(lambda observer: observer(state, daemon.outcomes))
+        return True
+
+    def __enter__(self) -> "Publisher":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._daemon.outcomes:  # a move that was cut short
+            self(self._daemon)
+        self._tell_each(lambda observer: observer.close())
+
+    def _tell_each(self, tell: Callable[[Observer], None]) -> None:
+        for observer in self._observers:
+            try:
+                tell(observer)
+            except Failure as error:
+                if time.monotonic() - self._warned_at.get(observer, -REMIND_S) >= REMIND_S:
+                    self._warned_at[observer] = time.monotonic()
+                    log.warning("%s", error)

@@ -1,0 +1,74 @@
+"""Feeds the recording from the daemon's ticks."""
+
+from collections.abc import Iterator, Sequence
+
+from vnuioa.managers.published import State
+from vnuioa.managers.recording import Event, Recording
+from vnuioa.model.affinity import Affinities, affinities
+from vnuioa.model.plan import Outcome
+from vnuioa.model.settings import Settings
+from vnuioa.model.usage import Usage
+
+STATE_S = 30.0
+EVENTFUL_STATE_S = 2.0  # after an action
+USAGE_S = 300.0
+USAGE_TICKS = 3  # an odd number, since some PFs refresh their counters every second tick
+_MOVES = ("pin", "migrate_memory", "rehome")
+
+
+class Recorder:
+    def __init__(self, settings: Settings) -> None:
+        self._recording = Recording(settings)
+        self._last: State | None = None
+        self._usage = Usage()
+        self._ticks = 0
+        self._observed_at = self._stored_at = 0.0
+        self._eventful = True
+        self._before: dict[str, Affinities] = {}  # of guests whose move has yet to be checked
+
+    def __call__(self, state: State, outcomes: Sequence[Outcome]) -> None:
+        last, self._last, now = self._last, state, state.snapshot.time
+        if last is None:
+            self._observed_at, self._stored_at = now, now - STATE_S
+        elif self._ticks % USAGE_TICKS == 1:
+            self._usage.modes.add(state.mode)
+            self._usage.observe(state.snapshot, state.plan, now - self._observed_at)
+            self._observed_at = now
+        self._ticks += 1
+        events = [*self._starts(last, state), *(self._event(last or state, state, outcome) for outcome in outcomes)]
+        self._eventful |= bool(events)
+        for event in events:
+            self._recording.add_event(event)
+        if now - self._stored_at >= (EVENTFUL_STATE_S if self._eventful else STATE_S):
+            self._stored_at, self._eventful = now, bool(events)  # so that what came of them is stored too
+            running = {guest.uuid for guest in state.snapshot.guests}
+            self._before = {uuid: before for uuid, before in self._before.items() if uuid in running}
+            self._recording.add_state(state)
+        if self._usage.seconds >= USAGE_S:
+            self.close()
+
+    def close(self) -> None:
+        usage, self._usage = self._usage, Usage()
+        if self._last and usage.seconds:
+            self._recording.add_usage(self._last.written, usage)
+
+    def _starts(self, last: State | None, state: State) -> Iterator[Event]:
+        """The hook records nothing itself, to keep starts quick."""
+        known = {guest.process for guest in (last or state).snapshot.guests if guest.start_reason}
+        for guest in state.snapshot.guests:
+            if guest.start_reason and guest.process not in known:
+                outcome = Outcome("place", guest.name, guest.uuid, True, "started", reason=guest.start_reason)
+                yield Event(state.written, outcome, "hook", after=_affinities(state, guest.uuid))
+
+    def _event(self, last: State, state: State, outcome: Outcome) -> Event:
+        if outcome.kind == "check":
+            before = self._before.pop(outcome.uuid, None)
+            return Event(state.written, outcome, before=before, after=_affinities(state, outcome.uuid))
+        if outcome.kind in _MOVES and (before := _affinities(last, outcome.uuid)):
+            self._before.setdefault(outcome.uuid, before)
+        return Event(state.written, outcome)
+
+
+def _affinities(state: State, uuid: str) -> Affinities | None:
+    snapshot = state.snapshot
+    return next((affinities(guest, snapshot.devices) for guest in snapshot.guests if guest.uuid == uuid), None)

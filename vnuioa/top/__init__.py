@@ -1,0 +1,1 @@
+"""The terminal view. It changes nothing."""
