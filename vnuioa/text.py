@@ -10,6 +10,11 @@ def plain(text: str) -> str:
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
+def is_plain_word(text: str) -> bool:
+    """Whether it can stand in a shell command as it is, and not pass for an option or for a domain's id."""
+    return text.isascii() and text[:1].isalpha() and all(char.isalnum() or char in "._-" for char in text)
+
+
 def size(mib: float) -> str:
     return f"{mib:,.0f} MiB" if abs(mib) < 1024 else f"{mib / 1024:,.1f}".removesuffix(".0") + " GiB"
 

@@ -33,6 +33,12 @@ def test_busy_virtio_guest_moves_to_its_nic_then_rests_and_is_undone_after_a_cra
     assert "Taint" not in web.virsh("dominfo").stdout
     assert "nothing to undo" in vnuioa("undo").stdout
 
+    pin, move, check, undo = vnuioa.json("history web")["actions"]
+    assert [action["kind"] for action in (pin, move, check, undo)] == ["pin", "migrate_memory", "check", "undo"]
+    assert ("beside pf1" in move["reason"], check["before"]["a_n"] < check["after"]["a_n"] == 1) == (True, True)
+    (used,) = vnuioa.json("report")["vms"]
+    assert 0 < used["remote_events"] < used["events"]
+
 
 def test_vf_guest_is_seen_by_its_interrupts_and_pinned_to_its_memory_through_libvirt(lab, vnuioa, guests):
     firewall = guests("firewall", "vf", mib=160, extra="<iothreads>1</iothreads>").start_with_ram_on(0).wait_until_up()
@@ -41,7 +47,8 @@ def test_vf_guest_is_seen_by_its_interrupts_and_pinned_to_its_memory_through_lib
         vnuioa.start()
         vnuioa.wait_for(lambda: firewall.runs_on({0, 1}), "the vCPUs to join their memory")
         vnuioa.wait_for(lambda: vnuioa.status_of(firewall)["io_intensive"], "the guest to count as I/O-intensive")
-        status = vnuioa.status_of(firewall)
+        status, explanation = vnuioa.status_of(firewall), vnuioa.json("explain firewall")
+    assert ("remote" in explanation["verdict"], explanation["remedy"]["command"]) == (True, "vnuioa setup")
     (link,) = status["vior"]["links"]
     assert (link["device"], link["source"]) == ("pf1", "VF interrupts")
     assert "pins its RAM" in status["reason"]

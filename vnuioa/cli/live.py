@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from vnuioa.errors import Failure
+from vnuioa.managers.published import State, read_fresh_state
 from vnuioa.model.plan import History, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
@@ -20,6 +21,17 @@ if TYPE_CHECKING:
 def require_root(doing: str) -> None:
     if os.geteuid() != 0:
         raise Failure(f"no permission to {doing}; run this as root")
+
+
+def current(settings: Settings, scenario: str | None = None) -> tuple[Snapshot, Plan, State | None]:
+    """The daemon's view, with its state, if it is reporting. Otherwise a sample, or a described host."""
+    if scenario:
+        from vnuioa.sim.scenario import load_scenario
+
+        snapshot = load_scenario(scenario, settings)
+        return snapshot, make_plan(snapshot, settings), None
+    state = read_fresh_state(settings)
+    return (state.snapshot, state.plan, state) if state else (*look(settings)[1:], None)
 
 
 def with_every_nic(snapshot: Snapshot, settings: Settings) -> Snapshot:

@@ -3,7 +3,7 @@
 import gc
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -12,25 +12,34 @@ from vnuioa.cli.options import Config
 from vnuioa.cli.output import warn
 from vnuioa.errors import Failure
 
-# Each command's module, in the order of the help.
+
+class Command(NamedTuple):
+    module: str
+    example: str  # its arguments
+
+
+# In the order of the help.
 COMMANDS = {
-    "topology": "describe",
-    "inspect": "describe",
-    "status": "status",
-    "rails": "rails",
-    "plan": "placing",
-    "apply": "placing",
-    "run": "placing",
-    "undo": "switches",
-    "pause": "switches",
-    "resume": "switches",
-    "rehome": "rehome",
-    "release-holds": "rehome",
-    "setup": "setup",
-    "calibrate": "calibrate",
-    "bench": "bench",
-    "simulate": "simulate",
-    "demo": "demo",
+    "status": Command("status", "--json"),
+    "explain": Command("explain", "web"),
+    "history": Command("past", "web --since 2h"),
+    "report": Command("past", "--since 7d"),
+    "rails": Command("rails", "--vcpus 8 --memory-mib 16384"),
+    "topology": Command("describe", "--json"),
+    "inspect": Command("describe", "/etc/libvirt/qemu/web.xml"),
+    "plan": Command("placing", "--scenario what-if.toml"),
+    "apply": Command("placing", "--dry-run"),
+    "run": Command("placing", "--dry-run"),
+    "undo": Command("switches", "web"),
+    "pause": Command("switches", "web --for 4h"),
+    "resume": Command("switches", "web"),
+    "rehome": Command("rehome", "firewall --dry-run"),
+    "release-holds": Command("rehome", "--wait"),
+    "setup": Command("setup", "--remove"),
+    "calibrate": Command("calibrate", "eth0 --dry-run"),
+    "bench": Command("bench", "--peer 192.0.2.1 --rail br0=192.0.2.50/24"),
+    "simulate": Command("simulate", "--scenario xeon-2-socket"),
+    "demo": Command("demo", "--json"),
 }
 INTERNAL = ("release-holds",)
 
@@ -54,11 +63,16 @@ def vnuioa(
 
 def build_app(arguments: list[str]) -> typer.Typer:
     """Loads only the command that is asked for, if that is plain to see."""
-    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    names = arguments[:1] if arguments and arguments[0] in COMMANDS else COMMANDS
+    app = typer.Typer(
+        add_completion=names is COMMANDS, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
     app.callback()(vnuioa)
-    for name in arguments[:1] if arguments and arguments[0] in COMMANDS else COMMANDS:
-        command = getattr(import_module(f"vnuioa.cli.{COMMANDS[name]}"), name.replace("-", "_"))
-        app.command(name, hidden=name in INTERNAL)(command)
+    for name in names:
+        module, example = COMMANDS[name]
+        command = getattr(import_module(f"vnuioa.cli.{module}"), name.replace("-", "_"))
+        # \b keeps the line from being wrapped.
+        app.command(name, hidden=name in INTERNAL, epilog=f"\b\nExample: vnuioa {name} {example}")(command)
     return app
 
 

@@ -7,6 +7,16 @@ import typer
 
 from vnuioa.config import load_settings
 from vnuioa.model.settings import Settings
+from vnuioa.text import is_plain_word
+
+
+def _running_guests(incomplete: str) -> list[str]:
+    """For shell completion, which pastes these unquoted."""
+    from vnuioa.host.status_files import read_status_files
+
+    words = (guest.name if is_plain_word(guest.name) else uuid for uuid, guest in read_status_files().items())
+    return sorted(word for word in words if word.startswith(incomplete))
+
 
 Config = Annotated[
     str | None, typer.Option("--config", metavar="FILE", help="Read this instead of /etc/vnuioa/config.toml.")
@@ -14,7 +24,16 @@ Config = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
 OptionalGuest = Annotated[
-    str | None, typer.Argument(metavar="[GUEST]", help="A guest's name or UUID. Without it, all guests.")
+    str | None,
+    typer.Argument(
+        metavar="[GUEST]", help="A guest's name or UUID. Without it, all guests.", autocompletion=_running_guests
+    ),
+]
+GuestName = Annotated[
+    str, typer.Argument(metavar="GUEST", help="A running guest's name or UUID.", autocompletion=_running_guests)
+]
+ScenarioFile = Annotated[
+    str | None, typer.Option("--scenario", metavar="FILE", help="Take this described host, not this one.")
 ]
 
 

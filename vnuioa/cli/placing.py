@@ -1,5 +1,6 @@
 """`plan`, `apply` and `run`."""
 
+import time
 from enum import Enum
 from typing import Annotated
 
@@ -15,6 +16,7 @@ from vnuioa.errors import Failure
 from vnuioa.host.topology import read_topology
 from vnuioa.managers.irq_journal import IrqJournal
 from vnuioa.managers.pauses import PauseFile
+from vnuioa.managers.recording import Recording
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.plan import Outcome, Plan
 from vnuioa.model.settings import Settings
@@ -123,6 +125,8 @@ def apply(
     try:
         for outcome in () if dry_run else carry_out(host, settings, result):
             outcomes.append(outcome)
+            reasons = (target.reason for target in result.vms if target.uuid == outcome.uuid)
+            Recording(settings).add_outcomes(time.time(), [replace(outcome, reason=next(reasons, ""))], "apply")
             if not json:
                 say(f"{outcome.vm}: {outcome.detail}")
     except Stop:

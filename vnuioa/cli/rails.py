@@ -4,16 +4,12 @@ from typing import Annotated
 
 import typer
 
-from vnuioa.cli.live import look, with_every_nic
-from vnuioa.cli.options import Config, Json, settings_from
+from vnuioa.cli.live import current, with_every_nic
+from vnuioa.cli.options import Config, Json, ScenarioFile, settings_from
 from vnuioa.cli.output import number, print_json, print_table, say
-from vnuioa.managers.published import read_fresh_state
-from vnuioa.model.plan import History, Plan
-from vnuioa.model.snapshot import Snapshot
-from vnuioa.planner.planning import make_plan
+from vnuioa.model.plan import History
 from vnuioa.planner.rails import Detour, Rail, Recommendation, detours, rails_of, recommend
 from vnuioa.planner.site import Site
-from vnuioa.sim.scenario import load_scenario
 
 _HOLDS = {True: "yes", False: "NO", None: None}
 
@@ -22,21 +18,14 @@ def rails(
     context: typer.Context,
     vcpus: Annotated[int, typer.Option(min=0, max=4096, help="The vCPUs of the new guest to advise on.")] = 0,
     memory_mib: Annotated[int, typer.Option(min=0, max=1 << 32, help="Its memory.")] = 0,
-    scenario: Annotated[str | None, typer.Option(metavar="FILE", help="Show this described host instead.")] = None,
+    scenario: ScenarioFile = None,
     config: Config = None,
     json: Json = False,
 ) -> None:
     """Show each NIC with its load and guests, whether they line up with it, and where a new guest fits best."""
     settings = settings_from(context, config)
-    snapshot: Snapshot
-    plan: Plan
-    if scenario:
-        snapshot = load_scenario(scenario, settings)
-        plan = make_plan(snapshot, settings)
-    else:
-        state = read_fresh_state(settings)
-        snapshot, plan = (state.snapshot, state.plan) if state else look(settings)[1:]
-        snapshot = with_every_nic(snapshot, settings)
+    snapshot, plan, _ = current(settings, scenario)
+    snapshot = snapshot if scenario else with_every_nic(snapshot, settings)
     site, found = Site(snapshot, settings, History()), rails_of(snapshot)
     # An unknown load counts as half the vCPUs, as it does when the guest starts.
     best, advice = recommend(site, found, vcpus / 2, memory_mib), detours(site, plan, found)
@@ -44,7 +33,7 @@ def rails(
         print_json({"rails": found, "recommended": best, "detours": advice})
         return
     _print(found)
-    for line in (_recommendation(best, found), *map(detour_advice, advice)):
+    for line in (_recommendation(best, found), *map(_detour_advice, advice)):
         say(line)
 
 
@@ -88,7 +77,7 @@ def _recommendation(best: Recommendation | None, found: list[Rail]) -> str:
     return f"For a new guest: VF {best.vf} of {best.nic}, on node {best.node}. It has the most room; {left}."
 
 
-def detour_advice(detour: Detour) -> str:
+def _detour_advice(detour: Detour) -> str:
     vf = f", and the free VF {detour.vf}" if detour.vf else ""
     return (
         f"{detour.vm} cannot reach {detour.nic}, but {detour.better_nic} is on its own node {detour.node} "

@@ -5,13 +5,15 @@ from contextlib import suppress
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
 from vnuioa.cli.live import require_root
-from vnuioa.cli.options import Config, DryRun, Json, config_path, settings_from
+from vnuioa.cli.options import Config, DryRun, GuestName, Json, config_path, settings_from
 from vnuioa.cli.output import print_json, say, warn
 from vnuioa.cli.switches import find_guest
 from vnuioa.errors import Failure
 from vnuioa.host.hypervisor import Hypervisor
+from vnuioa.managers.recording import Recording
 from vnuioa.managers.rehome import Rehoming
 from vnuioa.managers.unplugging import LATE_UNPLUG_S, VfManager
 from vnuioa.model.affinity import main_device
@@ -27,12 +29,13 @@ RETRY_S = 2.0
 
 def rehome(
     context: typer.Context,
-    guest: Annotated[str, typer.Argument(metavar="GUEST", help="A running guest's name or UUID.")],
+    guest: GuestName,
     force: Annotated[bool, typer.Option("--force", help="Go ahead without a standby. Its traffic will stop.")] = False,
     timeout: Annotated[float, typer.Option(min=1, help="Seconds for the guest to release its VF.")] = 60,
     dry_run: DryRun = False,
     config: Config = None,
     json: Json = False,
+    for_daemon: Annotated[bool, typer.Option("--for-daemon", hidden=True)] = False,
 ) -> None:
     """Move a guest with a VF to its NIC's node: unplug the VF, move the memory, plug it back in."""
     from vnuioa.daemon.service import Stop, stop_on_signals
@@ -61,6 +64,8 @@ def rehome(
             stop_on_signals()
             rehoming = Rehoming(settings, config_path(context, config), Hypervisor(settings.libvirt_uri), progress)
             outcome = rehoming.run(found, target, snapshot.topology, timeout)
+            if not for_daemon:  # which records the outcome itself
+                Recording(settings).add_outcomes(time.time(), [replace(outcome, reason=target.reason)], "rehome")
     except Stop:
         raise Failure(f"rehoming {definition.name} was interrupted; its VF goes back") from None
     except Failure as error:

@@ -4,21 +4,19 @@ from collections import defaultdict
 
 import typer
 
-from vnuioa.cli.live import look
+from vnuioa.cli.live import current
 from vnuioa.cli.options import Config, Json, settings_from
 from vnuioa.cli.output import by_node, number, print_json, print_table, say
-from vnuioa.managers.published import read_fresh_state
 from vnuioa.model.affinity import affinities, main_device
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.plan import GuestPlan, Plan
-from vnuioa.model.snapshot import Guest, Snapshot, Vna
+from vnuioa.model.snapshot import Guest, Link, Snapshot, Vna
 
 
 def status(context: typer.Context, config: Config = None, json: Json = False) -> None:
     """Show where each guest is, how much I/O it does, and why it is there."""
     settings = settings_from(context, config)
-    state = read_fresh_state(settings)
-    snapshot, plan = (state.snapshot, state.plan) if state else look(settings)[1:]
+    snapshot, plan, state = current(settings)
     mode = state.mode if state else settings.mode
     if json:
         print_json(
@@ -125,6 +123,11 @@ def print_reasons(plan: Plan) -> None:
     print_table("Why", ("GUEST", "REASON"), ((target.name, target.reason) for target in plan.vms))
 
 
+def path_of(link: Link) -> str:
+    remark = link.doubt or (None if link.device else "no NIC found")
+    return " > ".join(link.path or filter(None, [link.device])) + (f" ({remark})" if remark else "")
+
+
 def _source(name: str | None, measured: bool) -> str | None:
     return name and f"{name} ({'measured' if measured else 'estimated'})"
 
@@ -156,8 +159,7 @@ def _print_tables(snapshot: Snapshot, guests: list[Guest]) -> None:
         (
             (
                 guest.name,
-                " > ".join(link.path)
-                + (f" ({link.doubt})" if link.doubt else "" if link.device else " (no NIC found)"),
+                path_of(link),
                 number(link.events_per_s, ",.0f"),
                 number(None if link.bytes_per_s is None else link.bytes_per_s * 8e-6, ",.1f"),
                 _source(link.source, True) or "no counter sees its traffic",

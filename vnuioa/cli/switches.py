@@ -10,7 +10,7 @@ from vnuioa.bench.host_changes import restore_abandoned
 from vnuioa.cli.live import require_root
 from vnuioa.cli.options import Config, DryRun, Json, OptionalGuest, settings_from
 from vnuioa.cli.output import print_json, say
-from vnuioa.cli.times import parse_duration
+from vnuioa.cli.times import format_moment, parse_duration
 from vnuioa.errors import BadInput, Failure
 from vnuioa.host.inventory import Inventory
 from vnuioa.host.processes import find_qemu
@@ -21,6 +21,7 @@ from vnuioa.managers.irqs import IrqManager
 from vnuioa.managers.journal import Journal
 from vnuioa.managers.ledger import Ledger
 from vnuioa.managers.pauses import HOST, Pause, PauseFile
+from vnuioa.managers.recording import Recording
 from vnuioa.managers.undo import Undoer
 from vnuioa.managers.unplugging import VfManager
 from vnuioa.model.definition import Definition
@@ -69,6 +70,7 @@ def undo(
     outcomes += IrqManager(settings).undo(None if guest is None else uuids[0], dry_run=dry_run)
     outcomes += restore_abandoned(settings, dry_run=dry_run) if guest is None else ()
     if not dry_run:
+        Recording(settings).add_outcomes(time.time(), outcomes, "undo")
         with Journal(settings).lock():
             Ledger(settings).sweep()
     if json:
@@ -102,7 +104,7 @@ def pause(
         key, definition = find_guest(settings, guest)
         name = definition.name
     PauseFile(settings).pause(key, Pause(name, until))
-    say(f"Paused for {name} until {time.strftime('%F %T', time.localtime(until)) if until else '`vnuioa resume`'}.")
+    say(f"Paused for {name} until {format_moment(until) if until else '`vnuioa resume`'}.")
 
 
 def resume(context: typer.Context, guest: OptionalGuest = None, config: Config = None) -> None:

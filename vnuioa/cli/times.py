@@ -20,6 +20,10 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
+def format_moment(seconds: float) -> str:
+    return time.strftime("%F %T", time.localtime(seconds))
+
+
 def parse_moment(text: str, now: float | None = None) -> float:
     """Seconds since the epoch. A time of day is the latest such, and a duration counts back from now."""
     now, words = time.time() if now is None else now, " ".join(text.split())

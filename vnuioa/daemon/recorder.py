@@ -11,7 +11,7 @@ from vnuioa.model.usage import Usage
 
 STATE_S = 30.0
 EVENTFUL_STATE_S = 2.0  # after an action
-USAGE_S = 300.0
+FIRST_USAGE_S, USAGE_S = 10.0, 300.0  # short at first, for an operator who is trying it out
 USAGE_TICKS = 3  # an odd number, since some PFs refresh their counters every second tick
 _MOVES = ("pin", "migrate_memory", "rehome")
 
@@ -21,6 +21,7 @@ class Recorder:
         self._recording = Recording(settings)
         self._last: State | None = None
         self._usage = Usage()
+        self._usage_s = FIRST_USAGE_S
         self._ticks = 0
         self._observed_at = self._stored_at = 0.0
         self._eventful = True
@@ -44,7 +45,8 @@ class Recorder:
             running = {guest.uuid for guest in state.snapshot.guests}
             self._before = {uuid: before for uuid, before in self._before.items() if uuid in running}
             self._recording.add_state(state)
-        if self._usage.seconds >= USAGE_S:
+        if self._usage.seconds >= self._usage_s:
+            self._usage_s = min(2 * self._usage_s, USAGE_S)
             self.close()
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ class RehomeJob:
         self._guest = guest
         options = ["--config", config] if config else []
         self._child = subprocess.Popen(
-            [sys.executable, "-I", "-m", "vnuioa", "rehome", "--json", *options, guest.uuid],
+            [sys.executable, "-I", "-m", "vnuioa", "rehome", "--json", "--for-daemon", *options, guest.uuid],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -13,6 +13,7 @@ from vnuioa.host.kernel_files import entries
 
 VERSION = 1
 SEGMENTS = 16  # the oldest is deleted whole
+SPARE_MIB = 32  # left for the journal, without which nothing can be changed
 _MAGIC = b"\xf5NU\x01"
 _HEADER = struct.Struct("<4sIdI")  # magic, length, time, and the checksum of all else
 _SEGMENT = re.compile(r"(\d{10})\.v(\d+)")
@@ -48,6 +49,9 @@ class FrameLog:
             raise Failure(f"one record is larger than the {self._limit >> 10} KiB that {self._directory} may hold")
         try:
             os.makedirs(self._directory, exist_ok=True)
+            disk = os.statvfs(self._directory)
+            if disk.f_bavail * disk.f_frsize < SPARE_MIB << 20:
+                raise Failure(f"nothing is recorded while the disk of {self._directory} has under {SPARE_MIB} MiB free")
             descriptor = os.open(self._make_room(len(frame)), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
             try:
                 if os.write(descriptor, frame) < len(frame):

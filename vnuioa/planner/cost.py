@@ -85,6 +85,9 @@ class GuestCost:
             self._remote_io = {n: before.get(n, 0) + scale * (latency / nearest - 1) for n, latency in acl.items()}
 
     def staying(self, spot: Spot) -> float:
+        return sum(self.remote(spot))
+
+    def remote(self, spot: Spot) -> tuple[float, float]:
         """Remote I/O and remote memory, for as long as the guest is there."""
         cpu, memory = self._site.cpu_shares(self._guest, spot.cpu_nodes), shares(spot.memory)
         remote_io = sum(share * self._remote_io.get(node, 0) for part in (cpu, memory) for node, share in part.items())
@@ -96,7 +99,7 @@ class GuestCost:
             if here != there
         )
         remote_memory *= ACROSS_CELLS if spot.cell_nodes else 1
-        return remote_io / 2 + REMOTE_MEMORY * self._guest.load * remote_memory
+        return remote_io / 2, REMOTE_MEMORY * self._guest.load * remote_memory
 
     def getting_there(self, spot: Spot) -> float:
         if self._new:

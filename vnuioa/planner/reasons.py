@@ -67,9 +67,8 @@ def _demand(site: Site, guest: Guest) -> str:
     return ": a VF will pin its memory there" if site.is_intensive(guest) else ""
 
 
-def _obstacle(site: Site, tally: Tally, guest: Guest, spot: Spot, nic: Device, node: int) -> str:
-    if why := site.why_memory_stays(guest):
-        return why
+def lack_on(site: Site, tally: Tally, guest: Guest, spot: Spot, node: int) -> str | None:
+    """Why the node cannot hold the guest at all. `tally` has the guest in this spot."""
     if not site.topology.node_by_id[node].cpus:
         return "that node has no CPUs"
     if node not in site.cpus_for(guest):
@@ -86,6 +85,13 @@ def _obstacle(site: Site, tally: Tally, guest: Guest, spot: Spot, nic: Device, n
         return f"that node has {have} free hugepages, {need - have} short of the {need} needed"
     if room < more_mib:
         return f"that node has room for {size(room)} of the {size(more_mib)} needed"
+    return None
+
+
+def _obstacle(site: Site, tally: Tally, guest: Guest, spot: Spot, nic: Device, node: int) -> str:
+    if why := site.why_memory_stays(guest) or lack_on(site, tally, guest, spot, node):
+        return why
+    more_mib = needed_mib(guest) + site.overhead_mib(guest) - spot.memory.get(node, 0)
     more_load = guest.load * (1 - site.cpu_shares(guest, spot.cpu_nodes).get(node, 0))
     cpu = tally.cpu_share(node, more_load)
     memory = tally.memory_share(node, more_mib) if guest.page_kib == ORDINARY else 0

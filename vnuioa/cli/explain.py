@@ -1,0 +1,111 @@
+"""`explain`: one guest's placement, its alternatives, and the remedy."""
+
+import os
+
+import typer
+
+from vnuioa import config as configuration
+from vnuioa.cli.live import current
+from vnuioa.cli.options import Config, GuestName, Json, ScenarioFile, config_path, settings_from
+from vnuioa.cli.output import by_node, number, print_json, print_table, say
+from vnuioa.cli.status import path_of
+from vnuioa.errors import BadInput
+from vnuioa.managers.installation import HOOK
+from vnuioa.managers.pauses import HOST, PauseFile, Pauses
+from vnuioa.model.affinity import affinities
+from vnuioa.model.cpusets import format_list
+from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.planner.alternatives import Alternative, alternatives
+from vnuioa.planner.remedies import Circumstances, Remedy, remedy, verdict
+from vnuioa.text import node_names
+
+
+def explain(
+    context: typer.Context, guest: GuestName, scenario: ScenarioFile = None, config: Config = None, json: Json = False
+) -> None:
+    """Say whether placement slows a guest, why it is where it is, and what would put it right."""
+    settings = settings_from(context, config)
+    snapshot, plan, state = current(settings, scenario)
+    found = next((other for other in snapshot.guests if guest in (other.name, other.uuid)), None)
+    if found is None:
+        raise BadInput(f"no running guest is called {guest!r}")
+    pauses = Pauses() if scenario else PauseFile(settings).read()
+    host = Circumstances(
+        mode=state.mode if state else settings.mode,
+        daemon=state is not None,
+        hook=bool(scenario) or os.path.exists(HOOK),
+        config=config_path(context, config) or configuration.DEFAULT_PATH,
+        pause=pauses.why(found.uuid, found.process),
+        host_paused=pauses.why(HOST, None) is not None,
+    )
+    reason = next((target.reason for target in plan.vms if target.uuid == found.uuid), "It has only just appeared.")
+    options = alternatives(snapshot, settings, plan, found)
+    summary, cure = verdict(snapshot, settings, found), remedy(snapshot, settings, plan, found, options, host)
+    if json:
+        place = {"cpu_nodes": snapshot.topology.nodes_of(found.vcpu_cpus), "memory_mib": found.resident_mib}
+        print_json(
+            {"name": found.name, "uuid": found.uuid, "verdict": summary, "links": found.links, **place}
+            | {"now": affinities(found, snapshot.devices), "reason": reason, "alternatives": options, "remedy": cure}
+        )
+        return
+    say(f"{found.name}: {summary}")
+    say()
+    _print_place(snapshot, found)
+    say(f"Why: {reason}")
+    say()
+    if options:
+        _print_alternatives(options)
+    _print_remedy(cure)
+
+
+def _print_place(snapshot: Snapshot, guest: Guest) -> None:
+    print_table(
+        "Its I/O",
+        ("PATH", "NODE", "EVENTS/S"),
+        (
+            (
+                path_of(link),
+                snapshot.devices[link.device].node if link.device else None,
+                number(link.events_per_s, ",.0f"),
+            )
+            for link in guest.links
+        ),
+    )
+    now, cpus = affinities(guest, snapshot.devices), guest.vcpu_cpus
+    scores = (
+        f"{key} {number(value) or 'unknown'}" for key, value in (("A_m", now.a_m), ("A_n", now.a_n), ("A_b", now.a_b))
+    )
+    say(
+        f"vCPUs: on {node_names(snapshot.topology.nodes_of(cpus))}, CPUs {format_list(cpus)}"
+        if cpus
+        else "vCPUs: unknown"
+    )
+    say(f"Memory: {by_node(guest.resident_mib) or 'unknown'}{', pinned by a device' * guest.memory_pinned}")
+    say(f"Affinities: {', '.join(scores)}")
+
+
+def _print_alternatives(options: list[Alternative]) -> None:
+    parts = ("remote_io", "remote_memory", "crowding", "moving", "total")
+    print_table(
+        "If it were free to move: the cost of each place, in CPUs' worth of lost work (modelled)",
+        ("PLACE", "REMOTE I/O", "REMOTE MEMORY", "CROWDING", "MOVING", "TOTAL", "OBSTACLE"),
+        (
+            (
+                "as it is" if option.node is None else f"node {option.node}",
+                *(option.cost and number(getattr(option.cost, part)) for part in parts),
+                option.obstacle or "",
+            )
+            for option in options
+        ),
+    )
+
+
+def _print_remedy(cure: Remedy | None) -> None:
+    if cure is None:
+        say("There is nothing to put right.")
+        return
+    if cure.blocker:
+        say(f"In the way: {cure.blocker}.")
+    say(cure.advice + (":" if cure.command else "."))
+    if cure.command:
+        say(f"  {cure.command}")

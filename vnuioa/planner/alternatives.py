@@ -1,0 +1,68 @@
+"""What each node would cost one guest, by the default policy's estimate, with all others where the plan puts them."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from vnuioa.model.plan import History, Plan
+from vnuioa.model.reading import ORDINARY
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.planner.cost import GuestCost
+from vnuioa.planner.problem import Option, Problem
+from vnuioa.planner.reasons import lack_on
+from vnuioa.planner.site import Site, Spot
+from vnuioa.planner.spots import needed_mib
+from vnuioa.planner.tally import Tally
+
+
+class Cost(Struct, frozen=True):
+    """In CPUs' worth of lost work."""
+
+    remote_io: float
+    remote_memory: float
+    crowding: float
+    moving: float
+    total: float
+
+
+class Alternative(Struct, frozen=True):
+    node: int | None  # None stands for the host as it is now
+    cost: Cost | None  # None if the node cannot hold it
+    obstacle: str | None = None
+
+
+def alternatives(snapshot: Snapshot, settings: Settings, plan: Plan, guest: Guest) -> list[Alternative]:
+    """As if the guest were free to move, so that the operator sees what freeing it would gain."""
+    unbound = replace(guest.definition, operator_pins={}, operator_binding=None, manage=True, memory_pinned=False)
+    free = replace(guest, definition=unbound, state="running" if guest.process else guest.state)
+    guests = tuple(free if other.uuid == guest.uuid else other for other in snapshot.guests)
+    targets = {target.uuid: target for target in plan.vms if target.managed and target.uuid != guest.uuid}
+    fixed = {other.uuid: "it is not placed" for other in guests if other is not free and other.uuid not in targets}
+    site = Site(replace(snapshot, guests=guests), replace(settings, include=None, exclude=()), History(fixed))
+    if guest.uuid in site.left_alone:
+        return []
+    problem, cost, now = Problem(site), GuestCost(site, free), site.present(free)
+    others = [other for other in site.managed if other is not free]
+    spots = {other.uuid: Spot(targets[other.uuid].cpu_nodes, targets[other.uuid].memory_mib) for other in others}
+    planned = [problem.option(other, GuestCost(site, other), spots[other.uuid]) for other in others]
+    present = [problem.option(other, GuestCost(site, other), site.present(other)) for other in others]
+    tally = Tally(site, spots | {guest.uuid: now})
+
+    def priced(spot: Spot, rest: list[Option]) -> Cost:
+        option = problem.option(free, cost, spot)
+        total = problem.cost_of([*rest, option]) - problem.cost_of(rest)
+        parts = (*cost.remote(spot), total - option.cost, cost.getting_there(spot), total)
+        return Cost(*(max(0.0, round(part, 3)) for part in parts))
+
+    found = [Alternative(None, priced(now, present))] if guest.process else []
+    for node in (node.id for node in snapshot.topology.nodes):
+        if lack := lack_on(site, tally, free, now, node):
+            found.append(Alternative(node, None, lack))
+        else:
+            more_load = free.load * (1 - site.cpu_shares(free, now.cpu_nodes).get(node, 0))
+            more_mib = needed_mib(free) - now.memory.get(node, 0) if free.page_kib == ORDINARY else 0
+            crowded = tally.overloaded(node, more_load, more_mib)
+            loads = f"{tally.cpu_share(node, more_load):.0%} of its CPUs and {tally.memory_share(node, more_mib):.0%}"
+            obstacle = f"that node would be at {loads} of its memory" if crowded else None
+            found.append(Alternative(node, priced(Spot((node,), {node: needed_mib(free)}), planned), obstacle))
+    return found

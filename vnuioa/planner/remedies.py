@@ -1,0 +1,132 @@
+"""Whether placement is a guest's trouble, what blocks a better place, and what the operator can do about it."""
+
+from msgspec import Struct
+
+from vnuioa.model.affinity import affinities, main_device, remote_events_per_s
+from vnuioa.model.plan import Plan
+from vnuioa.model.reading import SETTLED_STATES
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.planner.alternatives import Alternative
+from vnuioa.planner.rehoming import why_impossible, why_unsafe
+from vnuioa.planner.site import QUIET_LOAD
+from vnuioa.planner.trials import WAIT_CPUS, WAIT_SHARE
+from vnuioa.text import is_plain_word, listed
+
+NEGLIGIBLE_SHARE = 0.1
+
+
+class Circumstances(Struct, frozen=True):
+    """What a snapshot does not hold."""
+
+    mode: str
+    daemon: bool
+    hook: bool
+    config: str  # its path
+    pause: str | None = None  # why this guest is paused
+    host_paused: bool = False
+
+
+class Remedy(Struct, frozen=True):
+    blocker: str | None
+    advice: str
+    command: str | None = None
+
+
+def troubles(snapshot: Snapshot, settings: Settings, guest: Guest) -> list[str]:
+    """What is wrong with where it is."""
+    found = []
+    remote, local = remote_events_per_s(guest, snapshot.devices), affinities(guest, snapshot.devices).local
+    share = (remote or 0) / (guest.events_per_s or 1)
+    if guest.io_intensive(settings.io_threshold) and share > NEGLIGIBLE_SHARE:
+        found.append(f"{share:.0%} of its I/O is remote")
+    if local is not None and 1 - local > NEGLIGIBLE_SHARE and guest.load >= QUIET_LOAD:
+        found.append(f"{1 - local:.0%} of its memory accesses are remote")
+    if (guest.cpu_wait or 0) > max(WAIT_CPUS, WAIT_SHARE * guest.load):
+        found.append(f"its vCPUs wait for a CPU {(guest.cpu_wait or 0) / guest.load:.0%} of the time")
+    return found
+
+
+def verdict(snapshot: Snapshot, settings: Settings, guest: Guest) -> str:
+    if found := troubles(snapshot, settings, guest):
+        return f"Placement may be slowing it: {listed(found)} (estimated)."
+    if guest.links and remote_events_per_s(guest, snapshot.devices) is None:
+        return "Its memory and CPUs are no trouble, but whether its I/O is remote is not known."
+    return "Placement is not slowing it."
+
+
+def remedy(
+    snapshot: Snapshot, settings: Settings, plan: Plan, guest: Guest, options: list[Alternative], host: Circumstances
+) -> Remedy | None:
+    """None if there is nothing to put right."""
+    name = guest.name if is_plain_word(guest.name) else guest.uuid
+    pending = any(action.uuid == guest.uuid for action in plan.actions)
+    if not pending and (unknown := _unknown(snapshot, guest, host)):
+        return unknown
+    if not pending and not troubles(snapshot, settings, guest):
+        return None
+    if theirs := _not_ours(settings, guest, name, host):
+        return theirs
+    nic = main_device(guest, snapshot.devices)
+    there = next((option for option in options if nic and option.node == nic.node), None)
+    astray = there is not None and guest.resident_mib.get(there.node or 0, 0) < sum(guest.resident_mib.values()) / 2
+    if there and astray and guest.memory_pinned and not there.obstacle:
+        return _for_pinned_memory(guest, name, host)
+    if pending:
+        return _for_pending(host)
+    if there and astray and there.obstacle:
+        advice = f"Make room on node {there.node}, or attach the guest to a NIC on its own node"
+        return Remedy(f"node {there.node} cannot take it, since {there.obstacle}", advice, "vnuioa rails")
+    priced = [option.cost.total for option in options if option.cost]
+    if priced and min(priced) < priced[0] / 2:
+        blocker = "vNUIOA is holding back, for the reason above, or the other guests would lose more than it gains"
+        return Remedy(blocker, "To end a rest after a move", f"vnuioa pause {name} && sleep 3 && vnuioa resume {name}")
+    return Remedy("no node would be clearly better", "Only less load on this host, or a smaller guest, would help")
+
+
+def _unknown(snapshot: Snapshot, guest: Guest, host: Circumstances) -> Remedy | None:
+    for link in guest.links:
+        if link.events_per_s != 0 and (link.doubt or link.device is None):
+            return Remedy(link.doubt or "its NIC is not known", f"Name its NIC under [uplinks] in {host.config}")
+        if link.device and snapshot.devices[link.device].node is None:
+            advice = f"Name it under [nic_nodes] in {host.config}, or measure it"
+            return Remedy(f"the node of {link.device} is not known", advice, "vnuioa calibrate")
+    return None
+
+
+def _not_ours(settings: Settings, guest: Guest, name: str, host: Circumstances) -> Remedy | None:
+    definition = guest.definition
+    if definition.operator_pinned and definition.cloud_manager:
+        return Remedy(f"{definition.cloud_manager} pinned it", f"Change its pinning in {definition.cloud_manager}")
+    if definition.operator_pinned:
+        advice = "Change or remove its <cputune> pins and <numatune>, then restart it"
+        return Remedy("its operator pinned it", advice, f"virsh edit {name}")
+    if why := settings.why_excluded(definition):
+        return Remedy(why, f"Include it in {host.config} or in its metadata")
+    if host.pause:
+        return Remedy(host.pause, "Hand it back", "vnuioa resume" if host.host_paused else f"vnuioa resume {name}")
+    if guest.state not in SETTLED_STATES and guest.process:
+        return Remedy(f"it is {guest.state}", "It is placed once that is over")
+    return None
+
+
+def _for_pinned_memory(guest: Guest, name: str, host: Circumstances) -> Remedy:
+    blocker = "a device pins its RAM, and Linux cannot move pinned memory"
+    if not why_impossible(guest.definition) and not why_unsafe(guest.definition):
+        return Remedy(blocker, "Its standby can carry the traffic while the VF is out", f"vnuioa rehome {name}")
+    if not host.hook:
+        return Remedy(blocker, "Install the hook, then stop and start the guest", "vnuioa setup")
+    if host.mode not in ("active", "start-only"):
+        return Remedy(blocker, f'Set mode = "start-only" or "active" in {host.config}, then stop and start the guest')
+    if manager := guest.definition.cloud_manager:
+        return Remedy(blocker, f"Stop and start it through {manager}, and the hook places it")
+    return Remedy(blocker, "Stop it, and the hook places it when it is started again", f"virsh shutdown {name}")
+
+
+def _for_pending(host: Circumstances) -> Remedy:
+    if host.mode != "active":
+        restart = "systemctl restart vnuioa" if host.daemon else "vnuioa apply"
+        return Remedy(f"the mode is {host.mode}", f'Set mode = "active" in {host.config}, and then', restart)
+    if host.daemon:
+        return Remedy(None, "The daemon is about to put it right")
+    return Remedy("no daemon is running", "Carry out the plan", "vnuioa apply")
