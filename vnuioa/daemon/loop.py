@@ -164,9 +164,10 @@ class Daemon:
         was, harmed, detail, back = verdict
         guest = next(guest for guest in self.snapshot.guests if guest.process == was.process)
         ours = guest.state in SETTLED_STATES and not guest.definition.operator_pinned and guest.uuid not in self._paused
-        summary = "the move did harm, and is reverted" if harmed and ours else "the move is kept"
-        self._report(Outcome("check", guest.name, guest.uuid, True, f"{summary}: {detail}"))
-        if harmed and ours:
+        reverted = harmed and ours
+        summary = "the move did harm, and is reverted" if reverted else "the move is kept"
+        self._report(Outcome("check", guest.name, guest.uuid, True, f"{summary}: {detail}", reverted=reverted))
+        if reverted:
             self._restraint.reverted(guest, detail, self._host.now())
             nodes = self.snapshot.topology.nodes_of(back.cpus.default)
             target = GuestPlan(
@@ -208,6 +209,7 @@ class Daemon:
         self.recent.append(outcome)
         self.outcomes.append(outcome)
         if outcome.ok:
-            log.info("%s: %s", outcome.vm, f"{outcome.detail}. {outcome.reason}".strip())
+            level = logging.WARNING if outcome.reverted else logging.INFO
+            log.log(level, "%s: %s", outcome.vm, f"{outcome.detail}. {outcome.reason}".strip())
         else:
             log.warning("%s: %s not completed: %s", outcome.vm, outcome.kind, outcome.detail)

@@ -91,3 +91,4 @@ class Outcome(Struct, frozen=True):
     interrupted: bool = False  # cut short by us or by the guest's life cycle, so worth trying again
     partial: bool = False  # interrupted only because the rest must wait for room
     reason: str = ""  # why it was done
+    reverted: bool = False  # of a check: the move did harm, so the guest goes back
