@@ -1,4 +1,4 @@
-"""Hands each tick to all that want it: the state file and the recording. None of them may stop the daemon."""
+"""Hands each tick to all that want it: the state file, the recording and the metrics. None may stop the daemon."""
 
 import os
 import time
@@ -56,10 +56,29 @@ class StateFiles:
         remove_file(irq_table_path(self._settings))
 
 
+def metrics_observers(settings: Settings) -> list[Observer]:
+    """The file and the port are separate observers, so that a fault in one neither stops nor hides the other."""
+    if not (settings.metrics_file or settings.metrics_port):
+        return []
+    try:
+        from vnuioa.daemon.exporters import MetricsFile, MetricsPort
+        from vnuioa.daemon.metrics import Metrics
+    except ImportError as error:
+        log.warning("There are no metrics, as prometheus-client cannot be loaded: %s", error)
+        return []
+    metrics = Metrics(settings)
+    observers: list[Observer] = [metrics]
+    if settings.metrics_file:
+        observers.append(MetricsFile(metrics, settings.metrics_file))
+    if settings.metrics_port:
+        observers.append(MetricsPort(metrics, settings.metrics_address, settings.metrics_port))
+    return observers
+
+
 class Publisher:
     def __init__(self, settings: Settings, daemon: Daemon) -> None:
         self._settings, self._daemon = settings, daemon
-        self._observers: list[Observer] = [StateFiles(settings), Recorder(settings)]
+        self._observers: list[Observer] = [StateFiles(settings), Recorder(settings), *metrics_observers(settings)]
         self._warned_at: dict[Observer, float] = {}
 
     def __call__(self, daemon: Daemon) -> bool:

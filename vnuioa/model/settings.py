@@ -11,6 +11,7 @@ from vnuioa.model.definition import Definition
 from vnuioa.model.topology import Nic
 
 FREE_CACHE_MAX_S = 45
+LOOPBACK = "127.0.0.1"
 Mode = Literal["off", "observe", "start-only", "active"]
 PolicyName = Literal["default", "paper"]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
@@ -38,6 +39,9 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     settle_s: NotNegative = 20
     single_call_max_mib: NotNegative = 1024
     history_mib: Annotated[int, Meta(ge=0, le=1 << 20)] = 256
+    metrics_file: str = ""
+    metrics_port: Annotated[int, Meta(ge=0, le=65535)] = 0
+    metrics_address: str = LOOPBACK
     acl: dict[str, dict[int, Positive]] = {}
     uplinks: dict[str, Annotated[str, Meta(pattern="^[^/]+$")]] = {}
     nic_nodes: dict[str, Annotated[int, Meta(ge=0)]] = {}
@@ -50,6 +54,16 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
             _ = self.reserved
         except ValueError as error:
             raise ValueError(f"reserved_cpus: {error}") from error
+        file = self.metrics_file
+        if file and not (file.startswith("/") and file.endswith(".prom") and file.isprintable()):
+            raise ValueError("metrics_file must be an absolute path that ends in .prom, or node_exporter ignores it")
+        if self.metrics_address != LOOPBACK:
+            from ipaddress import ip_address  # here, since the hook reads the settings at every start
+
+            try:
+                ip_address(self.metrics_address)
+            except ValueError as error:
+                raise ValueError(f"metrics_address: {error}") from error
 
     @property
     def reserved(self) -> CpuSet:
