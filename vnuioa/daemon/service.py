@@ -6,6 +6,7 @@ import resource
 import signal
 import sys
 from contextlib import suppress
+from typing import TextIO
 
 from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.loop import Daemon, log
@@ -24,6 +25,29 @@ class Stop(BaseException):
 class _OneLine(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return plain(super().format(record))
+
+
+class _JournalLine(_OneLine):
+    """journald adds the time itself. It takes a leading <N> for the priority, so no guest's name may come first."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        priority = 3 if record.levelno >= logging.ERROR else 4 if record.levelno >= logging.WARNING else 6
+        return f"<{priority}>{super().format(record)}"
+
+
+def _is_journal(stream: TextIO) -> bool:
+    """JOURNAL_STREAM is inherited, also by a process whose output goes elsewhere."""
+    try:
+        status = os.fstat(stream.fileno())
+    except (OSError, ValueError):
+        return False
+    return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
+
+
+def log_handler(stream: TextIO) -> logging.Handler:
+    handler = logging.StreamHandler(stream)
+    handler.setFormatter(_JournalLine() if _is_journal(stream) else _OneLine("%(asctime)s %(message)s"))
+    return handler
 
 
 def stop_on_signals() -> None:
@@ -58,10 +82,7 @@ def connect(settings: Settings, config: str | None = None) -> LiveHost:
 
 
 def serve(settings: Settings, config: str | None, *, dry_run: bool) -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    # journald adds the time itself.
-    handler.setFormatter(_OneLine("%(message)s" if "JOURNAL_STREAM" in os.environ else "%(asctime)s %(message)s"))
-    log.addHandler(handler)
+    log.addHandler(log_handler(sys.stderr))
     log.setLevel(logging.INFO)
     if not dry_run:
         become_the_only_one(settings)
