@@ -22,6 +22,7 @@ from vnuioa.model.reading import (
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.sim.performance import Parameters, cpu_capacity, schedule
+from vnuioa.sim.workloads import PACKET_BITS
 from vnuioa.text import node_names, size
 
 
@@ -40,6 +41,10 @@ class SimGuest:
     wait_s: float = 0.0
     run_s: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     events: Counter[int] = field(default_factory=Counter)
+
+
+def _counter(packets: int) -> IoCounter:
+    return IoCounter("simulated", packets, packets * PACKET_BITS // 8)
 
 
 class SimMove:
@@ -159,7 +164,7 @@ class SimHost:
             for node in simulated.cpu_nodes
         )
         ports = (
-            Port(link.attach, (self._nics[link.device],), (str(n),), (IoCounter("simulated", simulated.events[n]),))
+            Port(link.attach, (self._nics[link.device],), (str(n),), (_counter(simulated.events[n]),))
             for n, link in enumerate(guest.links)
             if link.device
         )
