@@ -1,0 +1,65 @@
+"""Frames as plain text or JSON, for pipes. Nothing here imports Textual."""
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+
+import msgspec
+
+from vnuioa.errors import Failure
+from vnuioa.top import overview
+from vnuioa.top.frame import Frame
+from vnuioa.top.rows import Row
+from vnuioa.top.sources import Replay, Source
+
+DEEDS = 5
+
+
+def frames(source: Source, count: int, interval_s: float) -> Iterator[Frame]:
+    """A count of 0 means no end. A recording is stepped through without waiting."""
+    while True:
+        frame = source.read()
+        if frame.state is None:
+            raise Failure(frame.trouble)
+        yield frame
+        count -= 1
+        if count == 0 or (isinstance(source, Replay) and not source.step(1)):
+            return
+        time.sleep(0 if isinstance(source, Replay) else interval_s)
+
+
+def as_text(frame: Frame, rows: Sequence[Row], overload: float) -> str:
+    table = overview.Table(frame, rows, None)
+    lines = [
+        overview.title(frame, time.time()),
+        overview.summary(rows),
+        *(overview.node_lines(frame.state.snapshot, overload, overview.WIDE) if frame.state else ()),
+        table.header(),
+        *map(table.line, rows),
+        *(overview.advice(frame, row) for row in rows if row.misplaced),
+        *map(overview.deed_line, frame.deeds[-DEEDS:]),
+        *overview.notes(frame),
+    ]
+    return "".join(f"{line.plain.rstrip()}\n" for line in lines)
+
+
+def as_json(frame: Frame, rows: Sequence[Row]) -> str:
+    """On one line, and in ASCII, so that names cannot reach a terminal as control codes."""
+    vms = [
+        {
+            "name": row.guest.name,
+            "uuid": row.guest.uuid,
+            "events_per_s": row.guest.events_per_s,
+            "remote_events_per_s": row.remote_per_s,
+            "device": row.device and row.device.name,
+            "cpu_nodes": row.cpu_nodes,
+            "memory_mib": row.guest.resident_mib,
+            "now": row.now,
+            "misplaced": row.misplaced,
+            "status": row.status,
+            "reason": row.reason,
+        }
+        for row in rows
+    ]
+    written, stale_s = frame.state and frame.state.written, frame.stale_s(time.time())
+    return json.dumps(msgspec.to_builtins({"source": frame.origin, "time": written, "stale_s": stale_s, "vms": vms}))

@@ -1,0 +1,151 @@
+"""The main screen's lines, for the terminal view and for batches alike."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from vnuioa.model.cpusets import format_list
+from vnuioa.model.snapshot import Device, Snapshot
+from vnuioa.text import counted, duration, plain
+from vnuioa.top.cells import UNKNOWN, bar, bits, cell, clock, number, rate, spread, trend
+from vnuioa.top.frame import Deed, Frame
+from vnuioa.top.rows import Row
+
+WIDE = 110
+NAME_WIDTH = 14
+
+
+def title(frame: Frame, now: float, *, paused: bool = False) -> Text:
+    parts = [cell("vNUIOA", "bold")]
+    if (age := frame.stale_s(now)) is not None:
+        parts.append(cell(f" STALE: {duration(age)} old ", "bold reverse red"))
+    if paused:
+        parts.append(cell(" VIEW PAUSED ", "bold reverse"))
+    parts += [cell(clock(frame.state.written))] if frame.state else []
+    return Text("  ").join([*parts, cell(frame.origin)])
+
+
+def summary(rows: Sequence[Row]) -> Text:
+    misplaced = sum(row.misplaced for row in rows)
+    traced = sum(row.guest.events_per_s or 0 for row in rows if row.remote_per_s is not None)
+    remote = sum(row.remote_per_s or 0 for row in rows)
+    line = cell(f"{counted(len(rows), 'guest')}, ")
+    line += cell(f"{misplaced} badly placed (!)", "bold red") if misplaced else cell("none badly placed", "green")
+    return line + cell(f", about {remote / traced:.0%} of I/O is remote" if traced else "")
+
+
+def cpu_share(snapshot: Snapshot, node: int) -> float | None:
+    busy, cpus = snapshot.nodes[node].cpu_busy, snapshot.topology.node_by_id[node].cpus
+    return busy / snapshot.topology.capacity(cpus) if cpus and busy is not None else None
+
+
+def node_lines(snapshot: Snapshot, overload: float, width: int, height: int | None = None) -> list[Text]:
+    """A line for each node if the height allows. Otherwise a grid, and the devices below it."""
+
+    def load(label: str, share: float | None, bar_width: int) -> Text:
+        style = "red" if (share or 0) > overload else "green"
+        drawn = f"{bar(share, bar_width)} " if bar_width else ""
+        return cell(label) + cell(drawn + number(share, ".0%").rjust(4), style)
+
+    def traffic(device: Device) -> str:
+        carried = snapshot.traffic_of(device.name)
+        return device.name + ("" if carried is None else f" {bits(carried)}")
+
+    nodes, devices = snapshot.nodes, snapshot.devices.values()
+    if height is None or len(nodes) <= height:
+        lines = [
+            cell(f"node {node:<2}", "bold")
+            + load(" CPU ", cpu_share(snapshot, node), 10)
+            + load("  memory ", nodes[node].memory_share, 10)
+            + cell("".join(f"  {traffic(device)}" for device in devices if device.node == node), "cyan")
+            for node in nodes
+        ]
+        rest = [f"{traffic(device)} (node unknown)" for device in devices if device.node not in nodes]
+    else:
+        boxes = [
+            cell(f"{node:>2}", "bold")
+            + load(" cpu", cpu_share(snapshot, node), 0)
+            + load(" mem", nodes[node].memory_share, 0)
+            for node in nodes
+        ]
+        across = max((width + 2) // 20, 1)
+        lines = [Text("  ").join(boxes[start : start + across]) for start in range(0, len(boxes), across)]
+        busiest = sorted(devices, key=lambda device: -(snapshot.traffic_of(device.name) or 0))
+        rest = [f"{traffic(device)} on {'?' if device.node is None else device.node}" for device in busiest]
+    return lines + [cell(", ".join(rest), "cyan")] * bool(rest)
+
+
+class Column(NamedTuple):
+    header: str
+    width: int
+    text: Callable[[Row], str]
+    right: bool = False
+
+
+class Table:
+    """Formats only the rows that are asked for, which keeps a thousand guests cheap."""
+
+    def __init__(self, frame: Frame, rows: Sequence[Row], width: int | None) -> None:
+        """Without a width, no name is cut."""
+        wide = width is None or width >= WIDE
+        points, memory = (12, 12) if wide else (5, 6)
+        columns = [
+            Column("I/O/s", 5, lambda row: rate(row.guest.events_per_s), True),
+            Column("TREND", points, lambda row: trend(frame.trends.get(row.guest.uuid, ()), points)),
+            Column("FAR/s", 5, lambda row: rate(row.remote_per_s), True),
+            *[Column("LOAD", 4, lambda row: number(row.guest.cpu_load, ".1f"), True)] * wide,
+            *[Column("DEVICE", 10, lambda row: row.device.name if row.device else UNKNOWN)] * wide,
+            Column("DEV", 3, lambda row: str(row.device.node) if row.device else UNKNOWN),
+            Column("VCPU", 8 if wide else 4, lambda row: format_list(row.cpu_nodes) or UNKNOWN),
+            Column("MEMORY", memory, lambda row: spread(row.guest.resident_mib, memory)),
+            Column("A_m", 4, lambda row: number(row.now.a_m), True),
+            Column("A_n", 4, lambda row: number(row.now.a_n), True),
+            Column("A_b", 4, lambda row: number(row.now.a_b), True),
+            Column("STATUS", 12, lambda row: row.status),
+        ]
+        name = max([NAME_WIDTH, *(cell_len(plain(row.guest.name)) for row in rows)])
+        if width is not None:
+            name = max(min(name, width - 2 - sum(column.width + 1 for column in columns)), 6)
+        self._columns = [Column("GUEST", name, lambda row: row.guest.name), *columns]
+
+    def header(self) -> Text:
+        return cell("  ") + Text(" ").join(cell(c.header, "bold", c.width, right=c.right) for c in self._columns)
+
+    def line(self, row: Row, *, selected: bool = False) -> Text:
+        busy = row.status in ("moving", "will move", "will pin")
+        alarm = "yellow" if busy else "red" if row.misplaced else ""
+        styles = (
+            {} if selected else {"TREND": "cyan", "FAR/s": alarm, "STATUS": alarm or "green" * (row.status == "ok")}
+        )
+        line = cell(">" if selected else " ") + cell("!" if row.misplaced else " ", styles.get("STATUS", ""))
+        line += Text(" ").join(
+            cell(c.text(row), styles.get(c.header, ""), c.width, right=c.right) for c in self._columns
+        )
+        line.stylize("reverse" if selected else "")
+        return line
+
+
+def advice(frame: Frame, row: Row) -> Text:
+    """Why the guest is where it is, and what the operator can do that the reason does not say."""
+    remedy = ""
+    if row.status.startswith("would"):
+        remedy = " Nothing is acting on this plan; `vnuioa apply`, or a daemon in mode active, would."
+    elif row.misplaced and row.status == "own pins":
+        remedy = " Change its pins, or remove them so that vNUIOA can place it."
+    elif row.misplaced and row.status in ("stays far", "stranded", "split") and frame.live:
+        remedy = " `vnuioa explain` says what blocks a better place."
+    return cell(f"{row.guest.name}: ", "bold") + cell(row.reason + remedy)
+
+
+def deed_line(deed: Deed, *, why: bool = False) -> Text:
+    outcome = deed.outcome
+    what = outcome.detail if outcome.ok else f"{outcome.kind} not completed: {outcome.detail}"
+    reason = f". {outcome.reason}" if why and outcome.reason else ""
+    return cell(f"{clock(deed.time)} ", "dim") + cell(f"{outcome.vm}: {what}{reason}", "" if outcome.ok else "red")
+
+
+def notes(frame: Frame) -> list[Text]:
+    lines = [cell(frame.trouble, "bold red")] if frame.trouble else []
+    return lines + [cell(f"Note: {note}", "yellow") for note in (frame.state.snapshot.notes if frame.state else ())]

@@ -1,0 +1,124 @@
+"""The pages behind the main screen: one guest in full, the host with its recent actions, and help."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from rich.text import Text
+
+from vnuioa.model.affinity import shares
+from vnuioa.model.cpusets import format_list
+from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.text import counted, size
+from vnuioa.top.cells import bar, bits, cell, number, rate, trend
+from vnuioa.top.frame import TREND_POINTS, Frame
+from vnuioa.top.overview import advice, deed_line, node_lines, notes
+from vnuioa.top.rows import Row
+
+HELP = {
+    "Keys": (
+        "↑ ↓ j k PgUp PgDn Home End   choose a guest      Enter   its details",
+        "s  next sort order     /  filter (Esc clears)    p, Space  pause the view",
+        "a  actions, notes and nodes      ← → [ ]  step 1 or 20 states, with --at",
+    ),
+    "Columns": (
+        "!        over a tenth of its I/O, or of its memory, is on another node",
+        "I/O/s    I/O events a second; TREND draws them against its own peak",
+        "FAR/s    how many of those cross between nodes (an estimate)",
+        "DEV, VCPU, MEMORY   the nodes of its main device, its vCPUs and its memory",
+        "A_m      how much each vCPU's accesses keep to one node, from 0 to 1",
+        "A_n A_b  how near its vCPUs, and its memory, are to the device; 1 is beside it",
+    ),
+    "Status": (
+        "ok, quiet        placement is not its trouble: it is near, or does little I/O",
+        "will, moving     the daemon is seeing to it",
+        "would            planned, but no daemon in mode active is running",
+        "stays far, split there is no better place for it now",
+        "stranded         a device pins its memory on the wrong node",
+        "own pins, left alone   its operator's, or paused, excluded or resting",
+        "new, unknown     not planned yet; its I/O rate or its device's node is unknown",
+    ),
+}
+
+
+def _section(heading: str, lines: Iterable[str | Text]) -> list[Text]:
+    body = [cell("  ") + (cell(line) if isinstance(line, str) else line) for line in lines]
+    return [cell(heading, "bold cyan"), *(body or [cell("  none", "dim")])]
+
+
+def help_page() -> list[Text]:
+    return [line for heading, lines in HELP.items() for line in _section(heading, lines)]
+
+
+def host_page(frame: Frame, overload: float, width: int) -> list[Text]:
+    return [
+        *_section("Recent actions, latest first", (deed_line(deed, why=True) for deed in reversed(frame.deeds))),
+        *_section("Notes", notes(frame)),
+        *_section("Nodes", node_lines(frame.state.snapshot, overload, width) if frame.state else ()),
+    ]
+
+
+def guest_page(frame: Frame, row: Row | None) -> list[Text]:
+    if row is None or frame.state is None:
+        return [cell("This guest is not running.")]
+    guest, snapshot, now, vna = row.guest, frame.state.snapshot, row.now, row.guest.vna
+    tenancy = guest.definition.tenancy
+    memory = (
+        f"node {node:<2} {bar(share, 20)} {share:4.0%}  {size(guest.resident_mib[node])}"
+        for node, share in sorted(shares(guest.resident_mib).items())
+    )
+    deeds = (deed_line(deed, why=True) for deed in reversed(frame.deeds) if deed.outcome.uuid == guest.uuid)
+    return [
+        advice(frame, row),
+        cell(f"{guest.uuid}, {guest.state}, {counted(guest.definition.vcpus, 'vCPU')}", "dim"),
+        *([cell(f"Instance {tenancy.instance or '-'} of project {tenancy.project or '-'}")] if tenancy else []),
+        cell(
+            f"A_m {number(now.a_m)}  A_n {number(now.a_n)}  A_b {number(now.a_b)}  local {number(now.local, '.0%')}  "
+            f"load {number(guest.cpu_load, '.1f')} CPUs, {number(guest.cpu_wait, '.1f')} of it waiting"
+        ),
+        *_section(
+            f"VIOR: I/O  {trend(frame.trends.get(guest.uuid, ()), TREND_POINTS).strip()}", _links(snapshot, guest)
+        ),
+        *_section(f"VMD: memory{_source(guest.resident_source, guest.resident_measured)}", memory),
+        *_section(f"VNA: accesses{_source(vna.source, vna.measured) if vna else ''}", _flows(guest)),
+        *_section("Threads", _threads(snapshot, guest)),
+        *_section("IRQs", _irqs(snapshot, guest)),
+        *_section("Recent actions", deeds),
+    ]
+
+
+def _source(name: str | None, measured: bool) -> str:
+    return f" ({name}, {'measured' if measured else 'estimated'})" if name else ""
+
+
+def _links(snapshot: Snapshot, guest: Guest) -> Iterator[str]:
+    for link in guest.links:
+        node = snapshot.devices[link.device].node if link.device else None
+        where = f"{link.device or 'no device found'} on node {'?' if node is None else node}"
+        counter = _source(link.source, True) or " (no counter sees it)"
+        carried = "" if link.bytes_per_s is None else f", {bits(link.bytes_per_s)}"
+        yield f"{link.attach}, {where}: {rate(link.events_per_s)} events/s{carried}{counter}"
+        if len(link.path) > 1 or link.doubt:
+            yield f"  {' > '.join(link.path)}" + (f" ({link.doubt})" if link.doubt else "")
+
+
+def _flows(guest: Guest) -> Iterator[str]:
+    flows: dict[tuple[int, int], float] = defaultdict(float)
+    for access in guest.vna.accesses if guest.vna else ():
+        flows[access.cpu_node, access.region.node] += access.count
+    total = sum(flows.values())
+    for (cpu, memory), count in sorted(flows.items()):
+        if count and count / total >= 0.005:
+            yield f"vCPUs on {cpu} to memory on {memory}: {count / total:4.0%}{'' if cpu == memory else '  remote'}"
+
+
+def _threads(snapshot: Snapshot, guest: Guest) -> Iterator[str]:
+    for (role, cpus), count in Counter((thread.role, thread.cpus) for thread in guest.threads).items():
+        yield f"{count:>2} {role:<8} on CPUs {format_list(cpus)}, node {format_list(snapshot.topology.nodes_of(cpus))}"
+
+
+def _irqs(snapshot: Snapshot, guest: Guest) -> Iterator[str]:
+    """Its VFs' own, and those of the devices that carry its software interfaces."""
+    shared = {link.device for link in guest.links if link.device and link.attach == "virtio"}
+    for irq in (irq for owner in (guest.uuid, *sorted(shared)) for irq in snapshot.irqs_of(owner)):
+        nodes = format_list(snapshot.topology.nodes_of(irq.cpus))
+        yield f"{irq.number:>4} {irq.name}: CPUs {irq.affinity}, node {nodes}, {rate(irq.per_s)}/s"
