@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=compat --e
 RUNTIME_PACKAGES := python3-venv python3-dev gcc pkg-config libvirt-dev libnuma1
 LAB_PACKAGES := mmdebstrap debian-archive-keyring e2fsprogs cpio xz-utils openssh-client
 
-.PHONY: install demo lint quick test bench bench-lab lab lab-down lab-packages clean
+.PHONY: install demo picture lint quick test bench bench-lab lab lab-down lab-packages clean
 
 install: .venv/installed
 
@@ -21,6 +21,9 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/vnuioa demo
+
+picture: install
+	$(BIN)/python scripts/draw_top.py docs/top.svg
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
