@@ -218,6 +218,14 @@ def test_sixteen_nodes_and_a_thousand_guests_fit_80_by_24():
         await terminal.shows("1000 of 1000", "> vm993", "q quit")
 
 
+def test_idle_devices_do_not_push_the_busy_one_off_the_screen():
+    snapshot = host(vm("web", nic="pf1"), nics={"lan1a": 1, "lan1b": 1, "lan1c": 1, "lan1d": 1, "pf1": 1})
+
+    @drive(Fixed(replace(snapshot, own_bytes_per_s=dict.fromkeys(snapshot.devices, 0) | {"pf1": 2000})))
+    async def _(terminal):
+        await terminal.shows("pf1 16kb/s  lan1a 0b/s")
+
+
 def test_a_hostile_name_stays_plain_text():
     snapshot = with_guest(mixed(), "far", definition={"name": HOSTILE})
     source = Fixed(snapshot, recent=(Outcome("pin", HOSTILE, snapshot.guests[1].uuid, True, "done"),))

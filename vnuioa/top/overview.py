@@ -53,12 +53,14 @@ def node_lines(snapshot: Snapshot, overload: float, width: int, height: int | No
         carried = snapshot.traffic_of(device.name)
         return device.name + ("" if carried is None else f" {bits(carried)}")
 
-    nodes, devices = snapshot.nodes, snapshot.devices.values()
+    nodes, bar_width = snapshot.nodes, 10 if width >= WIDE else 6
+    # The screen's edge may cut the list, so the busiest come first.
+    devices = sorted(snapshot.devices.values(), key=lambda device: -(snapshot.traffic_of(device.name) or 0))
     if height is None or len(nodes) <= height:
         lines = [
             cell(f"node {node:<2}", "bold")
-            + load(" CPU ", cpu_share(snapshot, node), 10)
-            + load("  memory ", nodes[node].memory_share, 10)
+            + load(" CPU ", cpu_share(snapshot, node), bar_width)
+            + load("  memory ", nodes[node].memory_share, bar_width)
             + cell("".join(f"  {traffic(device)}" for device in devices if device.node == node), "cyan")
             for node in nodes
         ]
@@ -72,8 +74,7 @@ def node_lines(snapshot: Snapshot, overload: float, width: int, height: int | No
         ]
         across = max((width + 2) // 20, 1)
         lines = [Text("  ").join(boxes[start : start + across]) for start in range(0, len(boxes), across)]
-        busiest = sorted(devices, key=lambda device: -(snapshot.traffic_of(device.name) or 0))
-        rest = [f"{traffic(device)} on {'?' if device.node is None else device.node}" for device in busiest]
+        rest = [f"{traffic(device)} on {'?' if device.node is None else device.node}" for device in devices]
     return lines + [cell(", ".join(rest), "cyan")] * bool(rest)
 
 
