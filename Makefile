@@ -38,8 +38,11 @@ quick: lint
 lab-packages:
 	-scripts/need-packages $(LAB_PACKAGES)
 
-test: lint lab-packages
-	$(BIN)/pytest --durations=10
+$(BIN)/promtool: .venv/installed
+	-scripts/unpack-programs $(BIN) prometheus promtool
+
+test: lint lab-packages $(BIN)/promtool
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --durations=10
 
 bench: .venv/dev-installed
 	$(INSTALL) '.[bench]'

@@ -86,7 +86,7 @@ def test_interrupts_are_read_once_in_ten_ticks(tree, settings):
 
 def test_interrupts_are_published_apart_from_what_the_hook_reads(tree, settings):
     snapshot = look(Sampler(tree.root), tree, settings, 0)
-    daemon = SimpleNamespace(snapshot=snapshot, plan=Plan("default", (), ()), recent=())
+    daemon = SimpleNamespace(snapshot=snapshot, plan=Plan("default", (), ()), recent=(), moving=None)
     StateFiles(settings)(state_of(daemon, settings, time.time()), [])
     assert read_fresh_state(settings).snapshot.irqs == snapshot.irqs != ()
     assert "TxRx" not in Path(state_path(settings)).read_text()

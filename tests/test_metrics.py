@@ -45,7 +45,7 @@ def test_a_guest_is_seen_far_from_its_nic_and_then_beside_it(run):
     assert page("guest_device_affinity_ratio", name="web") == pytest.approx(10 / 21, abs=0.01)
     assert page("node_cpu_busy_ratio", node="0") == 0.5
     assert page("node_memory_available_bytes", node="0", page_size="ordinary") == 32 * GIB
-    assert page("device_traffic_bytes_per_second", device="eth0", kind="nic") == 1e9
+    assert page("device_traffic_bytes_per_second", device="eth0", kind="nic") == 1e9 + 2 * BUSY * 1500  # with the VF's
     assert page("device_speed_bytes_per_second", device="eth0") == 5e9
     assert page("device_io_events_per_second", device="eth0") == 3 * BUSY + 1000
     assert page("actions_total", kind="migrate_memory", result="ok") == 0

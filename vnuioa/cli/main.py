@@ -20,6 +20,7 @@ class Command(NamedTuple):
 
 # In the order of the help.
 COMMANDS = {
+    "top": Command("top", "--at '10m ago' --filter web"),
     "status": Command("status", "--json"),
     "explain": Command("explain", "web"),
     "history": Command("past", "web --since 2h"),

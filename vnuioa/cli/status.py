@@ -1,7 +1,5 @@
 """`status`: the paper's three tables and three affinities, and what vNUIOA makes of each guest."""
 
-from collections import defaultdict
-
 import typer
 
 from vnuioa.cli.live import current
@@ -47,14 +45,9 @@ def _pairs(snapshot: Snapshot, plan: Plan) -> list[tuple[Guest, GuestPlan]]:
     return [(guests[target.uuid], target) for target in plan.vms if target.uuid in guests]
 
 
-def _cpu_share(snapshot: Snapshot, node: int) -> float | None:
-    busy, cpus = snapshot.nodes[node].cpu_busy, snapshot.topology.node_by_id[node].cpus
-    return busy / snapshot.topology.capacity(cpus) if cpus and busy is not None else None
-
-
 def _node_json(snapshot: Snapshot, node: int) -> dict[str, object]:
     load = snapshot.nodes[node]
-    return {"id": node, "cpu_share": _cpu_share(snapshot, node), "memory_share": load.memory_share}
+    return {"id": node, "cpu_share": snapshot.cpu_share_of(node), "memory_share": load.memory_share}
 
 
 def _guest_json(snapshot: Snapshot, guest: Guest, target: GuestPlan) -> dict[str, object]:
@@ -86,7 +79,7 @@ def _print_host(snapshot: Snapshot) -> None:
             (
                 node,
                 format_list(snapshot.topology.node_by_id[node].cpus) or "none",
-                number(_cpu_share(snapshot, node), ".0%"),
+                number(snapshot.cpu_share_of(node), ".0%"),
                 number(load.memory_share, ".0%"),
             )
             for node, load in snapshot.nodes.items()
@@ -133,11 +126,7 @@ def _source(name: str | None, measured: bool) -> str | None:
 
 
 def _flows(vna: Vna) -> str:
-    flows: dict[tuple[int, int], float] = defaultdict(float)
-    for access in vna.accesses:
-        flows[access.cpu_node, access.region.node] += access.count
-    total = sum(flows.values())
-    return "  ".join(f"{cpu}>{memory}: {count / total:.0%}" for (cpu, memory), count in sorted(flows.items()))
+    return "  ".join(f"{cpu}>{memory}: {share:.0%}" for (cpu, memory), share in vna.flows().items())
 
 
 def _print_tables(snapshot: Snapshot, guests: list[Guest]) -> None:

@@ -59,6 +59,10 @@ class Daemon:
     def idle(self) -> bool:
         return not (self._executor.moving or self._executor.steps)
 
+    @property
+    def moving(self) -> str | None:
+        return self._executor.moving.guest.uuid if self._executor.moving else None
+
     def run(self, keep_going: Callable[["Daemon"], bool]) -> None:
         """Ticks until `keep_going`, which is called after each tick, returns False."""
         due = self._host.now()

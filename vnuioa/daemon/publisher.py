@@ -35,6 +35,7 @@ def state_of(daemon: Daemon, settings: Settings, now: float) -> State:
         snapshot=daemon.snapshot,
         plan=daemon.plan,
         recent=tuple(daemon.recent),
+        moving=daemon.moving,
     )
 
 

@@ -25,6 +25,7 @@ class State(Struct, frozen=True, kw_only=True):
     snapshot: Snapshot
     plan: Plan
     recent: tuple[Outcome, ...] = ()
+    moving: str | None = None  # the UUID of the guest whose memory is on its way
 
 
 class IrqTable(Struct, frozen=True, kw_only=True):
@@ -44,15 +45,22 @@ def state_path(settings: Settings) -> str:
     return f"{settings.runtime_dir}/state.json"
 
 
-def read_fresh_state(settings: Settings, *, irqs: bool = True) -> State | None:
-    """None unless a living daemon of this format wrote it lately."""
+def read_state(settings: Settings) -> State | None:
+    """However old, and without its interrupts. None unless it has this format."""
     try:
         with open(state_path(settings), "rb") as file:
             state = msgspec.json.decode(file.read(), type=State)
     except (OSError, msgspec.DecodeError):
         return None
-    fresh = abs(time.time() - state.written) < FRESH_S + state.interval_s
-    if state.version != VERSION or not fresh or not os.path.exists(f"/proc/{state.pid}"):
+    return state if state.version == VERSION else None
+
+
+def read_fresh_state(settings: Settings, *, irqs: bool = True) -> State | None:
+    """None unless a living daemon wrote it lately."""
+    state = read_state(settings)
+    if not state or abs(time.time() - state.written) >= FRESH_S + state.interval_s:
+        return None
+    if not os.path.exists(f"/proc/{state.pid}"):
         return None
     return _with_irqs(settings, state) if irqs else state
 

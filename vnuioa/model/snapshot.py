@@ -58,6 +58,14 @@ class Vna(Struct, frozen=True):
     source: str
     measured: bool
 
+    def flows(self) -> dict[tuple[int, int], float]:
+        """The share of accesses from vCPUs on each node to memory on each node."""
+        counts: dict[tuple[int, int], float] = {}
+        for access in self.accesses:
+            key = access.cpu_node, access.region.node
+            counts[key] = counts.get(key, 0) + access.count
+        return {key: count / sum(counts.values()) for key, count in sorted(counts.items()) if count}
+
 
 class Guest(Struct, frozen=True):
     uuid: str
@@ -137,6 +145,10 @@ class Snapshot(Struct, frozen=True):
     irqs: tuple[Irq, ...] = ()  # up to ten ticks old
     # Not a part of Device, whose every change calls for a new plan.
     own_bytes_per_s: dict[str, float] = {}  # through each device itself, in its busier direction
+
+    def cpu_share_of(self, node: int) -> float | None:
+        busy, cpus = self.nodes[node].cpu_busy, self.topology.node_by_id[node].cpus
+        return busy / self.topology.capacity(cpus) if cpus and busy is not None else None
 
     def traffic_of(self, device: str) -> float | None:
         """Bytes a second. A PF's own counters miss what its VFs carry, and a DPDK port has none."""

@@ -36,11 +36,6 @@ def summary(rows: Sequence[Row]) -> Text:
     return line + cell(f", about {remote / traced:.0%} of I/O is remote" if traced else "")
 
 
-def cpu_share(snapshot: Snapshot, node: int) -> float | None:
-    busy, cpus = snapshot.nodes[node].cpu_busy, snapshot.topology.node_by_id[node].cpus
-    return busy / snapshot.topology.capacity(cpus) if cpus and busy is not None else None
-
-
 def node_lines(snapshot: Snapshot, overload: float, width: int, height: int | None = None) -> list[Text]:
     """A line for each node if the height allows. Otherwise a grid, and the devices below it."""
 
@@ -59,7 +54,7 @@ def node_lines(snapshot: Snapshot, overload: float, width: int, height: int | No
     if height is None or len(nodes) <= height:
         lines = [
             cell(f"node {node:<2}", "bold")
-            + load(" CPU ", cpu_share(snapshot, node), bar_width)
+            + load(" CPU ", snapshot.cpu_share_of(node), bar_width)
             + load("  memory ", nodes[node].memory_share, bar_width)
             + cell("".join(f"  {traffic(device)}" for device in devices if device.node == node), "cyan")
             for node in nodes
@@ -68,7 +63,7 @@ def node_lines(snapshot: Snapshot, overload: float, width: int, height: int | No
     else:
         boxes = [
             cell(f"{node:>2}", "bold")
-            + load(" cpu", cpu_share(snapshot, node), 0)
+            + load(" cpu", snapshot.cpu_share_of(node), 0)
             + load(" mem", nodes[node].memory_share, 0)
             for node in nodes
         ]

@@ -1,6 +1,6 @@
 """The pages behind the main screen: one guest in full, the host with its recent actions, and help."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from rich.text import Text
@@ -102,13 +102,9 @@ def _links(snapshot: Snapshot, guest: Guest) -> Iterator[str]:
 
 
 def _flows(guest: Guest) -> Iterator[str]:
-    flows: dict[tuple[int, int], float] = defaultdict(float)
-    for access in guest.vna.accesses if guest.vna else ():
-        flows[access.cpu_node, access.region.node] += access.count
-    total = sum(flows.values())
-    for (cpu, memory), count in sorted(flows.items()):
-        if count and count / total >= 0.005:
-            yield f"vCPUs on {cpu} to memory on {memory}: {count / total:4.0%}{'' if cpu == memory else '  remote'}"
+    for (cpu, memory), share in guest.vna.flows().items() if guest.vna else ():
+        if share >= 0.005:
+            yield f"vCPUs on {cpu} to memory on {memory}: {share:4.0%}{'' if cpu == memory else '  remote'}"
 
 
 def _threads(snapshot: Snapshot, guest: Guest) -> Iterator[str]:

@@ -47,7 +47,8 @@ def rows_of(frame: Frame) -> list[Row]:
         away = _share_away_from_vcpus(guest)
         far = bool(target and target.io_intensive) and (remote or 0) > REMOTE_SHARE * (guest.events_per_s or 0)
         now, split = affinities(guest, snapshot.devices), away > REMOTE_SHARE and guest.load > IDLE_CPUS
-        status = _doing(guest, target, kinds[guest.uuid], frame.acting) or _verdict(guest, remote, far, split)
+        doing = "moving" if guest.uuid == frame.state.moving else _doing(guest, target, kinds[guest.uuid], frame.acting)
+        status = doing or _verdict(guest, remote, far, split)
         device, nodes = main_device(guest, snapshot.devices), snapshot.topology.nodes_of(guest.vcpu_cpus)
         remote_mib = away * sum(guest.resident_mib.values())
         rows.append(Row(guest, target, device, nodes, now, remote, remote_mib, far or split, status))
@@ -70,9 +71,6 @@ def _doing(guest: Guest, target: GuestPlan | None, kinds: Collection[str], actin
     if target is None:
         return "new"
     if not target.managed:
-        # The plan has no other sign of a move that is under way.
-        if "its memory is moving" in target.reason:
-            return "moving"
         return "own pins" if guest.definition.operator_pinned else "left alone"
     verb = "move" if "migrate_memory" in kinds else "pin" if kinds else None
     return verb and f"{'will' if acting else 'would'} {verb}"

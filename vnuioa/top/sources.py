@@ -6,15 +6,13 @@ import time
 from bisect import bisect_right
 from typing import TYPE_CHECKING, Protocol
 
-import msgspec
-
 from vnuioa.analyzer.snapshot import analyze
 from vnuioa.daemon.loop import RECENT_OUTCOMES, Daemon
 from vnuioa.daemon.once import SAMPLE_S
 from vnuioa.daemon.publisher import state_of
 from vnuioa.daemon.service import connect
 from vnuioa.errors import Failure
-from vnuioa.managers.published import VERSION, State, read_fresh_state, state_path
+from vnuioa.managers.published import State, read_fresh_state, read_state
 from vnuioa.managers.recording import Recording
 from vnuioa.model.plan import History
 from vnuioa.model.settings import Settings
@@ -69,7 +67,7 @@ class Live:
         self._settings, self._sampling, self._trail = settings, Sampling(settings, host), Trail()
 
     def read(self) -> Frame:
-        state = read_fresh_state(self._settings) or self._left_behind()
+        state = read_fresh_state(self._settings) or read_state(self._settings)
         if state and os.path.exists(f"/proc/{state.pid}"):
             self._sampling.rest()
             origin = f"daemon {state.pid}, mode {state.mode}"
@@ -81,14 +79,6 @@ class Live:
             if state is None:
                 return Frame("no daemon", trouble=trouble)
             return self._trail.frame("daemon gone", state, acting=False, live=True)._replace(trouble=trouble)
-
-    def _left_behind(self) -> State | None:
-        try:
-            with open(state_path(self._settings), "rb") as file:
-                state = msgspec.json.decode(file.read(), type=State)
-        except (OSError, msgspec.DecodeError):
-            return None
-        return state if state.version == VERSION else None
 
 
 class Demo:
