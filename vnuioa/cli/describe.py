@@ -1,12 +1,14 @@
 """`topology` and `inspect`: what vNUIOA makes of a host's hardware and of a guest's definition."""
 
 import os
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from vnuioa import __version__
 from vnuioa.cli.options import Json
-from vnuioa.cli.output import number, print_json, print_table, say
+from vnuioa.cli.output import number, print_json, print_table, say, warn
+from vnuioa.errors import BadInput
 from vnuioa.files import read_input
 from vnuioa.host.domain_xml import parse_domain
 from vnuioa.host.topology import read_topology
@@ -14,15 +16,34 @@ from vnuioa.model.cpusets import format_list
 from vnuioa.model.topology import Topology
 from vnuioa.text import size
 
+if TYPE_CHECKING:
+    from vnuioa.doctor.bundle import Bundle
+
 ONE_NODE = "This host has one NUMA node, so every guest is already beside its I/O and there is nothing to place."
+BundleFile = Annotated[
+    str | None,
+    typer.Option("--bundle", metavar="FILE", help="Take the host that `doctor --bundle` wrote to this file."),
+]
+
+
+def open_bundle(path: str) -> "Bundle":
+    from vnuioa.doctor.bundle import Bundle
+
+    bundle = Bundle(path)
+    if bundle.manifest.release != __version__:
+        warn(f"{path} is from release {bundle.manifest.release[:40]}, whose results may differ from this one's")
+    return bundle
 
 
 def topology(
     root: Annotated[str, typer.Option(metavar="DIR", help="A directory that holds sys/ and proc/.")] = "/",
+    bundle: BundleFile = None,
     json: Json = False,
 ) -> None:
     """Show the host's nodes and NICs."""
-    host = read_topology(os.path.abspath(root).rstrip("/"))
+    if bundle is not None and root != "/":
+        raise BadInput("give either --root or --bundle")
+    host = open_bundle(bundle).topology() if bundle is not None else read_topology(os.path.abspath(root).rstrip("/"))
     if json:
         print_json(_topology_json(host))
         return

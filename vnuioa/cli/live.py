@@ -7,12 +7,10 @@ from msgspec.structs import replace
 
 from vnuioa.errors import Failure
 from vnuioa.managers.published import State, read_fresh_state
-from vnuioa.model.plan import History, Plan
+from vnuioa.model.plan import Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
-from vnuioa.planner.irqs import with_irqs
 from vnuioa.planner.planning import make_plan
-from vnuioa.planner.projection import project
 
 if TYPE_CHECKING:
     from vnuioa.daemon.ports import Host
@@ -47,13 +45,9 @@ def with_every_nic(snapshot: Snapshot, settings: Settings) -> Snapshot:
 
 
 def look(settings: Settings) -> tuple["Host", Snapshot, Plan]:
-    from vnuioa.daemon.once import sample
+    from vnuioa.daemon.once import plan_once, sample
     from vnuioa.daemon.service import connect
 
     host = connect(settings)
     snapshot = sample(host, settings)
-    paused = host.paused(snapshot)
-    plan = make_plan(snapshot, settings, History(hands_off=paused))
-    pinning = {action.uuid for action in plan.actions if action.kind == "pin"}
-    pinned = project(snapshot, {vm.uuid: vm.placement for vm in plan.vms if vm.uuid in pinning})
-    return host, snapshot, with_irqs(plan, host.tend_irqs(pinned, paused, act=False)[0])
+    return host, snapshot, plan_once(host, settings, snapshot)[1]

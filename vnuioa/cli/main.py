@@ -23,6 +23,7 @@ COMMANDS = {
     "top": Command("top", "--at '10m ago' --filter web"),
     "status": Command("status", "--json"),
     "explain": Command("explain", "web"),
+    "doctor": Command("doctor", "--bundle support.tar.gz"),
     "history": Command("past", "web --since 2h"),
     "report": Command("past", "--since 7d"),
     "rails": Command("rails", "--vcpus 8 --memory-mib 16384"),

@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 from msgspec.structs import replace
 
-from vnuioa.cli.describe import ONE_NODE
+from vnuioa.cli.describe import ONE_NODE, BundleFile, open_bundle
 from vnuioa.cli.live import look, require_root
 from vnuioa.cli.options import Config, DryRun, Json, config_path, settings_from
 from vnuioa.cli.output import by_node, print_json, print_table, say, warn
 from vnuioa.cli.status import print_reasons
-from vnuioa.errors import Failure
+from vnuioa.errors import BadInput, Failure
 from vnuioa.host.topology import read_topology
 from vnuioa.managers.irq_journal import IrqJournal
 from vnuioa.managers.pauses import PauseFile
@@ -48,17 +48,37 @@ def plan(
     scenario: Annotated[
         str | None, typer.Option(metavar="FILE", help="Plan this described host, not this one.")
     ] = None,
+    bundle: BundleFile = None,
     policy: Policy = None,
     export: Annotated[bool, typer.Option("--export", help="Print the host as a scenario instead.")] = False,
     config: Config = None,
     json: Json = False,
 ) -> None:
     """Show the placement that the host should reach. Changes nothing."""
+    if bundle is not None:
+        if scenario or config_path(context, config):
+            raise BadInput("a bundle brings its own host and settings, so it takes neither --scenario nor --config")
+        _plan_bundle(bundle, policy, export=export, json=json)
+        return
     settings = _with_policy(settings_from(context, config), policy)
     if export:
         print(as_toml(scenario_of(load_scenario(scenario, settings) if scenario else look(settings)[1])), end="")
         return
     result = make_plan(load_scenario(scenario, settings), settings) if scenario else look(settings)[2]
+    _show_plan(result, json=json)
+
+
+def _plan_bundle(path: str, policy: PolicyChoice | None, *, export: bool, json: bool) -> None:
+    bundle = open_bundle(path)
+    if export:
+        with bundle.distrusted():
+            scenario = as_toml(scenario_of(bundle.look().snapshot))
+        print(scenario, end="")
+    else:
+        _show_plan(bundle.plan(policy.value if policy else None), json=json)
+
+
+def _show_plan(result: Plan, *, json: bool) -> None:
     if json:
         print_json(_plan_json(result))
     else:

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from vnuioa.analyzer.snapshot import analyze
 from vnuioa.daemon.executor import Executor, steps_of, why_no_moves
 from vnuioa.daemon.ports import Host
-from vnuioa.model.plan import Outcome, Plan
+from vnuioa.model.plan import History, Outcome, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
+from vnuioa.planner.irqs import after_pins, with_irqs
+from vnuioa.planner.planning import make_plan
 
 SAMPLE_S = 2.0  # some PFs refresh their per-VF counters only this often
 POLL_S = 0.25
@@ -17,6 +19,14 @@ def sample(host: Host, settings: Settings) -> Snapshot:
     before = host.read()
     host.sleep(SAMPLE_S)
     return analyze(before, host.read(), settings)
+
+
+def plan_once(host: Host, settings: Settings, snapshot: Snapshot) -> tuple[History, Plan]:
+    """With no past but the operator's pauses."""
+    history = History(hands_off=host.paused(snapshot))
+    plan = make_plan(snapshot, settings, history)
+    irqs, _ = host.tend_irqs(after_pins(snapshot, plan), history.hands_off, act=False)
+    return history, with_irqs(plan, irqs)
 
 
 def carry_out(host: Host, settings: Settings, plan: Plan) -> Iterator[Outcome]:

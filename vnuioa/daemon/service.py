@@ -71,10 +71,14 @@ def become_the_only_one(settings: Settings) -> None:
         os.write(descriptor, str(os.getpid()).encode())
 
 
-def connect(settings: Settings, config: str | None = None) -> LiveHost:
-    # perf takes up to three descriptors, and schedstat one, for each vCPU on the host.
+def allow_many_files() -> None:
+    """perf takes up to three descriptors, and schedstat one, for each vCPU on the host."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 1 << 16), hard))
+
+
+def connect(settings: Settings, config: str | None = None) -> LiveHost:
+    allow_many_files()
     inventory = Inventory(settings.libvirt_uri)
     inventory.rescan()
     inventory.watch()

@@ -15,6 +15,7 @@ from vnuioa.model.plan import Action, IrqTarget, Plan
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Guest, Snapshot
+from vnuioa.planner.projection import project
 from vnuioa.planner.site import dedicated_cpus
 from vnuioa.text import counted
 
@@ -39,6 +40,12 @@ def plan_irqs(snapshot: Snapshot, settings: Settings, limits: IrqLimits) -> tupl
     targets = [planner.for_nic(nic, owned[nic.name]) for nic in snapshot.devices.values() if nic.name in owned]
     guests = sorted((guest for guest in snapshot.guests if guest.uuid in owned), key=lambda guest: guest.name)
     return (*targets, *(planner.for_guest(guest, owned[guest.uuid]) for guest in guests))
+
+
+def after_pins(snapshot: Snapshot, plan: Plan) -> Snapshot:
+    """Interrupts are planned for where the vCPUs will be."""
+    pinning = {action.uuid for action in plan.actions if action.kind == "pin"}
+    return project(snapshot, {vm.uuid: vm.placement for vm in plan.vms if vm.uuid in pinning})
 
 
 def with_irqs(plan: Plan, targets: tuple[IrqTarget, ...]) -> Plan:

@@ -8,16 +8,13 @@ from typing import TYPE_CHECKING, Protocol
 
 from vnuioa.analyzer.snapshot import analyze
 from vnuioa.daemon.loop import RECENT_OUTCOMES, Daemon
-from vnuioa.daemon.once import SAMPLE_S
+from vnuioa.daemon.once import SAMPLE_S, plan_once
 from vnuioa.daemon.publisher import state_of
 from vnuioa.daemon.service import connect
 from vnuioa.errors import Failure
 from vnuioa.managers.published import State, read_fresh_state, read_state
 from vnuioa.managers.recording import Recording
-from vnuioa.model.plan import History
 from vnuioa.model.settings import Settings
-from vnuioa.planner.irqs import with_irqs
-from vnuioa.planner.planning import make_plan
 from vnuioa.sim.host import SimHost
 from vnuioa.sim.scenario import SHIPPED, load_scenario
 from vnuioa.top.frame import Deed, Frame, Trail
@@ -52,9 +49,7 @@ class Sampling:
         host.sleep(max(before.time + SAMPLE_S - host.now(), 0))
         self._reading = host.read()
         snapshot, written = analyze(before, self._reading, settings), time.time()
-        paused = host.paused(snapshot)
-        plan = make_plan(snapshot, settings, History(hands_off=paused))
-        plan = with_irqs(plan, host.tend_irqs(snapshot, paused, act=False)[0])
+        _, plan = plan_once(host, settings, snapshot)
         return State(
             pid=os.getpid(), written=written, interval_s=SAMPLE_S, mode=settings.mode, snapshot=snapshot, plan=plan
         )

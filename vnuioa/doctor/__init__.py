@@ -1,0 +1,1 @@
+"""Checks of the host, and the support bundle. Nothing here changes the host."""

@@ -1,0 +1,67 @@
+"""Runs the checks, so that none can stop or hold up the others."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+
+from vnuioa.doctor import denials, hook, kernel, placement, rivals, services
+from vnuioa.doctor.findings import SEVERITIES, Finding, NoEvidence, Report, Status
+from vnuioa.doctor.patient import Patient
+from vnuioa.errors import Failure
+from vnuioa.host.deadlines import Deadlines, TimedOut
+
+Check = Callable[[Patient], Iterator[Finding]]
+CHECK_DEADLINE_S = 10.0
+INCOMPLETE = "check-incomplete"
+ON_ANY_HOST = ("config", "libvirt")  # the rest matter only where there are nodes to choose from
+CHECKS: dict[str, Check] = {
+    "config": services.check_config,
+    "libvirt": services.check_libvirt,
+    "daemon": services.check_daemon,
+    "hook": hook.check_hook,
+    "denials": denials.check_denials,
+    "cgroups": kernel.check_cgroups,
+    "perf": kernel.check_perf,
+    "nics": placement.check_nics,
+    "hugepages": placement.check_hugepages,
+    "vf-guests": placement.check_vf_guests,
+    "numad": rivals.check_numad,
+    "balancing": rivals.check_balancing,
+    "ksm": rivals.check_ksm,
+    "irqbalance": rivals.check_irqbalance,
+    "tuned": rivals.check_tuned,
+}
+
+
+def examine(patient: Patient) -> Report:
+    one_node = False
+    with suppress(Failure):  # each check that needs the topology will say so
+        one_node = len(patient.topology.nodes) == 1
+    _ = patient.inventory if one_node else patient.look  # these have deadlines of their own
+    findings: list[Finding] = []
+    statuses: dict[str, Status] = {}
+    for name, check in CHECKS.items():
+        if one_node and name not in ON_ANY_HOST:
+            statuses[name] = "not needed"
+            continue
+        found: list[Finding] = []  # what a check found before it failed still holds
+        try:
+            Deadlines().call(name, CHECK_DEADLINE_S, partial(found.extend, check(patient)))
+            statuses[name] = "done"
+        except Exception as error:
+            statuses[name] = "incomplete"
+            found.append(_incomplete(patient, name, error))
+        findings += found
+    return Report(tuple(sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity))), statuses)
+
+
+def _incomplete(patient: Patient, name: str, error: Exception) -> Finding:
+    lead = f"The {name} check is incomplete"
+    if isinstance(error, PermissionError):
+        message = f"{lead}: no permission{f' to read {error.filename}' if error.filename else ''}."
+        return Finding(INCOMPLETE, "info", message, f"sudo {patient.vnuioa('doctor')}", name)
+    if isinstance(error, NoEvidence):
+        return Finding(INCOMPLETE, "info", f"{lead}: {error}.", patient.vnuioa("doctor"), name)
+    cause = str(error) if isinstance(error, Failure | OSError) else repr(error)
+    cause = f"it took more than {CHECK_DEADLINE_S:g} s" if isinstance(error, TimedOut) else cause
+    return Finding(INCOMPLETE, "warning", f"{lead}: {cause}.", patient.vnuioa("doctor", "--bundle"), name)

@@ -1,0 +1,68 @@
+"""Checks the audit trail for what AppArmor or SELinux has forbidden vNUIOA."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+
+from vnuioa.doctor.findings import Finding, NoEvidence
+from vnuioa.doctor.patient import Patient
+from vnuioa.managers.installation import HOOK
+from vnuioa.text import counted
+
+AUDIT_LOG = "/var/log/audit/audit.log"
+TAIL_BYTES = 8 << 20
+JOURNAL_LINES = 5000
+WINDOW_S = 86400
+# Only these are quoted, since other fields can hold a command line.
+_FIELDS = re.compile(r"\b(?:operation|profile|name|path|comm|scontext|tcontext|tclass)=\S+")
+_OURS = re.compile(r"vnuioa|/etc/libvirt/hooks|virt_hook")
+# A confined QEMU never runs our code, whatever its guest is called.
+_GUEST = re.compile(r'profile="libvirt-|scontext=\S*:svirt_')
+
+
+def check_denials(patient: Patient) -> Iterator[Finding]:
+    apparmor = patient.read("/sys/module/apparmor/parameters/enabled") == "Y"
+    if not apparmor and patient.read("/sys/fs/selinux/enforce") != "1":
+        return
+    # `setup` proves the hook that it installs, so what was denied before then is mended.
+    installed = os.lstat(patient.root + HOOK).st_ctime if patient.has(HOOK) else 0
+    lines = [line for line in _recent(patient, max(time.time() - WINDOW_S, installed)) if _concerns_us(line)]
+    if denied := [line for line in lines if 'apparmor="DENIED"' in line]:
+        remedy = "${EDITOR:-vi} /etc/apparmor.d/local/usr.sbin.libvirtd && systemctl reload apparmor && "
+        message = _describe("AppArmor", denied) + " Allow that path in libvirt's local profile."
+        yield Finding("apparmor-denial", "warning", message, remedy + patient.vnuioa("setup"))
+    if denied := [line for line in lines if re.search(r"avc:\s+denied", line) and "permissive=1" not in line]:
+        remedy = "ausearch -m avc -ts yesterday | grep -E 'vnuioa|libvirt/hooks|virt_hook' | audit2allow -M vnuioa"
+        message = _describe("SELinux", denied) + " Read the vnuioa.te that this writes, then `semodule -i vnuioa.pp`."
+        yield Finding("selinux-denial", "warning", message, remedy)
+
+
+def _concerns_us(line: str) -> bool:
+    return bool(_OURS.search(line)) and not _GUEST.search(line)
+
+
+def _describe(module: str, lines: list[str]) -> str:
+    latest = " ".join(_FIELDS.findall(lines[-1]))
+    return f"{module} denied vNUIOA or its hook {counted(len(lines), 'time')} in the last day, lately: {latest}."
+
+
+def _recent(patient: Patient, since: float) -> list[str]:
+    """From auditd's log, or else from the journal, where the kernel's reports go without auditd."""
+    try:
+        with open(patient.root + AUDIT_LOG, "rb") as file:
+            file.seek(max(os.fstat(file.fileno()).st_size - TAIL_BYTES, 0))
+            lines = file.read(TAIL_BYTES).decode(errors="replace").splitlines()
+        stamps = ((line, re.search(r"audit\((\d+\.\d+):", line)) for line in lines)
+        if recent := [line for line, stamp in stamps if stamp and float(stamp[1]) >= since]:
+            return recent
+        logged = True
+    except FileNotFoundError:
+        logged = False
+    if not patient.root and os.geteuid() != 0:
+        raise PermissionError  # journalctl would show nothing, and succeed
+    sources = ("_TRANSPORT=kernel", "_TRANSPORT=audit")
+    text = patient.ask("journalctl", "-q", f"--since=@{since:.0f}", "-n", str(JOURNAL_LINES), "-o", "cat", *sources)
+    if text is None and not logged:
+        raise NoEvidence(f"there is neither {AUDIT_LOG} nor a journal")
+    return (text or "").splitlines()

@@ -1,0 +1,93 @@
+"""Checks that libvirt will run the hook, without starting a guest to find out."""
+
+import os
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+from vnuioa.config import load_settings
+from vnuioa.doctor.findings import Finding
+from vnuioa.doctor.patient import Patient, run
+from vnuioa.doctor.services import libvirt_daemon
+from vnuioa.errors import Failure
+from vnuioa.host.kernel_files import entries
+from vnuioa.host.nodes import CLOCK_TICKS
+from vnuioa.host.processes import identify
+from vnuioa.managers.installation import HOOK, WITHOUT_HOOK
+from vnuioa.managers.installer import hook_script
+from vnuioa.managers.ledger import Ledger
+
+GAVE_UP = "the guest is left as libvirt placed it: "  # how the hook logs a failure
+
+
+def check_hook(patient: Patient) -> Iterator[Finding]:
+    setup, script = patient.vnuioa("setup"), patient.read(HOOK)
+    if not patient.has(HOOK):
+        needed = patient.acts and patient.has_pinned_guests
+        message = f"The libvirt hook is not installed, so {WITHOUT_HOOK}."
+        yield Finding("hook-missing", "warning" if needed else "info", message, setup)
+        return
+    values = _values(script or "")
+    if fault := _fault(patient, values):
+        yield Finding("hook-broken", "error", f"{HOOK} places no guest: {fault}.", setup)
+        return
+    if script != hook_script(values["config"], python=values["python"]).strip():
+        yield Finding("hook-outdated", "info", f"{HOOK} was edited, or is from another release.", setup)
+    daemon = libvirt_daemon(patient)
+    if _is_unseen(patient, daemon):
+        message = f"The hook is newer than the last start or reload of {daemon}, which looks for hooks only then."
+        yield Finding("hook-not-loaded", "warning", message, f"systemctl reload {daemon}")
+    since = f"--since=@{os.stat(patient.root + HOOK).st_ctime:.0f}"
+    last = patient.ask("journalctl", "-qb", "-t", "vnuioa-hook", since, "-n", "1", "-o", "cat") or ""
+    if last.startswith(GAVE_UP):
+        message = f"The hook failed when it last ran: {last.removeprefix(GAVE_UP).strip()}."
+        yield Finding("hook-failing", "warning", message, f"journalctl -t vnuioa-hook -n 20 --no-pager; {setup}")
+
+
+def _values(script: str) -> dict[str, str]:
+    """What `setup` filled in."""
+    values = {}
+    for line in script.splitlines():
+        key, _, value = line.partition("=")
+        if key in ("python", "config"):
+            with suppress(ValueError):
+                values[key] = "".join(shlex.split(value))
+    return values
+
+
+def _fault(patient: Patient, values: dict[str, str]) -> str | None:
+    if len(values) < 2:
+        return "it is not the script that `vnuioa setup` writes"
+    if not os.access(patient.root + HOOK, os.X_OK):
+        return "it is not executable"
+    python = values["python"]
+    if not os.access(patient.root + python, os.X_OK):
+        return f"its interpreter {python} is missing"
+    if run(patient.root + python, "-I", "-B", "-c", "import vnuioa.hook.start").returncode:
+        return f"its interpreter {python} cannot import vNUIOA"
+    if values["config"] and values["config"] != patient.config_path:
+        try:
+            load_settings(patient.root + values["config"])
+        except Failure as error:
+            return str(error)
+    return None
+
+
+def _is_unseen(patient: Patient, daemon: str) -> bool:
+    """libvirt does not tell which hooks it knows, so this goes by what happened in which order."""
+    process = identify(patient.root, patient.pids[daemon]) if daemon in patient.pids else None
+    if process is None:
+        return False  # it will look when it starts
+    booted, monotonic_zero = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME), time.time() - time.monotonic()
+    looked = booted + process.start_time / CLOCK_TICKS
+    # A reload is a change of state to systemd.
+    changed = patient.ask("systemctl", "show", "--value", "-p", "StateChangeTimestampMonotonic", daemon) or ""
+    if changed.strip().isdecimal():
+        looked = max(looked, monotonic_zero + int(changed) / 1e6)
+    # It remembers only whether there is any hook for QEMU, and lists the directory afresh at each call.
+    directory = os.path.dirname(patient.root + HOOK)
+    hooks = [directory.removesuffix(".d"), *(f"{directory}/{name}" for name in entries(directory))]
+    if any(os.path.isfile(hook) and os.access(hook, os.X_OK) and os.stat(hook).st_ctime <= looked for hook in hooks):
+        return False
+    return not any(monotonic_zero + start.at > looked for start in Ledger(patient.settings).current())

@@ -1,0 +1,151 @@
+"""The host under examination: its settings, its files, and one look at its guests that all checks share."""
+
+import os
+import shutil
+import subprocess
+from functools import cached_property
+
+from msgspec import Struct
+
+from vnuioa import config
+from vnuioa.daemon.live import LiveHost
+from vnuioa.daemon.once import plan_once, sample
+from vnuioa.daemon.service import allow_many_files
+from vnuioa.doctor.findings import command
+from vnuioa.doctor.secrets import public_uri
+from vnuioa.errors import Failure
+from vnuioa.host.deadlines import Deadlines, TimedOut
+from vnuioa.host.inventory import Inventory
+from vnuioa.host.kernel_files import numbered, read_text
+from vnuioa.host.status_files import read_status_files
+from vnuioa.host.topology import read_topology
+from vnuioa.model.plan import History, Plan
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Snapshot
+from vnuioa.model.topology import Topology
+
+LIBVIRT_DEADLINE_S = 15.0  # for all guests together
+LOOK_DEADLINE_S = 20.0
+PROGRAM_DEADLINE_S = 8.0
+_PROGRAMS = ("/usr/bin", "/bin")
+
+
+class Look(Struct, frozen=True):
+    """What `vnuioa plan` sees, and what it makes of it."""
+
+    snapshot: Snapshot
+    history: History
+    plan: Plan
+
+
+class Patient:
+    def __init__(self, config_path: str | None, root: str = "") -> None:
+        self.root, self.config_path = root, config_path or config.DEFAULT_PATH
+        self._config_arguments = ("--config", config_path) if config_path else ()
+        self.config_trouble: str | None = None
+        self.libvirt_trouble: Failure | None = None
+        try:
+            self.settings = config.load_settings(config_path)
+        except Failure as error:
+            self.settings, self.config_trouble = Settings(), str(error)
+
+    @cached_property
+    def topology(self) -> Topology:
+        return read_topology(self.root)
+
+    @property
+    def acts(self) -> bool:
+        return self.settings.mode in ("start-only", "active")
+
+    def vnuioa(self, *arguments: str) -> str:
+        return command("vnuioa", *self._config_arguments, *arguments)
+
+    @property
+    def edit_config(self) -> str:
+        return "${EDITOR:-vi} " + command(self.config_path)
+
+    def read(self, path: str) -> str | None:
+        """None if there is no such file. One that is forbidden is an error, not an all-clear."""
+        try:
+            with open(self.root + path, errors="replace") as file:
+                return file.read().strip()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def has(self, path: str) -> bool:
+        return os.path.lexists(self.root + path)
+
+    @cached_property
+    def pids(self) -> dict[str, int]:
+        """The lowest pid of each program, by its name."""
+        pids = reversed(numbered(f"{self.root}/proc"))
+        return {(read_text(f"{self.root}/proc/{pid}/comm") or "").strip(): pid for pid in pids}
+
+    def ask(self, program: str, *arguments: str) -> str | None:
+        """What a program of the host prints. None if it is not installed or fails."""
+        path = shutil.which(program, path=":".join(self.root + directory for directory in _PROGRAMS))
+        done = run(path, *arguments) if path else None
+        return done.stdout if done and done.returncode == 0 else None
+
+    @cached_property
+    def inventory(self) -> Inventory:
+        """From libvirt's status files, where libvirt cannot be asked."""
+        uri = self.settings.libvirt_uri
+        if not self.config_trouble:  # or it is not known which libvirt is meant
+            asked = Inventory(uri, self.root)
+            try:
+                Deadlines().call(None, LIBVIRT_DEADLINE_S, asked.rescan)
+                if not asked.trouble:
+                    return asked
+                self.libvirt_trouble = TimedOut(asked.trouble)
+            except TimedOut as error:
+                self.libvirt_trouble = error
+            except Failure as error:
+                # libvirt's own words may quote any part of the URI.
+                public = public_uri(uri)
+                self.libvirt_trouble = error if public == uri else Failure(f"cannot reach libvirt at {public}")
+        inventory = Inventory(uri, self.root)
+        inventory.domains = {uuid: (guest, "unresponsive") for uuid, guest in read_status_files(self.root).items()}
+        inventory.trouble = str(self.libvirt_trouble or "the configuration is unusable")
+        return inventory
+
+    @cached_property
+    def look(self) -> Look | Exception:
+        """A failure is kept too, so that each check need not wait for it again."""
+        inventory = self.inventory
+        try:
+            return Deadlines().call(None, LOOK_DEADLINE_S, lambda: self._look(inventory))
+        except TimedOut:
+            return Failure(f"the guests could not be read within {LOOK_DEADLINE_S:.0f} s")
+        except Exception as error:
+            return error
+
+    @property
+    def snapshot(self) -> Snapshot:
+        if isinstance(self.look, Exception):
+            raise self.look
+        return self.look.snapshot
+
+    @property
+    def has_pinned_guests(self) -> bool:
+        return any(definition.memory_pinned for definition, _ in self.inventory.domains.values())
+
+    def _look(self, inventory: Inventory) -> Look:
+        allow_many_files()
+        host = LiveHost(self.settings, inventory, root=self.root)
+        snapshot = sample(host, self.settings)
+        return Look(snapshot, *plan_once(host, self.settings, snapshot))
+
+
+def run(*words: str) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            words,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=PROGRAM_DEADLINE_S,
+            check=False,
+        )
+    except subprocess.TimeoutExpired as error:
+        raise Failure(f"{words[0]} did not answer within {PROGRAM_DEADLINE_S:.0f} s") from error

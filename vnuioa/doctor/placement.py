@@ -1,0 +1,112 @@
+"""Checks for what keeps guests from their NICs: unknown nodes, skewed hugepage pools and pinned memory."""
+
+from collections.abc import Iterator
+
+from vnuioa.analyzer.latency import describe_nic
+from vnuioa.doctor.findings import Finding, Severity, command
+from vnuioa.doctor.patient import Patient
+from vnuioa.host.nodes import node_directory
+from vnuioa.host.uplinks import UplinkFinder
+from vnuioa.managers.calibrations import CalibrationFile
+from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.planner.rehoming import why_impossible, why_unsafe
+from vnuioa.planner.site import own_memory
+from vnuioa.text import node_names, size
+
+ASTRAY_SHARE = 0.25  # of a guest's memory; a little spills from any node
+SKEW = 2  # a pool is short if another node's is more than this many times its size
+
+
+def _nic_nodes(patient: Patient) -> dict[str, int | None]:
+    """Of every PF, as the planner takes them: the configuration and a calibration count."""
+    topology, (calibrations, _) = patient.topology, CalibrationFile(patient.settings).read()
+    pfs = UplinkFinder(patient.root).physical_nics(topology.functions).items()
+    return {nic.name: describe_nic(nic, topology, patient.settings, calibrations.get(pci)).node for pci, nic in pfs}
+
+
+def _homes(snapshot: Snapshot, guest: Guest) -> set[int]:
+    """The nodes of its passed-through NICs or, if it has none, of the others."""
+    links = [link for link in guest.links if link.attach != "virtio"] or guest.links
+    nodes = (snapshot.devices[link.device].node for link in links if link.device and link.weight)
+    return {node for node in nodes if node is not None}
+
+
+def check_nics(patient: Patient) -> Iterator[Finding]:
+    snapshot = patient.snapshot
+    used = {link.device for guest in snapshot.guests for link in guest.links}
+    nodes = _nic_nodes(patient) | {name: nic.node for name, nic in snapshot.devices.items()}
+    for name in sorted(name for name, node in nodes.items() if node is None):
+        message = (
+            f"The firmware gives {name} no node, so {'its guests cannot' if name in used else 'no guest could'} be "
+            "placed beside it. Measure it, or name its node under [nic_nodes]."
+        )
+        severity: Severity = "warning" if name in used else "info"
+        yield Finding("nic-node-unknown", severity, message, patient.vnuioa("calibrate", "--", name), name)
+    for guest in snapshot.guests:
+        if doubts := [link for link in guest.links if link.doubt]:
+            message = (
+                f"The NIC of {guest.name} is in doubt: {'; '.join(dict.fromkeys(str(link.doubt) for link in doubts))}. "
+                "If its traffic leaves the host, name the NIC under [uplinks]."
+            )
+            # On an isolated network there is no NIC to find.
+            lost = sum(link.events_per_s or 0 for link in doubts if "isolated network" not in str(link.doubt))
+            severity = "warning" if lost > patient.settings.io_threshold else "info"
+            yield Finding("guest-nic-in-doubt", severity, message, patient.edit_config, guest.uuid)
+
+
+def check_hugepages(patient: Patient) -> Iterator[Finding]:
+    snapshot, nodes = patient.snapshot, [node for node in patient.topology.nodes if node.cpus and node.memory_bytes]
+    with_nics = set(_nic_nodes(patient).values())
+    for kib in sorted({kib for node in nodes for kib in node.hugepages}):
+        pools = {node.id: node.hugepages.get(kib, 0) for node in nodes}
+        fullest = max(pools, key=pools.__getitem__)
+        # Pools that lean towards the NICs are as they should be.
+        for node in (node for node in pools if node in with_nics and pools[node] * SKEW < pools[fullest]):
+            kept_away = any(
+                guest.page_kib == kib and _homes(snapshot, guest) == {node} and own_memory(guest).keys() - {node}
+                for guest in snapshot.guests
+            )
+            message = (
+                f"Node {node} has a NIC but only {pools[node]} hugepages of {kib} KiB, against {pools[fullest]} on "
+                f"node {fullest}, so guests that use them {'are' if kept_away else 'may be'} kept from that NIC."
+            )
+            even = -(-(pools[node] + pools[fullest]) // 2)
+            remedy = f"echo {even} >{node_directory('', node)}/hugepages/hugepages-{kib}kB/nr_hugepages"
+            yield Finding(
+                "hugepages-skewed", "warning" if kept_away else "info", message, remedy, f"node{node}/{kib}kB"
+            )
+
+
+def check_vf_guests(patient: Patient) -> Iterator[Finding]:
+    snapshot = patient.snapshot
+    for guest in snapshot.guests:
+        if not guest.memory_pinned or all(link.attach == "virtio" for link in guest.links):
+            continue
+        homes, memory = _homes(snapshot, guest), own_memory(guest)
+        away = {node: mib for node, mib in memory.items() if node not in homes}
+        # A guest with cells of its own is meant to span nodes.
+        spans = len(guest.definition.cells) > 1 and away != memory
+        if homes and not spans and sum(away.values()) > ASTRAY_SHARE * sum(memory.values()):
+            severity, advice, remedy = _way_home(patient, guest, homes, sum(away.values()))
+            message = (
+                f"{guest.name} has {size(sum(away.values()))} pinned on {node_names(away)}, "
+                f"but its VF is on {node_names(homes)}. {advice}"
+            )
+            yield Finding("vf-guest-wrong-node", severity, message, remedy, guest.uuid)
+
+
+def _way_home(patient: Patient, guest: Guest, homes: set[int], away_mib: int) -> tuple[Severity, str, str]:
+    """Commands name the guest by UUID, which no shell or terminal acts on."""
+    definition, uuid = guest.definition, guest.uuid
+    if definition.operator_pinned:
+        return "info", "Its operator placed it; new pins hold from its next start.", command("virsh", "edit", uuid)
+    if why := patient.settings.why_excluded(definition):
+        return "info", f"It is left alone, as {why}.", patient.edit_config
+    pools = (patient.snapshot.nodes[node].pools.get(guest.page_kib) for node in homes)
+    if sum(pool.available_mib for pool in pools if pool) < away_mib:
+        return "info", "There is no room for it there; a VF on another node may suit it.", patient.vnuioa("rails")
+    if why := why_impossible(definition):
+        return "warning", f"It must be shut down and started again, as {why}.", command("virsh", "shutdown", uuid)
+    if why := why_unsafe(definition):
+        return "warning", f"Rehoming unplugs the VF, and {why}.", patient.vnuioa("rehome", "--force", uuid)
+    return "warning", "Its standby carries the traffic while it is rehomed.", patient.vnuioa("rehome", uuid)

@@ -1,0 +1,105 @@
+"""Checks of what vNUIOA runs on: its configuration, libvirt and its daemon."""
+
+import os
+import time
+from collections.abc import Iterator
+
+import msgspec
+from msgspec import Struct
+
+from vnuioa.doctor.findings import Finding, NoEvidence, Severity, command
+from vnuioa.doctor.patient import Patient
+from vnuioa.host.deadlines import TimedOut
+from vnuioa.host.kernel_files import read_text
+from vnuioa.managers.published import FRESH_S, state_path
+from vnuioa.text import duration
+
+ENABLED = "/etc/systemd/system/multi-user.target.wants/vnuioa.service"
+RESTART = "systemctl restart vnuioa"
+
+
+class _Heartbeat(Struct):
+    """The part of the daemon's state that tells whether it lives."""
+
+    pid: int
+    written: float
+    interval_s: float
+    mode: str
+
+
+def libvirt_daemon(patient: Patient) -> str:
+    running = (name for name in ("virtqemud", "libvirtd") if name in patient.pids)
+    modular = patient.has("/etc/systemd/system/sockets.target.wants/virtqemud.socket")
+    return next(running, "virtqemud" if modular else "libvirtd")
+
+
+def check_config(patient: Patient) -> Iterator[Finding]:
+    if patient.config_trouble:
+        message = f"{patient.config_trouble}. The hook places no guest and the daemon cannot start."
+        yield Finding(
+            "config-invalid", "error", f"{message} The other checks assume the defaults.", patient.edit_config
+        )
+    elif not patient.acts:
+        message = f'The mode is {patient.settings.mode}, so no guest is placed until mode = "active".'
+        yield Finding("mode-passive", "info", message, patient.edit_config)
+
+
+def check_libvirt(patient: Patient) -> Iterator[Finding]:
+    if patient.config_trouble:
+        raise NoEvidence("the configuration, which names libvirt's URI, is unusable")
+    domains, trouble = patient.inventory.domains, patient.libvirt_trouble
+    severity: Severity = "error" if len(patient.topology.nodes) > 1 else "info"
+    restart = f"systemctl restart {libvirt_daemon(patient)}"
+    if isinstance(trouble, TimedOut):
+        yield Finding("libvirt-hung", severity, f"{trouble}. No guest is touched meanwhile.", restart)
+    elif trouble:
+        remedy = restart if os.geteuid() == 0 else f"sudo {patient.vnuioa('doctor')}"
+        yield Finding("libvirt-unreachable", severity, str(trouble), remedy)
+    else:
+        for uuid, (definition, state) in domains.items():
+            if state == "unresponsive":
+                message = f"libvirt gets no answer from {definition.name}, which is left alone meanwhile."
+                yield Finding("guest-unresponsive", "warning", message, command("virsh", "domcontrol", uuid), uuid)
+
+
+def check_daemon(patient: Patient) -> Iterator[Finding]:
+    settings = patient.settings
+    try:
+        with open(state_path(settings), "rb") as file:
+            beat = msgspec.json.decode(file.read(), type=_Heartbeat)
+    except FileNotFoundError:
+        if settings.mode != "off":  # in which it publishes nothing
+            yield from _without_state(patient)
+        return
+    except msgspec.DecodeError:
+        yield Finding("daemon-stale", "error", f"{state_path(settings)} is damaged.", RESTART)
+        return
+    age = abs(time.time() - beat.written)
+    if not _is_daemon(patient, str(beat.pid)):
+        message = f"The daemon (process {beat.pid}) died; it last reported {duration(age)} ago."
+        yield Finding("daemon-dead", "error", message, f"journalctl -u vnuioa -n 20 --no-pager; {RESTART}")
+    elif age > FRESH_S + beat.interval_s:
+        message = f"The daemon (process {beat.pid}) has not reported for {duration(age)}."
+        yield Finding("daemon-stale", "error", message, RESTART)
+    elif beat.mode != settings.mode and not patient.config_trouble:
+        message = f"The daemon runs in mode {beat.mode}, but the configuration says {settings.mode}."
+        yield Finding("daemon-old-mode", "warning", message, RESTART)
+
+
+def _is_daemon(patient: Patient, pid: str) -> bool:
+    words = read_text(f"{patient.root}/proc/{pid}/cmdline") if pid.isdecimal() else None
+    return words is not None and "vnuioa" in words and "run" in words.split("\0")
+
+
+def _without_state(patient: Patient) -> Iterator[Finding]:
+    # The lock is read, not tried: holding it for an instant could turn a starting daemon away.
+    lock = f"{patient.settings.runtime_dir}/daemon.lock"
+    if _is_daemon(patient, pid := (read_text(lock) or "").strip()):
+        if (age := time.time() - os.stat(lock).st_mtime) > 2 * FRESH_S:
+            message = f"The daemon (process {pid}) began {duration(age)} ago and has published nothing."
+            yield Finding("daemon-stale", "error", message, RESTART)
+    elif patient.has(ENABLED):
+        yield Finding("daemon-stopped", "warning", "The daemon is enabled, but not running.", "systemctl start vnuioa")
+    elif patient.settings.mode != "start-only":
+        message = "No daemon runs, so running guests are neither watched nor moved."
+        yield Finding("daemon-absent", "info", message, f"{patient.vnuioa('setup')} && systemctl enable --now vnuioa")
