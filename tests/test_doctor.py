@@ -1,156 +1,273 @@
-import io
+"""`doctor`'s checks, on a generated host."""
+
 import json
 import os
-import tarfile
-import threading
+import shlex
+import socket
 import time
+from pathlib import Path
 
 import pytest
 
-from tests.fake_tree import FakeTree
-from vnuioa.doctor import checkup, patient
-from vnuioa.host.inventory import Inventory
+from tests.fake_irqbalance import FakeIrqbalance
+from tests.sick_host import SickHost
+from vnuioa.doctor import checkup
+from vnuioa.doctor.findings import Finding
+from vnuioa.doctor.services import ENABLED
+from vnuioa.host.nodes import CLOCK_TICKS
 from vnuioa.managers.installation import HOOK
+from vnuioa.managers.installer import hook_script
 
-VF = "<interface type='hostdev'><source><address type='pci' bus='2' slot='0x10' function='0'/></source></interface>"
-HUGEPAGES = "sys/devices/system/node/node{}/hugepages/hugepages-2048kB/nr_hugepages"
 KSM = "sys/kernel/mm/ksm"
-HOSTILE = "a\x9b2J[red]'\n$(id)"
 
 
 @pytest.fixture
-def tree(tmp_path, monkeypatch):
-    """A healthy host, whose libvirt lists the tree's guests."""
-    tree = FakeTree(tmp_path / "root")
-    tree.write("sys/fs/cgroup/cgroup.controllers", "cpuset cpu memory\n")
-    tree.write("usr/lib/systemd/systemd-machined", "")
-    tree.write("config", f'state_dir = "{tmp_path}/state"\nruntime_dir = "{tmp_path}/run"\n')
-    monkeypatch.setattr(Inventory, "rescan", lambda self: setattr(self, "domains", tree.domains))
-    monkeypatch.setattr("vnuioa.daemon.once.SAMPLE_S", 0.01)
-    return tree
+def host(tmp_path, cli, monkeypatch):
+    return SickHost(tmp_path, cli, monkeypatch)
 
 
-@pytest.fixture
-def doctor(cli, tree):
-    return lambda *arguments: cli("doctor", "--root", tree.root, "--config", f"{tree.root}/config", *arguments)
+def test_a_default_host_passes_and_nothing_is_written(host):
+    host.write("proc/sys/kernel/numa_balancing", "1\n")
+    for name, value in {"run": 1, "merge_across_nodes": 1, "pages_sharing": 1000}.items():
+        host.write(f"{KSM}/{name}", f"{value}\n")
+    host.add_task(900, 900, "irqbalance")
+    host.add_guest("web", 5_000_000)
+    found = host.findings()
+    assert found.keys() == {
+        "kernel-balancing",
+        "ksm-across-nodes",
+        "irqbalance-in-charge",
+        "hook-missing",
+        "daemon-absent",
+    }
+    before = {path: path.lstat().st_mtime_ns for path in Path(host.root).rglob("*")}
+    done = host.doctor()
+    assert (done.status, done.out.splitlines()[0]) == (0, "OK: 0 errors, 0 warnings, 5 info; 15 checks done")
+    assert {path: path.lstat().st_mtime_ns for path in Path(host.root).rglob("*")} == before
+    assert host.doctor("--fail-on", "info").status == 1
+    assert host.doctor("--fail-on", "never").status == host.doctor("stray").status == 2
 
 
-def findings(doctor):
-    return {finding["id"]: finding["severity"] for finding in json.loads(doctor("--json").out)["findings"]}
+def test_a_one_node_host_has_nothing_to_fail_over(tmp_path, cli, monkeypatch):
+    host = SickHost(tmp_path, cli, monkeypatch, nodes=1)
+    host.add_task(900, 900, "numad")
+    host.settings["libvirt_uri"] = f"test://{tmp_path}/absent.xml"
+    done = host.doctor()
+    assert done.status == 0
+    assert "one NUMA node" in done.out
 
 
-def test_a_healthy_host_passes_unless_info_is_to_fail(doctor):
-    assert (doctor().status, doctor().out[:24]) == (0, "OK: 0 errors, 0 warnings")
-    assert doctor("--fail-on", "info").status == 1
+def test_numad_fails_the_host_unless_vnuioa_only_watches(host):
+    host.add_task(900, 900, "numad")
+    assert host.doctor().out.startswith("PROBLEM: 0 errors, 1 warning")
+    assert (host.doctor().status, host.doctor("--fail-on", "error").status) == (1, 0)
+    host.settings["mode"] = "observe"
+    assert host.severities("numad-running", "mode-passive") == ["info", "info"]
 
 
-def audit(line):
-    return {"var/log/audit/audit.log": f"type=AVC msg=audit({time.time():.3f}:7): {line}\n"}
+def test_balancing_for_memory_tiers_is_kept(host):
+    host.write("proc/sys/kernel/numa_balancing", "3\n")
+    assert "numa_balancing=2" in host.findings()["kernel-balancing"]["remedy"]
+    host.write("proc/sys/kernel/numa_balancing", "2\n")
+    assert "kernel-balancing" not in host.findings()
 
 
-@pytest.mark.parametrize(
-    ("files", "finding", "severity"),
-    [
-        ({"proc/sys/kernel/numa_balancing": "1"}, "kernel-balancing", "info"),
-        ({f"{KSM}/run": "1", f"{KSM}/merge_across_nodes": "1"}, "ksm-across-nodes", "info"),
-        ({f"{KSM}/pages_sharing": "9000000", f"{KSM}/merge_across_nodes": "1"}, "ksm-across-nodes", "warning"),
-        ({"proc/9/comm": "numad\n"}, "numad-running", "warning"),
-        ({"proc/9/comm": "irqbalance\n"}, "irqbalance-in-charge", "info"),
-        (
-            {"proc/9/comm": "tuned", "etc/tuned/active_profile": "p", "etc/tuned/p/tuned.conf": "isolated_cores=2-3"},
-            "tuned-isolation",
-            "warning",
-        ),
-        ({"sys/fs/cgroup/cgroup.controllers": None}, "cgroup-v1", "info"),
-        ({"sys/devices/pci0000:00/0000:01:00.0/numa_node": "-1"}, "nic-node-unknown", "info"),
-        ({HUGEPAGES.format(0): "1000", HUGEPAGES.format(1): "10"}, "hugepages-skewed", "info"),
-        ({HOOK[1:]: "#!/bin/sh\n"}, "hook-broken", "error"),
-        ({"config": "mod = 1"}, "config-invalid", "error"),
-        (
-            {"sys/module/apparmor/parameters/enabled": "Y"} | audit('apparmor="DENIED" name="/opt/vnuioa/bin/python"'),
-            "apparmor-denial",
-            "warning",
-        ),
-        (
-            {"sys/fs/selinux/enforce": "1"} | audit('avc:  denied  { execute } name="vnuioa" permissive=0'),
-            "selinux-denial",
-            "warning",
-        ),
-    ],
-)
-def test_each_fault_is_found(doctor, tree, files, finding, severity):
-    assert finding not in findings(doctor)
-    for path, text in files.items():
-        os.unlink(f"{tree.root}/{path}") if text is None else tree.write(path, text)
-    assert findings(doctor)[finding] == severity
-    assert doctor().status == (severity != "info")
+def test_much_merged_memory_is_a_warning_also_once_ksm_has_stopped(host):
+    for name, value in {"run": 0, "merge_across_nodes": 1, "pages_sharing": 8 << 20}.items():
+        host.write(f"{KSM}/{name}", f"{value}\n")
+    assert host.severities("ksm-across-nodes") == ["warning"]
+    host.write(f"{KSM}/merge_across_nodes", "0\n")
+    assert "ksm-across-nodes" not in host.findings()
 
 
-def test_a_dead_daemon_is_an_error(doctor, tmp_path):
-    (tmp_path / "run").mkdir()
-    (tmp_path / "run/state.json").write_text(json.dumps({"pid": 9, "written": 1, "interval_s": 1, "mode": "active"}))
-    assert findings(doctor)["daemon-dead"] == "error"
-
-
-def test_a_vf_guest_on_the_wrong_node_is_named_in_plain_text_and_commanded_by_uuid(doctor, tree):
-    tree.add_function("0000:02:10.0", 1, physfn="0000:02:00.0")
-    uuid = tree.add_guest(HOSTILE, 1000, resident={0: 4096}, devices=VF)
-    out = doctor().out
-    assert "a\\x9b2J[red]'\\n$(id) has 4 GiB pinned on node 0, but its VF is on node 1" in out
-    assert f"rehome --force {uuid}\n" in out
-
-
-def test_a_hung_check_and_a_hung_libvirt_stop_nothing_else(doctor, tree, monkeypatch):
-    released = threading.Event()
-
-    def hang(_):
-        released.wait()
-        yield from ()
-
-    tree.write("proc/9/comm", "numad")
-    monkeypatch.setitem(checkup.CHECKS, "perf", hang)
-    monkeypatch.setattr(Inventory, "rescan", lambda _: released.wait())
-    monkeypatch.setattr(checkup, "CHECK_DEADLINE_S", 0.5)
-    monkeypatch.setattr(patient, "LIBVIRT_DEADLINE_S", 0.1)
+def test_irqbalance_must_answer_where_interrupts_are_managed(host):
+    host.settings["manage_irqs"] = True
+    irqbalance = FakeIrqbalance(host)
     try:
-        assert {"check-incomplete", "libvirt-hung", "numad-running"} <= findings(doctor).keys()
+        assert "irqbalance-unreachable" not in host.findings()
     finally:
-        released.set()
+        irqbalance.kill()
+    assert host.severities("irqbalance-unreachable") == ["warning"]
+    assert irqbalance.replacements == 0
 
 
-def test_a_bundle_reproduces_the_host_and_holds_no_secret(cli, doctor, tree, tmp_path):
-    secrets = "<graphics type='vnc' passwd='s3cret'/><disk><auth><secret uuid='s3cret'/></auth></disk>"
-    uuid = tree.add_guest("split", 1000, resident={0: 3000, 1: 1000}, devices=secrets, cpus=[0, 1])
-    tree.write("proc/1000/cmdline", f"qemu\0-uuid\0{uuid}\0-object\0secret,data=s3cret\0")
-    tree.write("proc/cmdline", 'isolcpus=7 rd.iscsi.password=s3cret x="s3cret s3cret"')
-    with open(f"{tree.root}/config", "a") as config:
-        config.write('libvirt_uri = "qemu+tcp://me:s3cret@localhost/system?pkipath=s3cret"\n')
-    bundle = tmp_path / "bundle.tar.gz"
-    assert (doctor("--bundle", bundle).status, doctor("--bundle", bundle).status) == (0, 2)
-    with tarfile.open(bundle) as tar:
-        files = {member.name: tar.extractfile(member).read() for member in tar if member.isreg()}
-    assert [name for name, data in files.items() if b"s3cret" in data] == []
-    assert cli("topology", "--bundle", bundle, "--json") == cli("topology", "--root", tree.root, "--json")
-    (planned,) = json.loads(cli("plan", "--bundle", bundle, "--json").out)["vms"]
-    (recorded,) = json.loads(files["vnuioa-bundle/look.json"])["plan"]["vms"]
-    assert (planned["name"], planned["reason"], planned["now"]) == ("split", recorded["reason"], recorded["now"])
+def test_tuneds_isolated_cores_are_found_through_includes(host):
+    host.add_task(900, 900, "tuned")
+    host.write("etc/tuned/active_profile", "mine\n")
+    host.write("etc/tuned/mine/tuned.conf", "[main]\ninclude=partitioning,mine\n")
+    profile = "[variables]\ninclude=/etc/tuned/cores.conf\n[scheduler]\nisolated_cores=${isolated_cores}\n"
+    host.write("usr/lib/tuned/partitioning/tuned.conf", profile)
+    host.write("etc/tuned/cores.conf", "# isolated_cores=0\nisolated_cores=2-3\n")
+    assert 'reserved_cpus = "2-3"' in host.findings()["tuned-isolation"]["message"]
+    host.settings["reserved_cpus"] = "2-3"
+    assert "tuned-isolation" not in host.findings()
+
+
+def test_what_the_hook_needs_matters_once_a_guest_has_a_vf(host):
+    host.write("sys/fs/cgroup/cgroup.controllers", "cpu memory\n")
+    assert host.severities("cgroup-no-cpuset") == ["info"]
+    host.remove("sys/fs/cgroup/cgroup.controllers", "usr/lib/systemd/systemd-machined")
+    assert host.severities("cgroup-v1", "machined-missing", "hook-missing") == ["info"] * 3
+    host.add_vf_guest("fw", 5_000_000, 50)
+    assert host.severities("cgroup-v1", "machined-missing", "hook-missing") == ["warning"] * 3
+
+
+def test_perf_without_its_tracepoint_or_refused(host):
+    host.settings["perf"] = True
+    assert host.severities("perf-no-tracepoint") == ["info"]
+    event = "ID: 999999999\nfield:u64 fault_address;\toffset:8;\tsize:8;\n"
+    host.write("sys/kernel/tracing/events/kvm/kvm_page_fault/format", event)
+    assert host.findings().keys() & {"perf-denied", "check-incomplete"}
+
+
+def test_a_nic_without_a_node_is_a_warning_only_if_a_guest_uses_it(host):
+    host.write("sys/devices/pci0000:00/0000:02:00.0/numa_node", "-1\n")
+    assert host.severities("nic-node-unknown") == ["info"]
+    host.add_guest("web", 5_000_000)
+    assert host.severities("nic-node-unknown") == ["warning"]
+    host.settings["nic_nodes.pf1"] = 1
+    assert "nic-node-unknown" not in host.findings()
+
+
+def test_a_guest_whose_nic_is_in_doubt(host):
+    uuid = host.add_guest("web", 5_000_000, bridge="br9")
+    assert host.findings()["guest-nic-in-doubt"]["subject"] == uuid
+    host.settings["uplinks.br9"] = "pf1"
+    assert "guest-nic-in-doubt" not in host.findings()
+
+
+def test_hugepages_are_skewed_only_away_from_a_nic(host):
+    for node, pages in enumerate((4000, 100)):
+        host.write(f"sys/devices/system/node/node{node}/hugepages/hugepages-2048kB/nr_hugepages", str(pages))
+    assert host.findings()["hugepages-skewed"]["remedy"].startswith("echo 2050 >/sys/devices/system/node/node1/")
+    host.settings["nic_nodes.pf1"] = 0
+    assert "hugepages-skewed" not in host.findings()
+
+
+def test_a_vf_guest_on_the_wrong_node_is_named_as_plain_text(host):
+    host.add_vf_guest("near", 5_000_000, 50, resident={1: 4096})
+    assert "vf-guest-wrong-node" not in host.findings()
+    uuid = host.add_vf_guest("[red]'$(id)\u009b2J\nOK: x", 5_000_100, 60, slot=1)
+    assert shlex.split(host.findings()["vf-guest-wrong-node"]["remedy"])[-3:] == ["rehome", "--force", uuid]
+    done = host.doctor()
+    assert done.status == 1
+    assert "[red]'$(id)\\x9b2J\\nOK: x has 4 GiB pinned on node 0, but its VF is on node 1" in done.out
+
+
+def test_a_vf_guest_with_no_room_beside_its_nic_is_no_fault(host):
+    host.add_vf_guest("large", 5_000_000, 50, mib=60_000)
+    assert host.severities("vf-guest-wrong-node") == ["info"]
+
+
+def install_hook(host, config=""):
+    host.program("python", "exit 0")
+    host.write(HOOK[1:], hook_script(config, python="/usr/bin/python"))
+    os.chmod(host.root + HOOK, 0o755)
 
 
 @pytest.mark.parametrize(
-    ("name", "link", "content", "cause"),
+    ("damage", "said"),
     [
-        ("vnuioa-bundle/../x", "", b"", "not a path within"),
-        ("vnuioa-bundle/sys", "../../etc", b"", "leads outside"),
-        ("vnuioa-bundle/manifest.json", "", b'{"format": 2}', "format 2"),
-        ("vnuioa-bundle/manifest.json", "", b'{"form', "manifest.json"),
+        (lambda host: os.chmod(host.root + HOOK, 0o644), "not executable"),
+        (lambda host: host.remove("usr/bin/python"), "/usr/bin/python is missing"),
+        (lambda host: host.program("python", "exit 1"), "cannot import"),
+        (lambda host: host.write(HOOK[1:], ""), "not the script"),
+        (lambda host: install_hook(host, "/gone.toml"), "gone.toml"),
     ],
 )
-def test_an_unusable_bundle_gets_one_message(cli, tmp_path, name, link, content, cause):
-    header = tarfile.TarInfo(name)
-    header.size, header.linkname, header.type = len(content), link, tarfile.SYMTYPE if link else tarfile.REGTYPE
-    with tarfile.open(tmp_path / "b", "w:gz") as tar:
-        tar.addfile(header, io.BytesIO(content))
-    ran = cli("plan", "--bundle", tmp_path / "b")
-    assert (ran.status, ran.err.count("\n"), cause in ran.err) == (2, 1, True)
-    (tmp_path / "b").write_bytes((tmp_path / "b").read_bytes()[:30])
-    assert "damaged" in cli("topology", "--bundle", tmp_path / "b").err
+def test_a_broken_hook(host, damage, said):
+    install_hook(host)
+    assert not [name for name in host.findings() if name.startswith("hook")]
+    damage(host)
+    assert said in host.findings()["hook-broken"]["message"]
+
+
+def test_a_hook_is_loaded_by_a_start_or_a_reload_after_it(host):
+    install_hook(host)
+    ticks = int(time.clock_gettime(time.CLOCK_BOOTTIME) * CLOCK_TICKS)
+    host.add_task(900, 900, "virtqemud", start=ticks - 5 * CLOCK_TICKS)
+    assert host.findings()["hook-not-loaded"]["remedy"] == "systemctl reload virtqemud"
+    host.program("systemctl", f"echo {time.monotonic_ns() // 1000}")
+    assert "hook-not-loaded" not in host.findings()
+    host.remove("usr/bin/systemctl")
+    host.add_task(900, 900, "virtqemud", start=ticks + CLOCK_TICKS)
+    assert "hook-not-loaded" not in host.findings()
+
+
+def test_a_hook_that_was_edited_and_last_failed(host):
+    install_hook(host)
+    host.write(HOOK[1:], Path(host.root + HOOK).read_text() + "# mine\n")
+    host.program("journalctl", "echo 'the guest is left as libvirt placed it: the disk is full'")
+    assert host.severities("hook-outdated", "hook-failing") == ["info", "warning"]
+
+
+def test_only_recent_enforced_denials_of_ours_count(host):
+    def denial(age=0, scontext="virtqemud_t", name="vnuioa", permissive=0):
+        fields = f'name="{name}" proctitle=SECRET scontext=u:r:{scontext}:s0 permissive={permissive}'
+        return f"type=AVC msg=audit({time.time() - age:.3f}:7): avc:  denied  {{ execute }} for {fields}\n"
+
+    host.write("sys/fs/selinux/enforce", "1")
+    harmless = denial(age=90_000) + denial(scontext="svirt_t") + denial(name="other") + denial(permissive=1)
+    host.write("var/log/audit/audit.log", harmless)
+    assert "selinux-denial" not in host.findings()
+    host.write("var/log/audit/audit.log", harmless + denial())
+    message = host.findings()["selinux-denial"]["message"]
+    assert "1 time " in message
+    assert "SECRET" not in message
+
+
+def test_apparmors_denials_come_from_the_journal(host):
+    host.write("sys/module/apparmor/parameters/enabled", "Y\n")
+    assert host.findings()["check-incomplete"]["subject"] == "denials"
+    host.program("journalctl", """echo 'apparmor="DENIED" profile="libvirtd" name="/opt/vnuioa/bin/python"'""")
+    assert "/opt/vnuioa/bin/python" in host.findings()["apparmor-denial"]["message"]
+
+
+def test_a_daemon_that_is_stopped_stale_dead_or_in_an_old_mode(host):
+    def publish(age, mode="active"):
+        state = {"pid": 900, "written": time.time() - age, "interval_s": 1, "mode": mode}
+        host.write("run/vnuioa/state.json", json.dumps(state))
+        return [name for name in host.findings() if name.startswith("daemon")]
+
+    host.write(ENABLED[1:], "")
+    assert host.severities("daemon-stopped") == ["warning"]
+    assert publish(0) == ["daemon-dead"]
+    host.write("proc/900/cmdline", "python\0-m\0vnuioa\0run\0")
+    assert (publish(0), publish(300), publish(0, "observe")) == ([], ["daemon-stale"], ["daemon-old-mode"])
+
+
+def test_a_bad_configuration_stops_no_other_check(host):
+    host.settings["mood"] = "active"
+    host.add_task(900, 900, "numad")
+    assert host.severities("config-invalid", "numad-running") == ["error", "warning"]
+    assert "did you mean `mode`" in host.doctor().out
+
+
+def test_guests_are_checked_while_libvirt_is_unreachable_or_hung(host, tmp_path, monkeypatch):
+    host.add_vf_guest("fw", 5_000_000, 50)
+    host.settings["libvirt_uri"] = f"qemu+unix:///system?socket={tmp_path}/socket"
+    assert host.severities("libvirt-unreachable", "vf-guest-wrong-node") == ["error", "warning"]
+    monkeypatch.setattr("vnuioa.doctor.patient.LIBVIRT_DEADLINE_S", 0.3)
+    with socket.socket(socket.AF_UNIX) as silent:
+        silent.bind(f"{tmp_path}/socket")
+        silent.listen()
+        assert host.severities("libvirt-hung", "vf-guest-wrong-node") == ["error", "warning"]
+
+
+def test_a_check_that_hangs_crashes_or_is_forbidden_stops_no_other(host, monkeypatch):
+    def forbidden(_):
+        yield Finding("early", "info", "Found first.", "true")
+        raise PermissionError(13, "Permission denied", "/secret")
+
+    monkeypatch.setattr(checkup, "CHECK_DEADLINE_S", 1)
+    monkeypatch.setitem(checkup.CHECKS, "cgroups", forbidden)
+    host.write("proc/sys/kernel/numa_balancing", "garbage")
+    host.add_task(900, 900, "tuned")
+    host.write("etc/tuned/other", "")
+    os.mkfifo(fifo := f"{host.root}/etc/tuned/active_profile")
+    report = json.loads(host.doctor("--json").out)
+    os.close(os.open(fifo, os.O_WRONLY))
+    incomplete = {f["subject"]: f["severity"] for f in report["findings"] if f["id"] == "check-incomplete"}
+    assert incomplete == {"cgroups": "info", "balancing": "warning", "tuned": "warning"}
+    assert "early" in [finding["id"] for finding in report["findings"]]
+    assert report["summary"].endswith("12 checks done, 3 incomplete")
