@@ -32,7 +32,7 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports
 
 quick: lint
-	$(BIN)/pytest -q -m 'not lab'
+	$(BIN)/pytest -q -n auto -m 'not lab'
 
 # If these cannot be had, the lab tests say what is missing: they skip, or fail under CI.
 lab-packages:

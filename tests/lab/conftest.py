@@ -1,9 +1,10 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.lab.guests import Guest
-from tests.lab.image import LabUnavailable
+from tests.lab.image import LabUnavailable, build_image
 from tests.lab.product import Vnuioa
 from tests.lab.session import booted_lab, web_guest
 
@@ -14,6 +15,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.lab)
             item.add_marker(pytest.mark.flaky(reruns=1, only_rerun="^EmulatorDied"))  # never a failed assertion
     items.sort(key=lambda item: "lab" in item.fixturenames)  # quick tests first
+
+
+def pytest_collection_finish(session):
+    """The image is built while the quick tests run. If that fails, the fixture tries again and says why."""
+    if not session.config.option.collectonly and any("lab" in item.fixturenames for item in session.items):
+        ThreadPoolExecutor().submit(build_image)
 
 
 @pytest.fixture(scope="session")
