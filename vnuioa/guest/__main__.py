@@ -1,0 +1,3 @@
+from vnuioa.guest.main import main
+
+main()

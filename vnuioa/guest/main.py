@@ -1,0 +1,114 @@
+"""`vnuioa-agent`."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+import time
+from contextlib import ExitStack
+
+from vnuioa import __version__
+from vnuioa.errors import BadInput, Failure
+from vnuioa.guest import miami, sais
+from vnuioa.guest.feature import Feature, Scope, log
+from vnuioa.guest.guardian import exclusive, guarded
+from vnuioa.guest.reporter import CHANNEL, Reporter
+from vnuioa.guest.sais.ports import PRESETS, parse_ports
+from vnuioa.text import listed, plain
+
+TICK_S = 1.0
+STATE_DIR = "/run/vnuioa-agent"
+_STOP = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="vnuioa-agent", description="Keep network work on the CPU that needs it.")
+    parser.add_argument("--version", action="version", version=f"vnuioa-agent {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    run, echo, undo = (
+        commands.add_parser(name, help=job, description=job, epilog=f"Example: vnuioa-agent {name} {example}")
+        for name, job, example in (
+            ("run", "Run in a guest.", "--ports glusterfs"),
+            ("echo", "Run on a storage server, and return each request's tag in its replies.", "--ports glusterfs"),
+            ("undo", "Restore what an agent that was killed left behind.", ""),
+        )
+    )
+    for command in (run, echo):
+        ports = f"the file system's TCP ports: numbers, ranges, or {listed(PRESETS, 'or')}"
+        command.add_argument("--ports", metavar="LIST", default="", help=ports)
+        command.add_argument("--interfaces", metavar="LIST", help="only these; by default all")
+        command.add_argument("--cgroup", metavar="DIR", help="only the processes in this cgroup v2 directory")
+    run.add_argument("--mode", choices=sais.MODES, default="auto", help="how replies reach the requesting CPU")
+    run.add_argument("--no-pinning", action="store_true", help="leave processes where the scheduler puts them")
+    run.add_argument("--channel", metavar="PATH", default=CHANNEL, help="the virtio-serial port to the host")
+    undo.add_argument("--wait", action="store_true", help=argparse.SUPPRESS)
+    for command in (run, undo):
+        command.add_argument("--state-dir", metavar="DIR", default=STATE_DIR, help="for the journal")
+    return parser
+
+
+def _scope(options: argparse.Namespace) -> Scope:
+    if options.cgroup and not os.path.exists(f"{options.cgroup}/cgroup.controllers"):
+        raise BadInput(f"{options.cgroup} is not a cgroup v2 directory")
+    names = None if options.interfaces is None else tuple(options.interfaces.replace(",", " ").split())
+    return Scope(parse_ports(options.ports), names, options.cgroup, getattr(options, "state_dir", STATE_DIR))
+
+
+def _undo(state_dir: str) -> None:
+    sais.undo(state_dir)
+    miami.undo(state_dir)
+
+
+def _serve(features: list[Feature]) -> None:
+    troubles: dict[Feature, str] = {}
+    while True:
+        for feature in features:
+            try:
+                feature.tick(time.monotonic())
+            except (Failure, OSError) as error:
+                if troubles.get(feature) != str(error):
+                    log.warning("%s", plain(str(error)))
+                troubles[feature] = str(error)
+        if signal.sigtimedwait(_STOP, TICK_S):
+            return
+
+
+def _run(options: argparse.Namespace) -> None:
+    scope = None if options.command == "undo" else _scope(options)
+    if os.geteuid() != 0:
+        raise Failure("no permission; run this as root")
+    with ExitStack() as stack:
+        if options.command != "echo":
+            stack.enter_context(exclusive(options.state_dir, wait=getattr(options, "wait", False)))
+            _undo(options.state_dir)
+        if scope is None:
+            return
+        features: list[Feature] = []
+
+        def add(feature: Feature) -> None:
+            features.append(feature)
+            stack.callback(feature.close)
+
+        if options.command == "run":
+            stack.enter_context(guarded(scope.state_dir))
+        # Held back until a tick is over, so that no change is cut short.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOP)
+        if options.command == "echo":
+            add(sais.Echo(scope))
+        else:
+            add(steering := sais.Steering(scope, options.mode))
+            if not options.no_pinning:
+                add(miami.Pinning(scope, steered_ports=scope.ports if steering.mode != "off" else frozenset()))
+            add(Reporter(options.channel, scope.interfaces, steering.requests))
+        log.info("Running")
+        _serve(features)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    logging.basicConfig(format="%(message)s", level=logging.INFO)
+    try:
+        _run(_parser().parse_args(arguments))
+    except (Failure, OSError) as error:
+        print(f"vnuioa-agent: {plain(str(error))}", file=sys.stderr)
+        sys.exit(getattr(error, "exit_status", 1))
