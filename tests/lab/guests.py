@@ -32,6 +32,7 @@ class Guest:
     cpu: str = ""
     devices: str = ""
     queues: int = 1
+    initrd: str = "/srv/initramfs"
     script: str = ""  # run by its shell once it is up; no double quotes
 
     def __post_init__(self):
@@ -66,7 +67,7 @@ class Guest:
         vf = self.vf_xml() if with_vf and self.nic in ("vf", "pci", "failover") else ""
         return f"""<domain type='kvm'>
           <name>{escape(self.name)}</name><memory unit='MiB'>{self.mib}</memory>{self.vcpu}{self.extra}
-          <os><type arch='x86_64' machine='q35'>hvm</type><kernel>/srv/kernel</kernel><initrd>/srv/initramfs</initrd>
+          <os><type arch='x86_64' machine='q35'>hvm</type><kernel>/srv/kernel</kernel><initrd>{self.initrd}</initrd>
             <cmdline>{GUEST_KERNEL} address={self.address} script="{escape(self.script)}"</cmdline></os>
           <features><acpi/></features><cpu mode='host-passthrough'>{self.cpu}</cpu>
           <devices>

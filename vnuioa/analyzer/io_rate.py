@@ -1,26 +1,44 @@
 """VIOR: a guest's I/O events per second."""
 
-from vnuioa.model.reading import IoCounter, Port
-from vnuioa.model.snapshot import Link
+from msgspec.structs import replace
+
+from vnuioa.model.reading import IoCounter, Port, Reported
+from vnuioa.model.snapshot import AGENT, Link
 
 # Posted interrupts and polling guests bypass this count, so its zero says nothing.
 BLIND_WHEN_ZERO = "VF interrupts"
+ASSUMED_GBPS = 1  # where the speed is not known
+SMALLEST_FRAME_BYTES = 84  # with its preamble and gap
 
 
 def links_of(before: Port | None, after: Port, seconds: float) -> list[Link]:
     """One link per NIC behind the port, which are taken to share its traffic evenly."""
     names: list[str | None] = [nic.name for nic in after.nics]
     names = names or [None]
-    seconds, weight = seconds * len(names), after.weight / len(names)
-    best = _best_source(before, after)
-    if best is None:
-        return [Link(name, after.attach, weight=weight, path=after.path, doubt=after.doubt) for name in names]
-    old, new = best
-    events, octets = rate(old.events, new.events, seconds), rate(old.bytes, new.bytes, seconds)
-    drops = rate(old.drops, new.drops, seconds)
-    return [
-        Link(name, after.attach, events, octets, new.source, weight, after.path, drops, after.doubt) for name in names
-    ]
+    seconds, reported = seconds * len(names), _believable(after, len(names))
+    link = Link(
+        None, after.attach, weight=after.weight / len(names), path=after.path, doubt=after.doubt, reported=reported
+    )
+    if best := _best_source(before, after):
+        old, new = best
+        events, octets = rate(old.events, new.events, seconds), rate(old.bytes, new.bytes, seconds)
+        drops = rate(old.drops, new.drops, seconds)
+        link = replace(link, events_per_s=events, bytes_per_s=octets, drops_per_s=drops, source=new.source)
+    elif reported:
+        link = replace(link, events_per_s=reported.packets, bytes_per_s=reported.bytes, source=AGENT)
+    return [replace(link, device=name) for name in names]
+
+
+def _believable(port: Port, parts: int) -> Reported | None:
+    """A guest that lies gains no more than one that fills its link in both directions."""
+    if (claim := port.reported) is None:
+        return None
+    octets = 2 * (sum(nic.gbps or 0 for nic in port.nics) or ASSUMED_GBPS) * 1e9 / 8
+    packets, interrupts, requests = (
+        min(claimed, octets / SMALLEST_FRAME_BYTES) / parts
+        for claimed in (claim.packets, claim.interrupts, claim.requests)
+    )
+    return Reported(packets, min(claim.bytes, octets) / parts, interrupts, requests)
 
 
 def rate(before: float | None, after: float | None, seconds: float) -> float | None:

@@ -151,12 +151,21 @@ def _print_tables(snapshot: Snapshot, guests: list[Guest]) -> None:
                 path_of(link),
                 number(link.events_per_s, ",.0f"),
                 number(None if link.bytes_per_s is None else link.bytes_per_s * 8e-6, ",.1f"),
-                _source(link.source, True) or "no counter sees its traffic",
+                link.provenance or "no counter sees its traffic",
             )
             for guest in guests
             for link in guest.links
         ),
     )
+    if claims := [(guest, link, link.reported) for guest in guests for link in guest.links if link.reported]:
+        print_table(
+            "Guests' agents: what each reports a second (unverified)",
+            ("GUEST", "NIC", "PACKETS", "INTERRUPTS", "PFS REQUESTS"),
+            (
+                (guest.name, link.device, *(number(n, ",.0f") for n in (own.packets, own.interrupts, own.requests)))
+                for guest, link, own in claims
+            ),
+        )
     print_table(
         "VNA: accesses from vCPUs on a node to memory on a node",
         ("GUEST", "ACCESSES", "SOURCE"),

@@ -59,6 +59,9 @@ class LiveHost:
         self._starts = [start for start in self._ledger.recent() if start.uuid in domains or not start.started]
         return replace(reading, calibrations=calibrations, promises=tuple(start.promise() for start in self._starts))
 
+    def let_go(self) -> None:
+        self._sampler.let_go()
+
     def paused(self, snapshot: Snapshot) -> dict[str, str]:
         pauses = self._pauses.read()
         held = {hold.uuid: REHOMING for hold in self._vfs.current()}

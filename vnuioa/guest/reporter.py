@@ -15,8 +15,6 @@ SURVEY_S = 10.0
 
 
 class Reporter:
-    """The host derives the rates from counts, so a report that is lost costs nothing."""
-
     def __init__(
         self, channel: str, chosen: tuple[str, ...] | None, requests: Callable[[], Mapping[str, int]], root: str = ""
     ) -> None:
@@ -24,6 +22,7 @@ class Reporter:
         self._descriptor: int | None = None
         self._nics: dict[str, tuple[str, list[int], list[str]]] = {}
         self._surveyed: float | None = None
+        self._counted: tuple[float, dict[str, Counter[str]]] = (0.0, {})
 
     def tick(self, now: float) -> None:
         if self._surveyed is None or now - self._surveyed >= SURVEY_S:
@@ -33,7 +32,7 @@ class Reporter:
         if self._descriptor is None:
             return
         try:
-            os.write(self._descriptor, self._report())
+            os.write(self._descriptor, self._report(now))
         except BlockingIOError:  # nobody on the host is listening
             pass
         except OSError:
@@ -73,7 +72,20 @@ class Reporter:
         above = (entry[6:] for entry in entries(f"{self._root}{NET}/{name}") if entry.startswith("upper_"))
         return [name, *(step for upper in above for step in self._uppers(upper))]
 
-    def _report(self) -> bytes:
+    def _report(self, now: float) -> bytes:
+        (then, before), counts = self._counted, self._count()
+        self._counted = now, counts
+        rates = {
+            mac: {key: round(max(count - before[mac][key], 0) / (now - then)) for key, count in nic.items()}
+            for mac, nic in counts.items()
+            if mac in before
+        }
+        busiest = sorted(rates, key=lambda mac: -rates[mac]["packets"])[:MAX_NICS]
+        report = {"version": VERSION, "nics": [{"mac": mac, **rates[mac]} for mac in busiest]}
+        return json.dumps(report, separators=(",", ":")).encode() + b"\n"
+
+    def _count(self) -> dict[str, Counter[str]]:
+        """By MAC address, which the two halves of a failover share."""
         totals = (read_text(f"{self._root}/proc/stat") or "").partition("\nintr ")[2].partition("\n")[0].split()[1:]
         requests, counts = dict(self._requests()), dict[str, Counter[str]]()
         for name, (mac, irqs, uppers) in self._nics.items():
@@ -83,6 +95,4 @@ class Reporter:
                 nic[unit] += sum(read_int(path) or 0 for path in paths)
             nic["interrupts"] += sum(int(totals[irq]) for irq in irqs if irq < len(totals))
             nic["requests"] += sum(requests.pop(upper, 0) for upper in uppers)
-        busiest = sorted(counts, key=lambda mac: -counts[mac]["packets"])[:MAX_NICS]
-        report = {"version": VERSION, "nics": [{"mac": mac, **counts[mac]} for mac in busiest]}
-        return json.dumps(report, separators=(",", ":")).encode() + b"\n"
+        return counts

@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from vnuioa.errors import BadInput, Failure
+from vnuioa.model.agent_report import CHANNEL_NAME
 from vnuioa.model.cpusets import ID_LIMIT, CpuSet, format_list, parse_list
 from vnuioa.model.definition import EMULATOR, Attach, Cell, Definition, Interface, Tenancy, iothread_group, vcpu_group
 
@@ -87,6 +88,7 @@ def _definition(domain: Element) -> Definition:
         operator_binding=_binding(domain),
         our_pins={group: cpus for group, cpus in pins.items() if (group, cpus) in marked},
         cloud_manager=_cloud_manager(domain),
+        agent_channel=_agent_channel(domain),
         tenancy=_tenancy(domain),
         machine="" if machine is None else machine.get("machine", ""),
         partition=(domain.findtext("resource/partition") or "/machine").strip(),
@@ -183,6 +185,13 @@ def _binding(domain: Element) -> str | None:
 def _cloud_manager(domain: Element) -> str | None:
     tags = " ".join(child.tag for child in domain.iterfind("metadata/*")).lower()
     return next((manager for mark, manager in _CLOUD_MANAGERS.items() if mark in tags), None)
+
+
+def _agent_channel(domain: Element) -> str | None:
+    for channel in domain.iterfind("devices/channel[@type='unix']"):
+        if _attribute(channel, "target", "name") == CHANNEL_NAME and _attribute(channel, "source", "mode") != "connect":
+            return _attribute(channel, "source", "path")
+    return None
 
 
 def _tenancy(domain: Element) -> Tenancy | None:

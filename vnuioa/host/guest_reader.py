@@ -6,13 +6,14 @@ from msgspec.structs import replace
 
 from vnuioa.host import cgroups, processes
 from vnuioa.host.access_probe import AccessProbe, PerfSupport
+from vnuioa.host.agent_channel import AgentChannel
 from vnuioa.host.io_counters import IoCounters
 from vnuioa.host.kernel_files import OpenFile
 from vnuioa.host.residency import read_cells, read_residency
 from vnuioa.host.uplinks import Uplink, UplinkFinder
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.definition import Definition, Interface
-from vnuioa.model.reading import GuestReading, GuestState, Port, Process, Thread, VcpuReading
+from vnuioa.model.reading import GuestReading, GuestState, Port, Process, Reported, Thread, VcpuReading
 from vnuioa.model.topology import Topology
 
 SURVEY_TICKS = 10  # threads, masks and uplinks change rarely, so they are read every so many ticks
@@ -22,6 +23,7 @@ class GuestReader:
     def __init__(self, root: str, uuid: str, process: Process, perf: PerfSupport) -> None:
         self.process = process
         self.threads: tuple[Thread, ...] = ()
+        self.agent: AgentChannel | None = None
         self._root, self._uuid = root, uuid
         self._directory = f"{root}/proc/{process.pid}"
         self._probe = AccessProbe(root, process.pid, perf)
@@ -44,6 +46,7 @@ class GuestReader:
 
     def close(self) -> None:
         self._probe.close()
+        self._hang_up()
         self._open_schedstats(set())
 
     def _open_schedstats(self, tids: set[int]) -> None:
@@ -57,6 +60,7 @@ class GuestReader:
         definition: Definition,
         state: GuestState,
         *,
+        now: float,
         topology: Topology,
         uplinks: UplinkFinder,
         counters: IoCounters,
@@ -93,12 +97,34 @@ class GuestReader:
             threads=self.threads,
             cgroup_cpus=self._cpu_limit,
             residency=replace(residency, cells=self._cells) if residency and self._cells else residency,
-            ports=tuple(
-                Port(port.attach, up.nics, up.path, counters.of(port, up), port.weight, up.doubt)
-                for port, up in self._uplinks
-            ),
+            ports=self._read_ports(counters, self._hear_agent(definition, now)),
             faults=self._probe.faults(definition),
         )
+
+    def _read_ports(self, counters: IoCounters, heard: dict[str, Reported]) -> tuple[Port, ...]:
+        return tuple(
+            Port(port.attach, up.nics, up.path, counters.of(port, up), port.weight, up.doubt, self._claim(port, heard))
+            for port, up in self._uplinks
+        )
+
+    def _hear_agent(self, definition: Definition, now: float) -> dict[str, Reported]:
+        if definition.agent_channel != (self.agent and self.agent.path):
+            self._hang_up()
+            self.agent = AgentChannel(definition.agent_channel) if definition.agent_channel else None
+        return self.agent.read(now) if self.agent else {}
+
+    def _hang_up(self) -> None:
+        if self.agent:
+            self.agent.close()
+
+    def _claim(self, port: Interface, heard: dict[str, Reported]) -> Reported | None:
+        if port.kind != "pci" or not heard:
+            return heard.get(port.mac.lower()) if port.mac else None
+        # The XML does not give a plain PCI device's address. If there is only one such, it is the NIC that is left.
+        macs = [(other.mac or "").lower() for other, _ in self._uplinks]
+        alone = sum(other.kind == "pci" for other, _ in self._uplinks) == 1
+        others = (reported for mac, reported in heard.items() if mac not in macs)
+        return max(others, key=lambda reported: reported.packets, default=None) if alone else None
 
     def _survey(self, definition: Definition, workers: list[int], balancing: bool) -> None:
         root, pid = self._root, self.process.pid

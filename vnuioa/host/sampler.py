@@ -42,6 +42,11 @@ class Sampler:
         if reader := self._readers.get(uuid):
             reader.forget()
 
+    def let_go(self) -> None:
+        """Closes what is open on each guest, until the next reading. An agent's channel takes only one reader."""
+        while self._readers:
+            self._readers.popitem()[1].close()
+
     def read(self, now: float, domains: Domains, notes: tuple[str, ...] = ()) -> Reading:
         self._refresh(domains)
         counters = IoCounters(self._root, self._vf_statistics, self._ovs)
@@ -49,8 +54,10 @@ class Sampler:
         guests = []
         for uuid, (definition, state) in domains.items():
             try:
-                if guest := self._read_guest(uuid, definition, state, counters, balancing):
+                if guest := self._read_guest(uuid, definition, state, now, counters, balancing):
                     guests.append(guest)
+                    if (agent := self._readers[uuid].agent) and agent.fault:
+                        notes += (f"The agent channel of {definition.name} has sent {agent.fault}, which is ignored",)
             except (OSError, ValueError) as error:
                 notes += (f"{definition.name} cannot be read: {error}",)
         notes += tuple(self._perf.notes)
@@ -95,7 +102,7 @@ class Sampler:
         return bool(self._kernel_workers) or (tapped and not inside)
 
     def _read_guest(
-        self, uuid: str, definition: Definition, state: GuestState, counters: IoCounters, balancing: bool
+        self, uuid: str, definition: Definition, state: GuestState, now: float, counters: IoCounters, balancing: bool
     ) -> GuestReading | None:
         if uuid not in self._readers:
             process = processes.find_qemu(self._root, definition.name, uuid)
@@ -107,6 +114,7 @@ class Sampler:
         reading = reader.read(
             definition,
             state,
+            now=now,
             topology=self.topology,
             uplinks=self._uplinks,
             counters=counters,

@@ -1,4 +1,4 @@
-"""What the guest agent sends: a line of JSON each second, with each NIC's counts so far.
+"""What the guest agent sends: a line of JSON each second, with each NIC's rates a second.
 
 {"version": 1, "nics": [{"mac": "52:54:00:12:34:56", "packets": 9, "bytes": 900, "interrupts": 4, "requests": 1}]}
 """

@@ -67,6 +67,7 @@ class Definition(Struct, frozen=True):
     our_pins: dict[str, CpuSet] = {}
     cloud_manager: str | None = None
     tenancy: Tenancy | None = None
+    agent_channel: str | None = None  # the path of its socket
     machine: str = ""
     partition: str = "/machine"
     manage: bool | None = None  # from the guest's metadata

@@ -53,6 +53,15 @@ class IoCounter(Struct, frozen=True):
     drops: int | None = None
 
 
+class Reported(Struct, frozen=True):
+    """What the guest agent claims for one NIC, each a second."""
+
+    packets: float
+    bytes: float
+    interrupts: float
+    requests: float  # to a parallel file system
+
+
 class Port(Struct, frozen=True):
     """A guest interface, traced to the NICs that carry it."""
 
@@ -62,6 +71,7 @@ class Port(Struct, frozen=True):
     counters: tuple[IoCounter, ...] = ()  # best source first
     weight: float = 1.0
     doubt: str | None = None  # why it has no NIC, or why its NICs are a guess
+    reported: Reported | None = None
 
 
 class Residency(Struct, frozen=True):

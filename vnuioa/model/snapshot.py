@@ -7,8 +7,10 @@ from msgspec import Struct
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
 from vnuioa.model.definition import Attach, Definition
 from vnuioa.model.irqs import Irq
-from vnuioa.model.reading import ORDINARY, GuestState, Pool, Process, Thread
+from vnuioa.model.reading import ORDINARY, GuestState, Pool, Process, Reported, Thread
 from vnuioa.model.topology import Topology
+
+AGENT = "guest agent"
 
 
 class Device(Struct, frozen=True):
@@ -34,6 +36,11 @@ class Link(Struct, frozen=True):
     path: tuple[str, ...] = ()
     drops_per_s: float | None = None
     doubt: str | None = None  # why it has no device, or why its device is a guess
+    reported: Reported | None = None  # held to what the link could carry
+
+    @property
+    def provenance(self) -> str | None:
+        return self.source and f"{self.source}, {'unverified' if self.source == AGENT else 'measured'}"
 
 
 class Region(Struct, frozen=True):

@@ -94,9 +94,14 @@ def _links(snapshot: Snapshot, guest: Guest) -> Iterator[str]:
     for link in guest.links:
         node = snapshot.devices[link.device].node if link.device else None
         where = f"{link.device or 'no device found'} on node {'?' if node is None else node}"
-        counter = _source(link.source, True) or " (no counter sees it)"
+        counter = f" ({link.provenance or 'no counter sees it'})"
         carried = "" if link.bytes_per_s is None else f", {bits(link.bytes_per_s)}"
         yield f"{link.attach}, {where}: {rate(link.events_per_s)} events/s{carried}{counter}"
+        if own := link.reported:
+            claims = (
+                f"{rate(own.packets)} packets, {rate(own.interrupts)} interrupts, {rate(own.requests)} PFS requests"
+            )
+            yield f"  its agent reports {claims} a second"
         if len(link.path) > 1 or link.doubt:
             yield f"  {' > '.join(link.path)}" + (f" ({link.doubt})" if link.doubt else "")
 

@@ -7,6 +7,7 @@ from bisect import bisect_right
 from typing import TYPE_CHECKING, Protocol
 
 from vnuioa.analyzer.snapshot import analyze
+from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.loop import RECENT_OUTCOMES, Daemon
 from vnuioa.daemon.once import SAMPLE_S, plan_once
 from vnuioa.daemon.publisher import state_of
@@ -39,8 +40,10 @@ class Sampling:
         self._reading: Reading | None = None
 
     def rest(self) -> None:
-        """Or the next rates would be means over the whole rest."""
+        """Or the next rates would be means over the whole rest, and the daemon could not hear guests' agents."""
         self._reading = None
+        if isinstance(self._host, LiveHost):
+            self._host.let_go()
 
     def state(self) -> State:
         settings = self._settings

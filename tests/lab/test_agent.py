@@ -1,0 +1,76 @@
+"""The packaged agent inside a guest."""
+
+from tests.waiting import wait_for
+
+PORT = 24007
+# The guest borrows the lab host's /usr, read-only, for its Python and libbpf.
+DEVICES = """
+<disk type='block'><source dev='/dev/vda'><seclabel model='dac' relabel='no'/></source>
+    <target dev='vda'/><readonly/></disk>
+<channel type='unix'><target type='virtio' name='org.vnuioa.agent.0'/></channel>"""
+PACK = """
+rm -rf /tmp/extra; mkdir /tmp/extra; cd /tmp/extra; cat >job; cp /root/vnuioa-*.whl agent.whl
+modprobe -a --show-depends crc32c_generic virtio_blk ext4 | awk '$1 == "insmod" && !seen[$2]++ {print $2}' |
+    while read -r module; do xzcat "$module" >"$(basename "$module" .xz)"; basename "$module" .xz >>order; done
+(cat /srv/initramfs; ls | cpio --quiet --create --format=newc) >/srv/initramfs-agent
+"""
+# -S hides the libraries that the host needs. Each request is one line. Once the peer has gone, it floods its channel.
+JOB = f"""
+for module in $(cat /order); do insmod "/$module"; done
+mkdir /host; mount -t ext4 -o ro,noload /dev/vda /host
+for place in dev proc sys; do mount -o bind /$place /host/$place; done
+mount -t cgroup2 none /host/sys/fs/cgroup; mount -t tmpfs none /host/run; cp /agent.whl /host/run
+PYTHONPATH=/run/agent.whl chroot /host python3 -S -m vnuioa.guest run --ports {PORT} --mode echo 2>/tmp/log &
+tail -F /tmp/log 2>/dev/null &
+until grep -q Running /tmp/log; do sleep 1; done
+(while sleep 0.1; do echo read; done) | nc 192.0.2.1 {PORT}
+killall python3; sleep 1
+echo flooding; while true; do yes garbage >/dev/vport*; done
+"""
+PEER = f"""
+import socket, threading
+wire = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(0x800))
+connection = socket.create_server(("", {PORT})).accept()[0]
+threading.Thread(target=lambda: [connection.send(data) for data in iter(lambda: connection.recv(99), b"")]).start()
+while True:
+    packet = wire.recv(2000)
+    if packet.endswith(b"read\\n"):
+        print("request", packet[40:-5].hex(), flush=True)
+"""
+
+
+def tcp_options(header):
+    kinds, options = [], bytes.fromhex(header)
+    while options:
+        kinds.append(options[0])
+        options = options[1 if options[0] < 2 else max(options[1], 2) :]
+    return kinds
+
+
+def test_the_agent_tags_requests_and_reports_and_a_flood_is_cut_off(lab, vnuioa, guests):
+    lab.run(PACK, stdin=JOB)
+    lab.put("/tmp/peer.py", PEER)
+    peer = lab.spawn("ip netns exec peer python3 /tmp/peer.py", "/tmp/peer.log")
+    guest = guests("tenant", "vf", devices=DEVICES, script="sh /job", initrd="/srv/initramfs-agent")
+
+    def console():
+        return lab.out(f"tail -n 20 {guest.console}")
+
+    try:
+        guest.start()
+        vnuioa.configure(mode="observe")
+        vnuioa.start()
+        wait_for(lambda: int(lab.out("wc -l </tmp/peer.log")) >= 10, lambda: f"requests:\n{console()}", 180, 2)
+        headers = [line.split()[-1] for line in lab.out("head -n 10 /tmp/peer.log").splitlines()]
+        assert all(254 in tcp_options(header) for header in headers), console()
+
+        def reported():
+            own = vnuioa.status_of(guest)["vior"]["links"][0]["reported"]
+            return own and all(own[key] > 0 for key in ("packets", "interrupts", "requests"))
+
+        vnuioa.wait_for(reported, "the agent's report")
+    finally:
+        lab.run(f"kill {peer}", check=False)
+    vnuioa.wait_for_log("The agent channel of tenant has sent more than its limit")
+    vnuioa.wait_ticks(3)
+    assert vnuioa.status_of(guest)["vior"]["links"][0]["reported"] is None
