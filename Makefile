@@ -3,14 +3,15 @@ BIN := .venv/bin
 # In compat mode the checkout is simply on the path. The default, an import hook, would slow every guest's start.
 INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=compat --editable
 RUNTIME_PACKAGES := python3-venv python3-dev gcc pkg-config libvirt-dev libnuma1
+BUILD_PACKAGES := clang libbpf-dev linux-libc-dev
 LAB_PACKAGES := mmdebstrap debian-archive-keyring e2fsprogs cpio xz-utils openssh-client
 
 .PHONY: install demo picture lint quick test bench bench-lab lab lab-down lab-packages clean
 
 install: .venv/installed
 
-.venv/installed: setup.cfg
-	scripts/need-packages $(RUNTIME_PACKAGES)
+.venv/installed: setup.cfg setup.py vnuioa/guest/sais/sais.bpf.c
+	scripts/need-packages $(RUNTIME_PACKAGES) $(BUILD_PACKAGES)
 	$(PYTHON) -m venv .venv
 	$(INSTALL) '.[libvirt]'
 	touch $@
@@ -58,4 +59,4 @@ lab-down: .venv/dev-installed
 	$(BIN)/python -m tests.lab down
 
 clean:
-	rm -rf .venv build dist *.egg-info .*_cache .hypothesis
+	rm -rf .venv build dist *.egg-info .*_cache .hypothesis vnuioa/guest/sais/*.o
