@@ -8,7 +8,7 @@ from typing import NamedTuple
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
 
 ACTIVE_RATE = 20.0  # segments a second
-IDLE_S = 3.0
+IDLE_S, MAX_IDLE_S = 3.0, 24.0
 HIGH_SHARE, MIDDLE_SHARE = 1 / 4, 1 / 32  # of the rate of the interface's busiest process
 BUSY_QUEUE_SHARE = 1 / 4  # of the interrupts on the interface's busiest core
 KEEP = 0.5  # what has passed a threshold must fall to this much of it to lose its place
@@ -57,6 +57,7 @@ class _History:
     ceiling: Level = Level.CORE
     barred_until: float = 0.0
     bar_s: float = BAR_S
+    idle_s: float = IDLE_S
 
     @property
     def rate(self) -> float:
@@ -95,7 +96,7 @@ class Policy:
         for process in sorted(processes, key=self._precedence):
             history = self._histories[process.pid]
             deserved = self._class_of(process, tops[history.interface])
-            if now - history.active >= IDLE_S:
+            if idle := now - history.active >= history.idle_s:
                 place, urgent = Place(Level.OTHER, NO_CPUS, "it is idle"), True
             else:
                 place = _best_place(process, history, min(deserved, history.ceiling), machine, loads)
@@ -104,7 +105,10 @@ class Policy:
                 loads[cpu] += process.used / len(place.cpus)
             if _is_due(now, process, history, place, urgent):
                 changes[process.pid] = place
-                if process.held and place.level < process.held.level <= deserved and now - history.active < IDLE_S:
+                if idle:  # if it is soon back, it works in bursts, and the next pause is waited out
+                    history.idle_s, history.rates = min(2 * history.idle_s, MAX_IDLE_S), {}
+                    history.active = float("-inf")
+                elif process.held and place.level < process.held.level <= deserved:
                     history.bar(now, place.level)
                     if process.held.level == Level.CORE and not urgent:
                         self._raised[history.interface] = min(1.0, 2 * self._high_share(history.interface))
