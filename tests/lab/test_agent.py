@@ -5,13 +5,12 @@ from tests.waiting import wait_for
 PORT = 24007
 # The guest borrows the lab host's /usr, read-only, for its Python and libbpf.
 DEVICES = """
-<disk type='block'><source dev='/dev/vda'><seclabel model='dac' relabel='no'/></source>
-    <target dev='vda'/><readonly/></disk>
+<disk type='block'><source dev='/dev/vda'/><target dev='vda'/><readonly/></disk>
 <channel type='unix'><target type='virtio' name='org.vnuioa.agent.0'/></channel>"""
 PACK = """
 rm -rf /tmp/extra; mkdir /tmp/extra; cd /tmp/extra; cat >job; cp /root/vnuioa-*.whl agent.whl
-modprobe -a --show-depends crc32c_generic virtio_blk ext4 | awk '$1 == "insmod" && !seen[$2]++ {print $2}' |
-    while read -r module; do xzcat "$module" >"$(basename "$module" .xz)"; basename "$module" .xz >>order; done
+modprobe -a --show-depends crc32c_generic virtio_blk ext4 tcp_diag | awk '$1 == "insmod" && !seen[$2]++ {print $2}' |
+    while read -r module; do busybox xzcat "$module" >"$(basename "$module" .xz)"; basename "$module" .xz >>order; done
 (cat /srv/initramfs; ls | cpio --quiet --create --format=newc) >/srv/initramfs-agent
 """
 # -S hides the libraries that the host needs. Each request is one line. Once the peer has gone, it floods its channel.

@@ -36,7 +36,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     for command in (run, echo):
         ports = f"the file system's TCP ports: numbers, ranges, or {listed(PRESETS, 'or')}"
-        command.add_argument("--ports", metavar="LIST", default="", help=ports)
+        # An echo answers only the requests that are tagged, so it can afford to listen widely.
+        default = ",".join(PRESETS) if command is echo else ""
+        ports += f"; by default {'all of those' if default else 'none'}"
+        command.add_argument("--ports", metavar="LIST", default=default, help=ports)
         command.add_argument("--interfaces", metavar="LIST", help="only these; by default all")
         command.add_argument("--cgroup", metavar="DIR", help="only the processes in this cgroup v2 directory")
     run.add_argument("--mode", choices=sais.MODES, default="auto", help="how replies reach the requesting CPU")
