@@ -6,7 +6,7 @@ RUNTIME_PACKAGES := python3-venv python3-dev gcc pkg-config libvirt-dev libnuma1
 BUILD_PACKAGES := clang libbpf-dev linux-libc-dev
 LAB_PACKAGES := mmdebstrap debian-archive-keyring e2fsprogs cpio xz-utils openssh-client
 
-.PHONY: install demo picture lint quick test bench bench-lab lab lab-down lab-packages clean
+.PHONY: install demo picture lint quick test bench bench-agent bench-lab lab lab-down lab-packages pfs-packages clean
 
 install: .venv/installed
 
@@ -39,15 +39,21 @@ quick: lint
 lab-packages:
 	-scripts/need-packages $(LAB_PACKAGES)
 
+pfs-packages:
+	-scripts/need-glusterfs
+
 $(BIN)/promtool: .venv/installed
 	-scripts/unpack-programs $(BIN) prometheus promtool
 
-test: lint lab-packages $(BIN)/promtool
+test: lint lab-packages pfs-packages $(BIN)/promtool
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --durations=10
 
 bench: .venv/dev-installed
 	$(INSTALL) '.[bench]'
 	$(BIN)/python -m benchmarks
+
+bench-agent: .venv/dev-installed pfs-packages
+	$(BIN)/python -m benchmarks.sais
 
 bench-lab: .venv/dev-installed lab-packages
 	$(BIN)/python -m benchmarks.lab

@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 from tests.sais.rig import SERVER, RigUnavailable
@@ -49,21 +50,25 @@ class Volume:
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout[done.stdout.index("{") :])["jobs"][0]
 
-    def write(self):
-        self.fio(self.rig.other_cpu, "--rw=write", "--do_verify=0", "--end_fsync=1")
+    def read(self, *options):
+        """Pinned away from the NIC's CPU, so that no reply arrives in the right place by luck."""
+        cpu, before = self.rig.other_cpu, self.rig.segments()
+        samples = []
+        with ThreadPoolExecutor() as pool:
+            running = pool.submit(self.fio, cpu, "--rw=read", *options)
+            while not wait([running], 0.05).done:
+                samples.append((sum(self.rig.segments().values()) - sum(before.values()), busy_seconds()))
+        job = running.result()["read"]
+        counts = {each: count - before[each] for each, count in self.rig.segments().items()}
+        mib, total = job["io_bytes"] / 2**20, sum(counts.values())
+        assert total > mib * 2**20 / 1500 > 0, "the data did not come over the network"
+        # libgfapi idles for ten seconds around the transfer, and those are left out.
+        started = max(busy for segments, busy in samples if segments < 0.01 * total)
+        ended = min(busy for segments, busy in samples if segments > 0.99 * total)
+        return Reading(counts[cpu] / total, mib / job["runtime"] * 1000, (ended - started) / mib * 1024)
 
-    def read(self, loops=1):
-        """From the NIC's CPU, and then from another."""
-        jobs, started = [], busy_seconds()
-        counts = [
-            self.rig.witnessed(cpu, lambda cpu=cpu: jobs.append(self.fio(cpu, "--rw=read", f"--loops={loops}")["read"]))
-            for cpu in (self.rig.nic_cpu, self.rig.other_cpu)
-        ]
-        mib = sum(job["io_bytes"] for job in jobs) / 2**20
-        assert mib == 2 * loops * FILE_MIB
-        there, total = map(sum, zip(*counts, strict=True))
-        seconds = sum(job["runtime"] for job in jobs) / 1000
-        return Reading(there / total, mib / seconds, (busy_seconds() - started) / mib * 1024)
+    def write_and_read(self):
+        return self.read("--rw=write", "--do_verify=1")
 
     def shards(self):
         return [sorted((self.rig.work / f"brick{brick + 1}/.shard").glob("*.*[0-9]")) for brick in range(BRICKS)]

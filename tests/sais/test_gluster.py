@@ -10,12 +10,11 @@ def test_glusterfs_replies_are_processed_on_the_cpu_of_fio(rig):
     except RigUnavailable as error:
         pytest.skip(str(error))
     with rig.echo("glusterfs"), rig.agent("echo", "glusterfs"):
-        volume.write()
-        steered = volume.read()
+        steered = volume.write_and_read()
     ordinary = volume.read()
     assert all(volume.shards())
     assert steered.share >= 0.95
-    assert ordinary.share < 0.7
+    assert ordinary.share < 0.5
 
     # The reads above would have noticed damage.
     with volume.shards()[0][0].open("r+b") as shard:
