@@ -74,11 +74,14 @@ struct {
 	__type(value, struct connection);
 } connections SEC(".maps");
 
-static __always_inline bool is_configured(__u16 port)
+static __always_inline bool is_configured(__u64 port)
 {
 	__u32 first = 0;
 	struct port_set *set = bpf_map_lookup_elem(&ports, &first);
 
+	// Older verifiers lose a value's bounds in a byte swap, and the compiler would drop a mask that it sees through.
+	asm volatile("" : "+r"(port));
+	port &= 0xFFFF;
 	return set && set->bits[port / 8] >> port % 8 & 1;
 }
 
