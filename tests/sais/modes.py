@@ -32,7 +32,8 @@ def compare(witness, agent, requests):
     with built_rig(witness, (agent,), client_namespace=False) as rig, rig.serving(), rig.echo():
         found = {"off": measure(rig, requests), "settings": [rfs_settings()]}
         for mode in ("echo", "client", "rfs"):
-            with rig.agent(mode) as process:
+            # Given the whole machine, the default is RFS.
+            with rig.agent("auto", confined=False) if mode == "rfs" else rig.agent(mode) as process:
                 found[mode] = measure(rig, requests) | {"log": process.log()}
                 if mode == "rfs":
                     found["settings"].append(rfs_settings())

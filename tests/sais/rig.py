@@ -151,17 +151,20 @@ class Rig:
     def is_steering(self, interface=NIC):
         return "xdp" in self.client.ip(f"link show {interface}")
 
-    def agent(self, mode, ports=PORT, interfaces=NIC):
+    def agent(self, mode, ports=PORT, interfaces=NIC, *, confined=True):
         state = ("--state-dir", self.work / "state", "--channel", self.work / "no-channel")
-        return self._agent(self.client, ports, interfaces, "run", "--mode", mode, "--no-pinning", *state)
+        return self._agent(
+            self.client, ports, interfaces, "run", "--mode", mode, "--no-pinning", *state, confined=confined
+        )
 
     def echo(self, ports=PORT):
         return self._agent(self.server, ports, NIC, "echo")
 
     @contextmanager
-    def _agent(self, end, ports, interfaces, *words):
+    def _agent(self, end, ports, interfaces, *words, confined=True):
         # `ip netns exec` mounts a new /sys, without the cgroups.
-        scope = ("--ports", ports, "--interfaces", interfaces, "--cgroup", f"/proc/{os.getpid()}/root{end.cgroup}")
+        cgroup = ("--cgroup", f"/proc/{os.getpid()}/root{end.cgroup}") if confined else ()
+        scope = ("--ports", ports, "--interfaces", interfaces, *cgroup)
         log = self.work / f"{words[0]}.log"
         with log.open("w") as file, end.running(*self.agent_command, *words, *scope, stderr=file) as process:
             process.log = log.read_text

@@ -92,3 +92,10 @@ def test_an_offload_that_was_lost_is_restored(rig):
         assert not offloads.is_wanted(NIC, "rx-gro")
         undo(str(rig.work))
         assert offloads.is_wanted(NIC, "rx-gro")
+
+
+def test_auto_leaves_the_machine_alone_when_given_only_a_cgroup(rig):
+    with rig.agent("auto") as agent, rig.connection() as share:
+        assert "Cannot steer in mode rfs: it needs a setting of the whole machine" in agent.log()
+        assert "Steering mode: client" in agent.log()
+        assert share() > 0.95

@@ -16,7 +16,7 @@ from vnuioa.text import plain
 
 MODES = ("auto", "echo", "client", "rfs", "off")
 # What each mode tries, in order. docs/sais.md has the figures behind auto's.
-_ATTEMPTS = {"auto": ("echo", "client", "rfs"), "echo": ("echo", "client"), "client": ("client",), "rfs": ("rfs",)}
+_ATTEMPTS = {"auto": ("rfs", "client"), "echo": ("echo", "client"), "client": ("client",), "rfs": ("rfs",)}
 _PROGRAMS = {"echo": ("tag_requests", "steer_by_tag"), "client": ("note_requests", "steer_by_flow")}
 
 
