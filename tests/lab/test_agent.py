@@ -24,7 +24,7 @@ tail -F /tmp/log 2>/dev/null &
 until grep -q Running /tmp/log; do sleep 1; done
 (while sleep 0.1; do echo read; done) | nc 192.0.2.1 {PORT}
 killall python3; sleep 1
-echo flooding; while true; do yes garbage >/dev/vport*; done
+echo flooding; while true; do yes garbage >$(ls /dev/vport*); sleep 1; done
 """
 PEER = f"""
 import socket, threading
