@@ -54,6 +54,7 @@ bench: .venv/dev-installed
 
 bench-agent: .venv/dev-installed pfs-packages
 	$(BIN)/python -m benchmarks.sais
+	$(BIN)/python -m benchmarks.agent
 
 bench-lab: .venv/dev-installed lab-packages
 	$(BIN)/python -m benchmarks.lab

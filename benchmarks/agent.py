@@ -36,7 +36,9 @@ def idle() -> list[Row]:
     """In a network namespace and a cgroup of its own, so it can touch nothing else."""
     cgroup = Path(tempfile.mkdtemp(prefix="vnuioa-", dir=_cgroup_v2()))
     with tempfile.TemporaryDirectory() as state:
-        wiring = 'ip link add a up type veth peer name b && ip link set b up && mount -t sysfs none /sys && exec "$@"'
+        wiring = (
+            'ip link add net0 up type veth peer net1 && ip link set net1 up && mount -t sysfs none /sys && exec "$@"'
+        )
         agent = (sys.executable, "-m", "vnuioa.guest", "run", "--ports", "glusterfs", "--mode", "echo")
         scope = ("--cgroup", f"{state}/cgroup", "--state-dir", state, "--channel", "/dev/null")
         wiring = f"mkdir {state}/cgroup && mount --bind {cgroup} {state}/cgroup && {wiring}"
@@ -50,9 +52,9 @@ def idle() -> list[Row]:
             mib = sum(map(_resident_mib, (process.pid, *guardians)))
             process.terminate()
     cgroup.rmdir()
-    method = (
-        f"{IDLE_S} s with two interfaces, every job on, with its guardian. It said: {' '.join(map(str.strip, said))}"
-    )
+    if process.returncode or "Steering mode: echo\n" not in said:
+        sys.exit(f"the agent did not run in full, so its cost would mean nothing: {''.join(said)}")
+    method = f"{IDLE_S} s with two quiet interfaces, tagging, pinning and reporting on; its guardian included"
     result = f"{share:.2%} of a core, {mib:.1f} MiB"
     return [Row("The idle guest agent", result, "0.5%, 30 MiB", share < 0.005 and mib < 30, HERE, method)]
 
