@@ -2,13 +2,13 @@
 
 import random
 import sys
+import tempfile
 from pathlib import Path
-
-import msgspec
 
 from tests.hosts import GIB, host
 from vnuioa.cli.main import build_app
 from vnuioa.daemon import service as _service  # noqa: F401
+from vnuioa.daemon.publisher import Publisher
 from vnuioa.host.hypervisor import bindings
 from vnuioa.host.io_counters import VfStatistics
 from vnuioa.model.settings import Settings
@@ -21,7 +21,7 @@ GUESTS = 100
 CHURN_TICKS = 100
 
 
-def main(ticks: int) -> None:
+def main(ticks: int, directory: str) -> None:
     build_app(["run"])  # with the next two, all that the real daemon has loaded
     bindings()
     VfStatistics().read("lo")
@@ -34,15 +34,17 @@ def main(ticks: int) -> None:
         return Life(guest_of(table, snapshot.topology, number), arrives, (number + 1) * CHURN_TICKS)
 
     simulation = Simulation(snapshot, map(life, range(GUESTS)), STRATEGIES["default"], Settings(), noise=0.1)
+    publish = Publisher(Settings(state_dir=directory, runtime_dir=directory, history_mib=16), simulation.daemon)
     for tick in range(1, ticks + 1):
         if tick % CHURN_TICKS == 0:
             simulation.expect(life(GUESTS - 1 + tick // CHURN_TICKS))
             simulation.counts.clear()  # the simulator's own record, by name
         simulation.tick()
+        publish(simulation.daemon)
         if tick % (ticks // 50) == 0:
-            msgspec.json.encode(simulation.daemon.snapshot)
             print(tick, int(Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20, flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 100_000)
+    with tempfile.TemporaryDirectory() as scratch:
+        main(int(sys.argv[1]) if len(sys.argv) > 1 else 100_000, scratch)

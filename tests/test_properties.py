@@ -10,8 +10,10 @@ from msgspec.structs import replace
 
 from tests.random_hosts import random_scenario
 from vnuioa.model.settings import Settings
+from vnuioa.planner.alternatives import alternatives
 from vnuioa.planner.planning import make_plan
 from vnuioa.planner.projection import project
+from vnuioa.planner.remedies import Circumstances, remedy, verdict
 from vnuioa.sim.scenario import snapshot_of
 
 
@@ -81,3 +83,15 @@ def test_planning_again_after_applying_gives_no_action(snapshot):
 @pytest.mark.parametrize("seed", [0, 1])
 def test_nor_does_it_on_a_large_host(seed):
     assert actions_after_applying(snapshot_of(random_scenario(seed, guests=300, nodes=16), Settings())) == ()
+
+
+@settings(max_examples=25)
+@given(snapshot=hosts(most=6))
+def test_every_guest_can_be_explained(snapshot):
+    plan = make_plan(snapshot, Settings())
+    for guest in snapshot.guests:
+        options = alternatives(snapshot, Settings(), plan, guest)
+        assert [option.node for option in options if option.node is not None] in ([], sorted(snapshot.nodes))
+        assert all(option.cost or option.obstacle for option in options)
+        cure = remedy(snapshot, Settings(), plan, guest, options, Circumstances("active", False, True, "F"))
+        assert cure or "may be" not in verdict(snapshot, Settings(), guest)

@@ -74,7 +74,8 @@ def build_app(arguments: list[str]) -> typer.Typer:
         module, example = COMMANDS[name]
         command = getattr(import_module(f"vnuioa.cli.{module}"), name.replace("-", "_"))
         # \b keeps the line from being wrapped.
-        app.command(name, hidden=name in INTERNAL, epilog=f"\b\nExample: vnuioa {name} {example}")(command)
+        epilog, summary = f"\b\nExample: vnuioa {name} {example}", command.__doc__.partition(". ")[0].rstrip(".")
+        app.command(name, hidden=name in INTERNAL, epilog=epilog, short_help=f"{summary}.")(command)
     return app
 
 
