@@ -51,7 +51,7 @@ def test_a_large_hugepage_guest_is_sampled_and_moved_in_batches(hugepages, vnuio
     with guest.wait_until_up().traffic():
         vnuioa.configure(single_call_max_mib=0)
         vnuioa.start()
-        vnuioa.wait_for(lambda: guest.share_on(1) == 1, "the hugepages to reach node 1")
+        vnuioa.wait_for(lambda: guest.is_on(1), "the hugepages to reach node 1")
 
 
 def test_rails_and_calibrate(lab, vnuioa, guests):

@@ -21,6 +21,7 @@ from vnuioa.host.processes import is_alive
 from vnuioa.model.reading import Process
 
 BATCH_BYTES = 16 * MIB
+RETRY_PAUSES_S = (0.001, 0.01, 0.05)
 _PR_SET_PDEATHSIG = 1
 _CAPABILITY_VERSION_3 = 0x20080522
 _CAP_SYS_NICE = 23
@@ -67,6 +68,20 @@ def _batches(job: Job, transfer: Transfer) -> Iterator[range]:
             yield range(first, min(first + width, end), job.page_bytes)
 
 
+def _move_with_retries(pid: int, addresses: list[int], node: int) -> int:
+    """Returns how many are shared. A page under I/O is busy for a moment, and the kernel gives up on those after it."""
+    shared = 0
+    for pause in (*RETRY_PAUSES_S, None):
+        statuses = libnuma.move_pages(pid, addresses, node)
+        shared += statuses.count(-errno.EACCES)
+        unsure = [a for a, status in zip(addresses, statuses, strict=True) if status in (libnuma.UNTRIED, -errno.EBUSY)]
+        addresses = [a for a, at in zip(unsure, libnuma.locate_pages(pid, unsure), strict=True) if 0 <= at != node]
+        if not addresses or pause is None:
+            break
+        time.sleep(pause)
+    return shared
+
+
 def _move_in_batches(job: Job, transfer: Transfer) -> int:
     """Returns the bytes that stayed because they are shared."""
     pid, page = job.process.pid, job.page_bytes
@@ -84,7 +99,7 @@ def _move_in_batches(job: Job, transfer: Transfer) -> int:
             quota[source] -= len(found)
             chosen += found
         if chosen := chosen[:allowed]:
-            refused = libnuma.move_pages(pid, chosen, transfer.destination).count(-errno.EACCES)
+            refused = _move_with_retries(pid, chosen, transfer.destination)
             shared += refused
             allowed -= len(chosen) - refused
             time.sleep(max((len(chosen) - refused) * page / MIB / job.mib_per_s - (time.monotonic() - began), 0))
