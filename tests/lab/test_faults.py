@@ -139,12 +139,12 @@ def test_crashes_at_each_step_then_shared_pages_then_a_new_nic(lab, vnuioa, twin
             wait_for(lambda: int(lab.out(f"cat {ksm}/full_scans")) >= 2, "KSM to merge pages", 120)
             lab.run(f"echo 0 >{ksm}/run")
             assert int(lab.out(f"cat {ksm}/pages_sharing")) > 2000
-            before = twin.ram()[1]
+            before, own = twin.ram()[1], guest.ram()[1]
             vnuioa.configure(**PINGED, exclude=["tw*"])
             vnuioa.start()
             vnuioa.wait_for_log("is shared with other processes and stays")
             assert twin.ram()[1] == before
-            assert guest.ram()[1] > 20 << 20
+            assert guest.ram()[1] - own > 4 << 20  # how much is still its own depends on how far KSM got
             vnuioa.stop()
         finally:
             lab.run(f"echo 2 >{ksm}/run; echo 0 >{ksm}/run")
