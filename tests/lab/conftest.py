@@ -23,6 +23,18 @@ def pytest_collection_finish(session):
         ThreadPoolExecutor().submit(build_image)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    """A dead emulator has nothing to clean up, and an error here would keep the test from being repeated."""
+    host = item.funcargs.get("lab")
+    try:
+        return (yield)
+    except Exception:
+        if host is None or host.is_running():
+            raise
+        return None
+
+
 @pytest.fixture(scope="session")
 def emulator():
     """The two-socket host, booted once, with the wheel installed."""
