@@ -22,8 +22,9 @@ KSM = "sys/kernel/mm/ksm"
 
 
 @pytest.fixture
-def host(tmp_path, cli, monkeypatch):
-    return SickHost(tmp_path, cli, monkeypatch)
+def host(tmp_path_factory, cli, monkeypatch):
+    """Its directory is short enough for a socket's path."""
+    return SickHost(tmp_path_factory.mktemp("h"), cli, monkeypatch)
 
 
 def test_a_default_host_passes_and_nothing_is_written(host):
