@@ -16,11 +16,6 @@ def read_affinity(root: str, irq: int) -> CpuSet | None:
     return read_cpus(f"{root}/proc/irq/{irq}/smp_affinity_list", f"{root}/proc/irq/{irq}/smp_affinity")
 
 
-def read_effective_affinity(root: str, irq: int) -> CpuSet | None:
-    """Where it is delivered. On x86 this follows a change only when the interrupt next fires."""
-    return read_cpus(f"{root}/proc/irq/{irq}/effective_affinity_list")
-
-
 def write_affinity(root: str, irq: int, cpus: CpuSet) -> None:
     """Raises OSError: EIO or EPERM if the kernel manages the interrupt, ENOSPC if these CPUs have no free vector."""
     descriptor = os.open(f"{root}/proc/irq/{irq}/smp_affinity_list", os.O_WRONLY | os.O_TRUNC)

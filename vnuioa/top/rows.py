@@ -8,10 +8,9 @@ from vnuioa.model.affinity import Affinities, affinities, main_device, remote_ev
 from vnuioa.model.plan import GuestPlan
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.snapshot import Device, Guest
+from vnuioa.planner.remedies import NEGLIGIBLE_SHARE
+from vnuioa.planner.site import QUIET_LOAD
 from vnuioa.top.frame import Frame
-
-REMOTE_SHARE = 0.1  # below this it is QEMU's own pages, or noise
-IDLE_CPUS = 0.1
 
 
 class Row(NamedTuple):
@@ -45,8 +44,8 @@ def rows_of(frame: Frame) -> list[Row]:
     for guest in snapshot.guests:
         target, remote = targets.get(guest.uuid), remote_events_per_s(guest, snapshot.devices)
         away = _share_away_from_vcpus(guest)
-        far = bool(target and target.io_intensive) and (remote or 0) > REMOTE_SHARE * (guest.events_per_s or 0)
-        now, split = affinities(guest, snapshot.devices), away > REMOTE_SHARE and guest.load > IDLE_CPUS
+        far = bool(target and target.io_intensive) and (remote or 0) > NEGLIGIBLE_SHARE * (guest.events_per_s or 0)
+        now, split = affinities(guest, snapshot.devices), away > NEGLIGIBLE_SHARE and guest.load > QUIET_LOAD
         doing = "moving" if guest.uuid == frame.state.moving else _doing(guest, target, kinds[guest.uuid], frame.acting)
         status = doing or _verdict(guest, remote, far, split)
         device, nodes = main_device(guest, snapshot.devices), snapshot.topology.nodes_of(guest.vcpu_cpus)
@@ -83,7 +82,7 @@ def _verdict(guest: Guest, remote: float | None, far: bool, split: bool) -> str:
         return "split"
     if remote is None:
         return "unknown" if guest.links else "ok"
-    return "quiet" if remote > REMOTE_SHARE * (guest.events_per_s or 0) else "ok"
+    return "quiet" if remote > NEGLIGIBLE_SHARE * (guest.events_per_s or 0) else "ok"
 
 
 # Rates are rounded to whole events, so that a stray packet does not outrank gigabytes of remote memory.
