@@ -1,8 +1,8 @@
 """One emulated hypervisor: two sockets, nested KVM, an IOMMU and an SR-IOV NIC on each node.
 
 Node n has the NIC pf<n> and the bridge br<n>. All NICs share a hub with the traffic peer, 192.0.2.1 in the network
-namespace `peer`. lan<n>a and lan<n>b are spare NICs, which are down. The only port
-outside the emulator is SSH on loopback.
+namespace `peer`. lan<n>a and lan<n>b are spare NICs, which are down. Node 1 has two NVMe drives, `slow` and `fast`.
+The only port outside the emulator is SSH on loopback.
 """
 
 import os
@@ -19,6 +19,8 @@ from tests.waiting import wait_for
 
 BOOT_SECONDS = 240
 NODE_MIB = 2048
+DRIVES = {"slow": 8 << 20, "fast": 0}  # bytes a second; 0 is no limit
+DRIVE_GIB = 2
 # libvirt probes QEMU once, slowly. With this capability it would then ask each starting guest for its CPU's 460
 # properties one by one, which is four fifths of a start here.
 PROBE_QEMU = """
@@ -55,6 +57,10 @@ class LabHost:
 
     def cpus(self, node):
         return set(range(node * self.cpus_per_node, (node + 1) * self.cpus_per_node))
+
+    def drive(self, name):
+        """The kernel's name for an NVMe drive, which depends on the order of probing."""
+        return os.path.basename(self.out(f"readlink -e /dev/disk/by-id/nvme-QEMU_NVMe_Ctrl_{name}"))
 
     def run(self, script, *, stdin=b"", check=True, timeout=240):
         """Runs a shell script as root in the lab host."""
@@ -211,6 +217,12 @@ class LabHost:
                     "device",
                     f"virtio-net-pci,{place},romfile=,netdev={name},mac={self._mac(16 + 2 * node + function)}",
                 )
+        yield "device", "pcie-root-port,id=drives,bus=socket1,chassis=5"
+        for function, (name, limit) in enumerate(DRIVES.items()):
+            with open(file := self.work / f"{self.name}.{name}", "wb") as empty:
+                empty.truncate(DRIVE_GIB << 30)
+            yield "drive", f"if=none,id={name},format=raw,cache=unsafe,throttling.bps-total={limit},file={file}"
+            yield "device", f"nvme,bus=drives,addr=0.{function},multifunction=on,serial={name},drive={name}"
         yield "numa", "dist,src=0,dst=1,val=21"
         role = "server=on" if self.index == 0 else "server=off,reconnect-ms=1000"
         for name, mac, backend in (
