@@ -19,6 +19,11 @@ def size(mib: float) -> str:
     return f"{mib:,.0f} MiB" if abs(mib) < 1024 else f"{mib / 1024:,.1f}".removesuffix(".0") + " GiB"
 
 
+def byte_rate(bytes_per_s: float) -> str:
+    mib = bytes_per_s / (1 << 20)
+    return f"{mib:,.0f} MiB/s" if mib >= 100 else f"{mib:.1f} MiB/s"
+
+
 def listed(words: Iterable[object], conjunction: str = "and") -> str:
     *first, last = [str(word) for word in words] or ["none"]
     return f"{', '.join(first)} {conjunction} {last}" if first else last

@@ -1,6 +1,9 @@
-"""ACL: the latency from each NIC to each node."""
+"""ACL: the latency from each device to each node."""
+
+from msgspec.structs import replace
 
 from vnuioa.model.calibration import Calibration
+from vnuioa.model.disks import Drive
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device
 from vnuioa.model.topology import LOCAL_DISTANCE, Nic, Topology
@@ -26,6 +29,10 @@ def describe_nic(nic: Nic, topology: Topology, settings: Settings, calibration: 
     unit = sum(configured.values()) / sum(scaled[node] for node in configured)
     acl = {node: configured.get(node, scaled[node] * unit) for node in nodes}
     return Device(nic.name, home, acl, "configured", gbps=nic.gbps)
+
+
+def describe_drive(drive: Drive, topology: Topology, settings: Settings) -> Device:
+    return replace(describe_nic(Nic(drive.name, drive.pci, drive.node), topology, settings), kind="disk")
 
 
 def _calibrated(calibration: Calibration, scaled: dict[int, float]) -> dict[int, float]:

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from vnuioa.analyzer.accesses import vna_of
+from vnuioa.analyzer.disks import disk_links, drive_loads, uses_of
 from vnuioa.analyzer.io_rate import links_of, rate
-from vnuioa.analyzer.latency import describe_nic
+from vnuioa.analyzer.latency import describe_drive, describe_nic
 from vnuioa.model.affinity import shares
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.promises import with_promises
@@ -31,14 +32,20 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
         nodes = with_promises(nodes, after.promises, resident, counted=resident)
         reasons = {promise.uuid: promise.reason for promise in after.promises}
         guests = [replace(guest, start_reason=reasons.get(guest.uuid, "")) for guest in guests]
+    devices = {
+        name: describe_nic(nic, topology, settings, after.calibrations.get(nic.pci or ""))
+        for name, nic in sorted(nics.items())
+    }
+    linked = {link.device for guest in guests for link in guest.links if link.storage}
+    drives = {drive for guest in after.guests for each in guest.volumes or () for drive in each.volume.drives}
+    for drive in sorted(drives, key=lambda drive: drive.name):
+        if drive.name in linked:
+            devices[drive.name] = describe_drive(drive, topology, settings)
     return Snapshot(
         time=after.time,
         topology=topology,
         nodes=nodes,
-        devices={
-            name: describe_nic(nic, topology, settings, after.calibrations.get(nic.pci or ""))
-            for name, nic in sorted(nics.items())
-        },
+        devices=devices,
         guests=tuple(guests),
         reserved=settings.reserved | topology.with_siblings(after.polling_cpus),
         notes=after.notes,
@@ -48,6 +55,7 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
             for name, counts in after.nic_bytes.items()
             if name in before.nic_bytes
         },
+        drives=drive_loads(before.drives, after.drives, seconds, guests),
     )
 
 
@@ -66,6 +74,9 @@ def _guest(before: GuestReading | None, after: GuestReading, seconds: float, nod
     total = sum(resident.values())
     # Pinned RAM is all resident, so whatever exceeds it is QEMU's own memory, wherever that lies.
     overhead = max(total - after.definition.memory_mib, 0) if after.definition.memory_pinned else 0
+    links = [link for port in after.ports for link in links_of(earlier.get(port.path), port, seconds)]
+    disks = uses_of(before.volumes if before else None, after.volumes, seconds)
+    stalled = rate(before.io_stall_s if before else None, after.io_stall_s, seconds)
     return Guest(
         uuid=after.uuid,
         definition=after.definition,
@@ -82,8 +93,12 @@ def _guest(before: GuestReading | None, after: GuestReading, seconds: float, nod
         resident_source=after.residency.source if after.residency else None,
         resident_measured=bool(after.residency and after.residency.measured),
         stray_mib=overhead + round(total * STRAY_SHARE),
-        links=tuple(link for port in after.ports for link in links_of(earlier.get(port.path), port, seconds)),
+        links=(*links, *disk_links(after.volumes, disks)),
         vna=vna_of(before, after, cpu_share, node_of),
+        disks=disks,
+        disks_measured=before is not None and None not in (before.volumes, after.volumes),
+        io_pressure=stalled and min(stalled, 1),
+        major_faults_per_s=rate(before.major_faults if before else None, after.major_faults, seconds),
     )
 
 

@@ -92,7 +92,8 @@ def _definition(domain: Element) -> Definition:
         tenancy=_tenancy(domain),
         machine="" if machine is None else machine.get("machine", ""),
         partition=(domain.findtext("resource/partition") or "/machine").strip(),
-        manage=_manage(domain),
+        manage=_switch(domain, "manage"),
+        batch=_switch(domain, "batch"),
     )
 
 
@@ -202,9 +203,9 @@ def _tenancy(domain: Element) -> Tenancy | None:
     return Tenancy(name, project, _attribute(instance, "{*}owner/{*}project", "uuid"))
 
 
-def _manage(domain: Element) -> bool | None:
+def _switch(domain: Element, name: str) -> bool | None:
     """Anything but a clear yes is a no: whoever mistyped it did not want the default."""
-    word = _attribute(domain, _GUEST_METADATA, "manage")
+    word = _attribute(domain, _GUEST_METADATA, name)
     return None if word is None else word.strip().lower() in ("yes", "true", "on", "1")
 
 

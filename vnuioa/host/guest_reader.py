@@ -4,9 +4,10 @@ import zlib
 
 from msgspec.structs import replace
 
-from vnuioa.host import cgroups, processes
+from vnuioa.host import cgroup_io, cgroups, processes
 from vnuioa.host.access_probe import AccessProbe, PerfSupport
 from vnuioa.host.agent_channel import AgentChannel
+from vnuioa.host.block_devices import BlockDevices
 from vnuioa.host.io_counters import IoCounters
 from vnuioa.host.kernel_files import OpenFile
 from vnuioa.host.residency import read_cells, read_residency
@@ -35,6 +36,7 @@ class GuestReader:
         self._traced: tuple[Definition, UplinkFinder] | None = None
         self._uplinks: list[tuple[Interface, Uplink]] = []
         self._memory_cgroup: str | None = None
+        self._io_cgroup: str | None = None
         self._cpu_limit: CpuSet | None = None
         self._numa_faults: dict[int, dict[int, int] | None] = {}
         self._cells: tuple[dict[int, int], ...] = ()
@@ -64,6 +66,7 @@ class GuestReader:
         topology: Topology,
         uplinks: UplinkFinder,
         counters: IoCounters,
+        block_devices: BlockDevices,
         kernel_workers: list[int],
         balancing: bool,
     ) -> GuestReading | None:
@@ -99,6 +102,9 @@ class GuestReader:
             residency=replace(residency, cells=self._cells) if residency and self._cells else residency,
             ports=self._read_ports(counters, self._hear_agent(definition, now)),
             faults=self._probe.faults(definition),
+            volumes=cgroup_io.read_volume_counters(self._io_cgroup, block_devices) if self._io_cgroup else None,
+            io_stall_s=cgroup_io.read_stall_s(self._io_cgroup) if self._io_cgroup else None,
+            major_faults=stat.major_faults,
         )
 
     def _read_ports(self, counters: IoCounters, heard: dict[str, Reported]) -> tuple[Port, ...]:
@@ -133,6 +139,7 @@ class GuestReader:
         self._open_schedstats({*self._vcpus.values()})
         self._probe.watch(self._vcpus)
         self._memory_cgroup = cgroups.guest_cgroup(root, pid, "memory")
+        self._io_cgroup = cgroups.guest_cgroup(root, pid, "blkio")
         self._cells = read_cells(root, pid, definition)
         cpuset = cgroups.guest_cgroup(root, pid, "cpuset")
         self._cpu_limit = cgroups.read_cpu_limit(cpuset) if cpuset else None

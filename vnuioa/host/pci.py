@@ -25,6 +25,15 @@ def _node(directory: str) -> int | None:
     return next((node for node in nodes if node is not None and node >= 0), None)
 
 
+def node_of(root: str, address: str) -> int | None:
+    return _node(device_directory(root, address))
+
+
+def function_above(directory: str) -> str | None:
+    """The nearest PCI function on a resolved path in sysfs."""
+    return next(filter(ADDRESS.fullmatch, reversed(directory.split("/"))), None)
+
+
 def read_function(root: str, address: str) -> NetworkFunction | None:
     """None unless this is a network function."""
     directory = device_directory(root, address)
@@ -69,5 +78,5 @@ def vdpa_parent(root: str, name: str) -> str | None:
     bus = f"{root}/sys/bus/vdpa/devices"
     for device in entries(bus):
         if name in entries(f"{bus}/{device}"):
-            return next(filter(ADDRESS.fullmatch, reversed(os.path.realpath(f"{bus}/{device}").split("/"))), None)
+            return function_above(os.path.realpath(f"{bus}/{device}"))
     return None

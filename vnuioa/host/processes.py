@@ -28,6 +28,7 @@ class Stat(NamedTuple):
     start_time: int
     last_cpu: int
     kernel: bool
+    major_faults: int
 
 
 def read_stat(directory: str) -> Stat | None:
@@ -37,7 +38,8 @@ def read_stat(directory: str) -> Stat | None:
     if len(fields) < 37 or fields[0] in "ZX":
         return None
     cpu_s = (int(fields[11]) + int(fields[12])) / CLOCK_TICKS
-    return Stat(cpu_s, int(fields[17]), int(fields[19]), int(fields[36]), bool(int(fields[6]) & _PF_KTHREAD))
+    kernel = bool(int(fields[6]) & _PF_KTHREAD)
+    return Stat(cpu_s, int(fields[17]), int(fields[19]), int(fields[36]), kernel, int(fields[9]))
 
 
 def identify(root: str, pid: int) -> Process | None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from vnuioa.host import nodes, processes
 from vnuioa.host.access_probe import PerfSupport
+from vnuioa.host.block_devices import BlockDevices
 from vnuioa.host.guest_reader import SURVEY_TICKS, GuestReader
 from vnuioa.host.host_load import BoundProcesses
 from vnuioa.host.io_counters import IoCounters, VfStatistics
@@ -32,6 +33,7 @@ class Sampler:
         self._readers: dict[str, GuestReader] = {}
         self._kernel_workers: dict[int, list[int]] = {}
         self._uplinks = UplinkFinder(root)
+        self._block_devices = BlockDevices(root)
         self._online = read_online(root)
         self._domains: Domains = {}
         self._ticks = 0
@@ -63,6 +65,7 @@ class Sampler:
         notes += tuple(self._perf.notes)
         self.interrupts.update(now, guests)
         used = (nic for guest in guests for port in guest.ports for nic in port.nics)
+        drives = {drive for guest in guests for each in guest.volumes or () for drive in each.volume.drives}
         return Reading(
             now,
             self.topology,
@@ -73,6 +76,7 @@ class Sampler:
             polling_cpus=self._polling_cpus,
             irqs=self.interrupts.irqs,
             irq_nics=self.interrupts.nics,
+            drives=tuple(filter(None, map(self._block_devices.counters, sorted(drives, key=lambda drive: drive.name)))),
         )
 
     def _refresh(self, domains: Domains) -> None:
@@ -90,6 +94,7 @@ class Sampler:
         if self._ticks % SURVEY_TICKS == 0 or domains is not self._domains:
             self._uplinks, self._domains = UplinkFinder(self._root, self._named_uplinks, self._ovs), domains
         if self._ticks % SURVEY_TICKS == 0:
+            self._block_devices = BlockDevices(self._root)
             self._polling_cpus = self._ovs.polling_cpus()
             if self._may_have_kernel_workers(domains):
                 self._kernel_workers = processes.vhost_kernel_threads(self._root)
@@ -118,6 +123,7 @@ class Sampler:
             topology=self.topology,
             uplinks=self._uplinks,
             counters=counters,
+            block_devices=self._block_devices,
             kernel_workers=workers,
             balancing=balancing,
         )

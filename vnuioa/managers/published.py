@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from vnuioa.model.disks import Regulation
 from vnuioa.model.irqs import Irq
 from vnuioa.model.plan import IrqTarget, Outcome, Plan
 from vnuioa.model.settings import Settings
@@ -26,6 +27,7 @@ class State(Struct, frozen=True, kw_only=True):
     plan: Plan
     recent: tuple[Outcome, ...] = ()
     moving: str | None = None  # the UUID of the guest whose memory is on its way
+    regulation: Regulation = Regulation()
 
 
 class IrqTable(Struct, frozen=True, kw_only=True):

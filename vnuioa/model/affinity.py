@@ -78,7 +78,7 @@ def device_weights(guest: Guest, devices: Mapping[str, Device]) -> dict[str, flo
     measured = all(link.events_per_s is not None for _, link in links) and any(link.events_per_s for _, link in links)
     weights: dict[str, float] = defaultdict(float)
     for name, link in links:
-        prior = 1 if link.attach == "virtio" else UNMEASURED_VF_WEIGHT
+        prior = UNMEASURED_VF_WEIGHT if link.attach != "virtio" else 0 if link.storage else 1
         weights[name] += (link.events_per_s or 0) * (link.weight > 0) if measured else link.weight * prior
     total = sum(weights.values())
     return {name: weight / total for name, weight in sorted(weights.items()) if weight}

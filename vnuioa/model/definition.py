@@ -71,6 +71,7 @@ class Definition(Struct, frozen=True):
     machine: str = ""
     partition: str = "/machine"
     manage: bool | None = None  # from the guest's metadata
+    batch: bool | None = None  # likewise
 
     @property
     def operator_pinned(self) -> bool:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from vnuioa.model.calibration import Calibration
 from vnuioa.model.cpusets import NO_CPUS, CpuSet
 from vnuioa.model.definition import Attach, Definition
+from vnuioa.model.disks import DriveCounters, VolumeCounters
 from vnuioa.model.irqs import Irq
 from vnuioa.model.topology import Nic, Topology
 
@@ -93,6 +94,9 @@ class GuestReading(Struct, frozen=True):
     residency: Residency | None = None
     ports: tuple[Port, ...] = ()
     faults: tuple[Fault, ...] = ()
+    volumes: tuple[VolumeCounters, ...] | None = None
+    io_stall_s: float | None = None
+    major_faults: int | None = None
 
 
 class Pool(Struct, frozen=True):
@@ -140,3 +144,4 @@ class Reading(Struct, frozen=True):
     polling_cpus: CpuSet = NO_CPUS  # Open vSwitch's
     irqs: tuple[Irq, ...] = ()  # with their rates, since they are not read at every look
     irq_nics: tuple[Nic, ...] = ()  # their owners, which no guest need use
+    drives: tuple[DriveCounters, ...] = ()  # those that guests have used

@@ -29,6 +29,12 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     exclude: tuple[str, ...] = ()
     rehome: tuple[str, ...] = ()
     manage_irqs: bool = False
+    regulate_disks: Literal["off", "throttle", "suspend"] = "off"
+    batch: tuple[str, ...] = ()
+    disk_bounds: dict[str, Positive] = {}
+    disk_wait_ms: NotNegative = 0
+    hold_floor_mib_per_s: Annotated[float, Meta(ge=0.01, le=1e6)] = 1
+    hold_max_s: Annotated[float, Meta(ge=1, le=3600)] = 30
     free_cache_s: Annotated[float, Meta(ge=0, le=FREE_CACHE_MAX_S)] = 30
     overload_percent: Annotated[float, Meta(ge=10, le=100)] = 80
     memory_reserve_percent: Annotated[float, Meta(ge=0, le=50)] = 2
@@ -82,6 +88,9 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
         if self.include is None or any(fnmatchcase(guest.name, pattern) for pattern in self.include):
             return None
         return "neither the configuration nor its metadata includes it"
+
+    def is_batch(self, guest: Definition) -> bool:
+        return any(fnmatchcase(guest.name, pattern) for pattern in self.batch) if guest.batch is None else guest.batch
 
     def node_of_nic(self, nic: Nic) -> int | None:
         return self.nic_nodes.get(nic.name, self.nic_nodes.get(nic.pci or ""))

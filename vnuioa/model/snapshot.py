@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
 from vnuioa.model.definition import Attach, Definition
+from vnuioa.model.disks import DiskUse, DriveLoad
 from vnuioa.model.irqs import Irq
 from vnuioa.model.reading import ORDINARY, GuestState, Pool, Process, Reported, Thread
 from vnuioa.model.topology import Topology
@@ -20,7 +21,7 @@ class Device(Struct, frozen=True):
     node: int | None
     acl: dict[int, float] = {}  # empty when the node is unknown
     acl_source: str | None = None
-    kind: Literal["nic"] = "nic"
+    kind: Literal["nic", "disk", "gpu"] = "nic"
     gbps: float | None = None
 
 
@@ -37,6 +38,7 @@ class Link(Struct, frozen=True):
     drops_per_s: float | None = None
     doubt: str | None = None  # why it has no device, or why its device is a guess
     reported: Reported | None = None  # held to what the link could carry
+    storage: bool = False  # its events are disk requests, to a drive or through a NIC
 
     @property
     def provenance(self) -> str | None:
@@ -92,6 +94,10 @@ class Guest(Struct, frozen=True):
     links: tuple[Link, ...] = ()
     vna: Vna | None = None
     start_reason: str = ""  # why the hook put it where it started
+    disks: tuple[DiskUse, ...] = ()
+    disks_measured: bool = False  # its cgroup counts I/O, so no traffic above means none
+    io_pressure: float | None = None  # the share of time that some thread was stalled on I/O
+    major_faults_per_s: float | None = None  # the part of its disk requests that swap and mapped files caused
 
     @property
     def name(self) -> str:
@@ -123,6 +129,10 @@ class Guest(Struct, frozen=True):
         rates = [link.drops_per_s for link in self.links if link.drops_per_s is not None]
         return sum(rates) if rates else None
 
+    @property
+    def disk_bytes_per_s(self) -> float | None:
+        return sum(use.bytes_per_s for use in self.disks) if self.disks_measured else None
+
     def io_intensive(self, threshold: float) -> bool:
         if self.state == "starting" and any(link.attach != "virtio" for link in self.links):
             return True
@@ -152,6 +162,7 @@ class Snapshot(Struct, frozen=True):
     irqs: tuple[Irq, ...] = ()  # up to ten ticks old
     # Not a part of Device, whose every change calls for a new plan.
     own_bytes_per_s: dict[str, float] = {}  # through each device itself, in its busier direction
+    drives: dict[str, DriveLoad] = {}
 
     def cpu_share_of(self, node: int) -> float | None:
         busy, cpus = self.nodes[node].cpu_busy, self.topology.node_by_id[node].cpus

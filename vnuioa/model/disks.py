@@ -1,0 +1,93 @@
+"""Block devices, what guests do to them, and the holds that relieve them."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Means = Literal["throttle", "suspend"]
+
+
+class Drive(Struct, frozen=True):
+    """A block device with no other beneath it."""
+
+    name: str
+    pci: str | None = None  # of its NVMe controller or HBA
+    node: int | None = None
+    rotational: bool = False
+
+
+class DriveCounters(Struct, frozen=True):
+    drive: Drive
+    requests: int
+    bytes: int
+    wait_s: float  # from submission to completion, summed over requests
+    busy_s: float
+
+
+class Volume(Struct, frozen=True):
+    """A whole block device that I/O is sent to: a drive, or a layer such as LVM, device-mapper, RAID or a loop."""
+
+    number: str  # major:minor
+    name: str
+    drives: tuple[Drive, ...]
+    beneath: frozenset[str] = frozenset()  # the numbers of all lower layers
+
+
+class VolumeCounters(Struct, frozen=True):
+    """One cgroup's requests, whatever caused them: a guest's disk, swap or a mapped file."""
+
+    volume: Volume
+    requests: int
+    read_bytes: int
+    written_bytes: int
+
+
+class DriveLoad(Struct, frozen=True):
+    drive: Drive
+    requests_per_s: float
+    bytes_per_s: float
+    wait_ms: float | None  # the mean; None without requests
+    busy: float  # the share of time with a request in flight
+    pressure: float | None = None  # the longest that any guest using it was stalled on I/O, as a share of time
+
+
+class DiskUse(Struct, frozen=True):
+    """A guest's traffic to one drive, through one volume."""
+
+    drive: str
+    volume: str
+    number: str  # the volume's
+    requests_per_s: float
+    read_bytes_per_s: float
+    written_bytes_per_s: float
+
+    @property
+    def bytes_per_s(self) -> float:
+        return self.read_bytes_per_s + self.written_bytes_per_s
+
+
+class Hold(Struct, frozen=True):
+    """A guest or a job that is being held back for the sake of one drive."""
+
+    key: str  # the guest's UUID, or the job's number
+    name: str
+    drive: str
+    means: Means
+    since: float
+    bytes_per_s: float  # what it is allowed; 0 while suspended
+    reason: str
+
+
+class Bound(Struct, frozen=True):
+    """Where regulation draws the line for one drive."""
+
+    wait_ms: float
+    bytes_per_s: float | None = None  # None until it has been seen saturated
+    configured: bool = False
+    exceeded: bool = False
+
+
+class Regulation(Struct, frozen=True):
+    holds: tuple[Hold, ...] = ()
+    bounds: dict[str, Bound] = {}  # by drive
+    acting: bool = False  # if not, the holds are those that would be made
