@@ -36,7 +36,7 @@ COMMANDS = {
     "pause": Command("switches", "web --for 4h"),
     "resume": Command("switches", "web"),
     "rehome": Command("rehome", "firewall --dry-run"),
-    "release-holds": Command("rehome", "--wait"),
+    "release-holds": Command("release_holds", "--wait"),
     "setup": Command("setup", "--remove"),
     "calibrate": Command("calibrate", "eth0 --dry-run"),
     "bench": Command("bench", "--peer 192.0.2.1 --rail br0=192.0.2.50/24"),

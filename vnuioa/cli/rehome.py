@@ -1,4 +1,4 @@
-"""`rehome`, and the command behind it that gives VFs back."""
+"""`rehome`: moves a running guest that has a VF."""
 
 import time
 from contextlib import suppress
@@ -9,13 +9,12 @@ from msgspec.structs import replace
 
 from vnuioa.cli.live import require_root
 from vnuioa.cli.options import Config, DryRun, GuestName, Json, config_path, settings_from
-from vnuioa.cli.output import print_json, say, warn
+from vnuioa.cli.output import print_json, say
 from vnuioa.cli.switches import find_guest
 from vnuioa.errors import Failure
 from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.managers.recording import Recording
 from vnuioa.managers.rehome import Rehoming
-from vnuioa.managers.unplugging import LATE_UNPLUG_S, VfManager
 from vnuioa.model.affinity import main_device
 from vnuioa.model.plan import GuestPlan, History, Outcome
 from vnuioa.model.settings import Settings
@@ -23,8 +22,6 @@ from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.rehoming import rehome_target, why_impossible, why_unsafe
 from vnuioa.planner.site import own_memory
 from vnuioa.text import node_names
-
-RETRY_S = 2.0
 
 
 def rehome(
@@ -94,23 +91,3 @@ def _choose(settings: Settings, uuid: str) -> tuple[Snapshot, Guest, GuestPlan]:
     if target.memory_mib == guest.resident_mib and not (nic and own_memory(guest).keys() == {nic.node}):
         raise Failure(target.reason[0].lower() + target.reason[1:].rstrip("."))
     return snapshot, guest, target
-
-
-def release_holds(
-    context: typer.Context,
-    wait: Annotated[bool, typer.Option("--wait", help="Keep trying until every VF is back.")] = False,
-    config: Config = None,
-) -> None:
-    """Plug back the VFs of a `rehome` that died."""
-    settings = settings_from(context, config)
-    require_root("release holds")
-    vfs = VfManager(settings, Hypervisor(settings.libvirt_uri))
-    deadline = time.monotonic() + LATE_UNPLUG_S
-    while True:
-        outcomes = list(vfs.release_abandoned())
-        for outcome in outcomes:
-            (say if outcome.ok else warn)(f"{outcome.vm}: {outcome.detail}")
-        # Every hold, not only the abandoned: the owner that started us may not have quite gone yet.
-        if not wait or not vfs.uuids() or time.monotonic() > deadline:
-            raise typer.Exit(0 if all(outcome.ok for outcome in outcomes) else 1)
-        time.sleep(RETRY_S)

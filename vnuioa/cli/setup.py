@@ -6,9 +6,10 @@ import typer
 
 from vnuioa.cli.live import require_root
 from vnuioa.cli.options import Config, config_path, settings_from
-from vnuioa.cli.output import say
+from vnuioa.cli.output import say, warn
 from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.managers import installer
+from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.managers.installation import HOOK, UNIT
 from vnuioa.managers.ledger import Ledger
 
@@ -24,7 +25,10 @@ def setup(
         # Before the configuration is read: a broken one must not keep the hook in place.
         removed = [path for path, gone in ((HOOK, installer.remove_hook()), (UNIT, installer.remove_unit())) if gone]
         say(f"Removed {' and '.join(removed)}. Pins stay until `vnuioa undo`." if removed else "Nothing is installed.")
-        ledger = Ledger(settings_from(context, config))
+        settings = settings_from(context, config)
+        holds, ledger = DiskHolds(settings), Ledger(settings)
+        for outcome in holds.release_each(holds.uuids()):
+            (say if outcome.ok else warn)(f"{outcome.vm}: {outcome.detail}")
         for uuid in ledger.uuids():
             ledger.close(uuid)
         return

@@ -16,6 +16,7 @@ from vnuioa.host.inventory import Inventory
 from vnuioa.host.processes import find_qemu
 from vnuioa.host.status_files import read_status_files
 from vnuioa.host.topology import read_topology
+from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.managers.irq_journal import IrqJournal
 from vnuioa.managers.irqs import IrqManager
 from vnuioa.managers.journal import Journal
@@ -25,6 +26,7 @@ from vnuioa.managers.recording import Recording
 from vnuioa.managers.undo import Undoer
 from vnuioa.managers.unplugging import VfManager
 from vnuioa.model.definition import Definition
+from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
 
 
@@ -46,6 +48,16 @@ def _ask_libvirt(inventory: Inventory) -> dict[str, Definition]:
     return {uuid: definition for uuid, (definition, _) in inventory.domains.items()}
 
 
+def _undo_holds(settings: Settings, only: str | None, *, dry_run: bool) -> list[Outcome]:
+    manager = DiskHolds(settings)
+    holds = [hold for hold in manager.current() if only in (None, hold.uuid)]
+    if dry_run:
+        return [Outcome("release_hold", hold.name, hold.uuid, True, "would no longer be held back") for hold in holds]
+    for hold in holds:
+        PauseFile(settings).pause(hold.uuid, Pause(hold.name, undone=hold.process))
+    return list(manager.release_each([uuid for uuid in manager.uuids() if only in (None, uuid)]))
+
+
 def undo(
     context: typer.Context,
     guest: OptionalGuest = None,
@@ -53,7 +65,7 @@ def undo(
     config: Config = None,
     json: Json = False,
 ) -> None:
-    """Take back vNUIOA's pins and interrupt masks. The daemon then leaves them alone until `resume`."""
+    """Take back vNUIOA's pins, interrupt masks and holds. The daemon then leaves them alone until `resume`."""
     settings = settings_from(context, config)
     require_root("undo placements")
     uuids = Journal(settings).uuids()
@@ -62,10 +74,11 @@ def undo(
         uuids = [uuid]
         if not dry_run and (process := find_qemu("", definition.name, uuid)):
             PauseFile(settings).pause(uuid, Pause(definition.name, undone=process))
+    outcomes = _undo_holds(settings, None if guest is None else uuids[0], dry_run=dry_run)
     inventory = Inventory(settings.libvirt_uri)
     definitions = _ask_libvirt(inventory) if uuids else {}
     undoer = Undoer(settings, None if inventory.trouble else inventory.hypervisor, read_topology(devices=False))
-    outcomes = [] if dry_run else list(VfManager(settings, inventory.hypervisor).release_abandoned())
+    outcomes += () if dry_run else VfManager(settings, inventory.hypervisor).release_abandoned()
     outcomes += undoer.undo(uuids, definitions, dry_run=dry_run)
     outcomes += IrqManager(settings).undo(None if guest is None else uuids[0], dry_run=dry_run)
     outcomes += restore_abandoned(settings, dry_run=dry_run) if guest is None else ()
@@ -95,7 +108,7 @@ def pause(
     ] = None,
     config: Config = None,
 ) -> None:
-    """Stop vNUIOA from changing anything. Existing pins stay."""
+    """Stop vNUIOA from changing anything. Existing pins stay; guests that are held back are let go."""
     settings = settings_from(context, config)
     until = None if span is None else time.time() + parse_duration(span)
     require_root("pause vNUIOA")

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from vnuioa.errors import Failure
 from vnuioa.host.inventory import Inventory
+from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.managers.journal import Journal
 from vnuioa.managers.ledger import Ledger
 from vnuioa.managers.undo import Undoer
@@ -26,6 +27,7 @@ class Housekeeper:
         self._settings, self._inventory = settings, inventory
         self._journal, self._ledger = Journal(settings), Ledger(settings)
         self._vfs = VfManager(settings, inventory.hypervisor)
+        self._disk_holds = DiskHolds(settings)
         self._tried: dict[str, float] = {}
         self._swept = -math.inf
         self._replugger = threading.Thread()
@@ -33,11 +35,13 @@ class Housekeeper:
 
     def tidy(self, snapshot: Snapshot, now: float) -> list[Outcome]:
         undoer = Undoer(self._settings, self._inventory.hypervisor, snapshot.topology)
+        outcomes: list[Outcome] = []
         if now - self._swept > SWEEP_S:
+            outcomes += self._disk_holds.release_each(self._disk_holds.abandoned())
             self._swept = now
             self._sweep(undoer, snapshot)
         self._tried = {uuid: at for uuid, at in self._tried.items() if now - at < RETRY_S}
-        outcomes = [self._replugged.get() for _ in range(self._replugged.qsize())]
+        outcomes += [self._replugged.get() for _ in range(self._replugged.qsize())]
         theirs = [g for g in snapshot.guests if g.state in SETTLED_STATES and self._is_theirs(g.definition)]
         journalled = set(self._journal.uuids()) - self._tried.keys() if theirs else set()
         for guest in theirs:

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from vnuioa.daemon.disk_keeper import DiskKeeper
 from vnuioa.daemon.housekeeping import Housekeeper
 from vnuioa.daemon.irq_keeper import IrqKeeper
 from vnuioa.daemon.ports import REHOMING, Move
@@ -22,6 +23,7 @@ from vnuioa.managers.pauses import PauseFile
 from vnuioa.managers.threads import ThreadManager, Withdrawn
 from vnuioa.managers.unplugging import VfManager
 from vnuioa.model.definition import Definition
+from vnuioa.model.disks import Regulation
 from vnuioa.model.plan import GuestPlan, IrqTarget, Outcome
 from vnuioa.model.reading import SETTLED_STATES, Process, Reading
 from vnuioa.model.settings import Settings
@@ -41,6 +43,7 @@ class LiveHost:
         self._vfs = VfManager(settings, inventory.hypervisor)
         self._housekeeper = Housekeeper(settings, inventory)
         self._irqs = IrqKeeper(settings, root)
+        self._disks = DiskKeeper(settings, config, inventory.hypervisor.is_at_work_on, root)
 
     def now(self) -> float:
         return time.monotonic()
@@ -115,6 +118,12 @@ class LiveHost:
         if outcomes:
             self._sampler.interrupts.forget()
         return targets, outcomes
+
+    def regulate(self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool) -> tuple[Regulation, list[Outcome]]:
+        return self._disks.tend(snapshot, paused, act=act)
+
+    def release_holds(self) -> list[Outcome]:
+        return self._disks.release_all()
 
     def tidy(self, snapshot: Snapshot) -> list[Outcome]:
         outcomes = self._housekeeper.tidy(snapshot, self.now())

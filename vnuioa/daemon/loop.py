@@ -11,6 +11,7 @@ from vnuioa.daemon.budget import MoveBudget
 from vnuioa.daemon.executor import Done, Executor, Step, steps_of, why_no_moves
 from vnuioa.daemon.ports import Host
 from vnuioa.model.affinity import Affinities
+from vnuioa.model.disks import Regulation
 from vnuioa.model.plan import GuestPlan, History, Outcome, Plan
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
@@ -30,6 +31,7 @@ log.addHandler(logging.NullHandler())  # a simulation logs nothing
 REPLAN_S = 60.0  # free memory drifts without any event
 DRIFT_REPLAN_S = 15.0  # on a large host some mean is always creeping
 RECENT_OUTCOMES = 50
+REMIND_S = 3600.0
 REVERTING = "Its last move did harm, so it goes back."
 
 
@@ -49,9 +51,11 @@ class Daemon:
         self._drifted = self._over_budget = False
         self._paused: dict[str, str] = {}
         self._said: set[object] = set()
+        self._would_hold: dict[str, float] = {}  # when that was last logged
         self._reasons: dict[str, str] = {}  # for the step that each guest is taking, which a later plan forgets
         self.snapshot = self.steadied = analyze(self._reading, self._reading, settings)
         self.plan = Plan(settings.policy, (), ())
+        self.regulation = Regulation()
         self.recent: deque[Outcome] = deque(maxlen=RECENT_OUTCOMES)
         self.outcomes: list[Outcome] = []  # of the latest tick
 
@@ -76,6 +80,8 @@ class Daemon:
                     return
         finally:
             self.outcomes = []
+            for outcome in self._host.release_holds():
+                self._report(outcome)
             self._record(self._executor.stop("the daemon is stopping"))
 
     def tick(self) -> None:
@@ -90,6 +96,7 @@ class Daemon:
             if guest.uuid in self._paused and guest.uuid not in paused:
                 self._restraint.forgive(guest)
         self._paused = paused
+        self._regulate(snapshot)  # first, since what follows may wait for libvirt
         for outcome in self._host.tidy(snapshot) if self._tidies else ():
             self._report(outcome)
         for verdict in self._trials.observe(snapshot, acting=self._executor.moving is not None):
@@ -100,9 +107,22 @@ class Daemon:
             self._record(done)
         self._tend_irqs(snapshot)
 
+    @property
+    def _acting(self) -> bool:
+        return self._acts and self._host.now() >= self._settled_at
+
+    def _regulate(self, snapshot: Snapshot) -> None:
+        self.regulation, outcomes = self._host.regulate(snapshot, self._paused, act=self._acting)
+        for outcome in outcomes:
+            self._report(outcome)
+        for hold in self.regulation.holds if not self._acts else ():
+            if snapshot.time - self._would_hold.get(hold.key, -REMIND_S) >= REMIND_S:
+                self._would_hold = {key: at for key, at in self._would_hold.items() if snapshot.time - at < REMIND_S}
+                self._would_hold[hold.key] = snapshot.time
+                log.info("%s: would %s it. %s", hold.name, hold.means, hold.reason)
+
     def _tend_irqs(self, snapshot: Snapshot) -> None:
-        acting = self._acts and self._host.now() >= self._settled_at
-        targets, outcomes = self._host.tend_irqs(snapshot, self._paused, act=acting)
+        targets, outcomes = self._host.tend_irqs(snapshot, self._paused, act=self._acting)
         for outcome in outcomes:
             self._report(outcome)
         if targets is not self.plan.irqs:
@@ -128,8 +148,7 @@ class Daemon:
     def _replan(self, snapshot: Snapshot) -> None:
         stepped, drifted = self._steadier.observe(snapshot)
         self._drifted |= drifted
-        history, now = self._history(snapshot), self._host.now()
-        acting = self._acts and now >= self._settled_at
+        history, now, acting = self._history(snapshot), self._host.now(), self._acting
         guests = [(g.definition, g.state, g.threads, g.fence, [*own_memory(g)]) for g in snapshot.guests]
         facts = (acting, history, snapshot.topology, snapshot.devices, snapshot.notes, guests)
         due = now - self._planned_at >= (DRIFT_REPLAN_S if self._drifted else REPLAN_S)

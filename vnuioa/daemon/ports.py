@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+from vnuioa.model.disks import Regulation
 from vnuioa.model.plan import GuestPlan, IrqTarget, Outcome
 from vnuioa.model.reading import Reading
 from vnuioa.model.snapshot import Guest, Snapshot
@@ -39,6 +40,12 @@ class Host(Protocol):
         self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool
     ) -> tuple[tuple[IrqTarget, ...], list[Outcome]]:
         """Where interrupts should be, and with `act` what was done to put them there."""
+
+    def regulate(self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool) -> tuple[Regulation, list[Outcome]]:
+        """Who should be held back from a saturated drive, and with `act` what was done about it."""
+
+    def release_holds(self) -> list[Outcome]:
+        """Lets go of every guest that this process holds back."""
 
     def tidy(self, snapshot: Snapshot) -> list[Outcome]:
         """Lets go of guests that have gone or are no longer ours."""

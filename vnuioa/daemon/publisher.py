@@ -7,15 +7,13 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from vnuioa.daemon.loop import Daemon, log
+from vnuioa.daemon.loop import REMIND_S, Daemon, log
 from vnuioa.daemon.recorder import Recorder
 from vnuioa.errors import Failure
 from vnuioa.files import remove_file, store_json
 from vnuioa.managers.published import IrqTable, State, irq_table_path, state_path
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
-
-REMIND_S = 3600.0
 
 
 class Observer(Protocol):
@@ -36,6 +34,7 @@ def state_of(daemon: Daemon, settings: Settings, now: float) -> State:
         plan=daemon.plan,
         recent=tuple(daemon.recent),
         moving=daemon.moving,
+        regulation=daemon.regulation,
     )
 
 

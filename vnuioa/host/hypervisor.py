@@ -17,6 +17,7 @@ from vnuioa.model.reading import GuestState
 
 T = TypeVar("T")
 DEADLINE_S = 10.0
+GLANCE_S = 1.0
 SLOW_DEADLINE_S = 600.0  # plugging a VF pins all of a guest's RAM
 _EVENTS = ("LIFECYCLE", "TUNABLE", "METADATA_CHANGE", "DEVICE_ADDED", "DEVICE_REMOVED", "MIGRATION_ITERATION")
 
@@ -74,6 +75,14 @@ class Hypervisor:
     def describe(self, uuid: str) -> tuple[Definition, GuestState]:
         state, xml = self.on_domain(uuid, lambda domain: (_state(domain), domain.XMLDesc(0)))
         return parse_domain(xml), state
+
+    def is_at_work_on(self, uuid: str) -> bool:
+        """Whether libvirt has a job on the guest. Asking needs none, and no answer counts as yes."""
+        try:
+            control = self.on_domain(uuid, lambda domain: domain.controlInfo()[0], GLANCE_S)
+        except Failure:
+            return True
+        return bool(control != bindings().VIR_DOMAIN_CONTROL_OK)
 
     def mark_pins(self, uuid: str, pins: dict[str, set[CpuSet]]) -> None:
         libvirt = bindings()

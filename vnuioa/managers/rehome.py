@@ -1,7 +1,5 @@
 """Rescues a guest with a VF from the wrong node: unplug, move, plug back in."""
 
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +8,7 @@ from msgspec.structs import replace
 
 from vnuioa.errors import Failure
 from vnuioa.host.hypervisor import Hypervisor
+from vnuioa.managers.guardian import Guardian
 from vnuioa.managers.memory import PageMove
 from vnuioa.managers.threads import ThreadManager
 from vnuioa.managers.unplugging import VfManager
@@ -23,32 +22,6 @@ POLL_S = 0.25
 PROGRESS_S = 5.0
 
 
-def _start_guardian(config: str | None) -> "subprocess.Popen[bytes]":
-    """A shell that outlives us, and gives the VF back once we have gone, however we went."""
-    release = [
-        sys.executable,
-        "-I",
-        "-m",
-        "vnuioa",
-        *(["--config", config] if config else []),
-        "release-holds",
-        "--wait",
-    ]
-    return subprocess.Popen(
-        [
-            "/bin/sh",
-            "-c",
-            'trap "" TERM INT HUP; read -r word; trap - TERM; [ "$word" = done ] || exec "$@"',
-            "sh",
-            *release,
-        ],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-
-
 class Rehoming:
     def __init__(
         self, settings: Settings, config: str | None, hypervisor: Hypervisor, progress: Callable[[str], None]
@@ -60,7 +33,7 @@ class Rehoming:
         definition, state = self._hypervisor.describe(guest.uuid)
         if state != "running" or guest.process is None:
             raise Failure(f"it is {state}, and only a running guest can release a VF")
-        guardian = _start_guardian(self._config)
+        guardian = Guardian(self._config)
         hold = self._vfs.take(guest.uuid, definition, guest.process)
         try:
             self._progress("Unplugging the VF")
@@ -74,7 +47,7 @@ class Rehoming:
             self._vfs.give_back(guest.uuid)
             # Unless it is told, the guardian takes over: it retries, and waits for an unplug that comes late.
             if guest.uuid not in self._vfs.uuids():
-                guardian.communicate(b"done\n")
+                guardian.dismiss()
         return replace(outcome, kind="rehome")
 
     def _move(self, guest: Guest, target: GuestPlan) -> Outcome:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from vnuioa.daemon.ports import Move
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.definition import vcpu_group
+from vnuioa.model.disks import Regulation
 from vnuioa.model.plan import CpuTarget, GuestPlan, IrqTarget, Outcome, Placement
 from vnuioa.model.reading import (
     GuestReading,
@@ -189,6 +190,12 @@ class SimHost:
         self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool
     ) -> tuple[tuple[IrqTarget, ...], list[Outcome]]:
         return (), []  # a scenario has no interrupts
+
+    def regulate(self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool) -> tuple[Regulation, list[Outcome]]:
+        return Regulation(), []  # a simulated drive has no queue
+
+    def release_holds(self) -> list[Outcome]:
+        return []
 
     def tidy(self, snapshot: Snapshot) -> list[Outcome]:
         return []

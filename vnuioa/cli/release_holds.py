@@ -1,0 +1,43 @@
+"""`release-holds`, which systemd and the guardian run after a process that held guests has gone."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from vnuioa.cli.live import require_root
+from vnuioa.cli.options import Config, settings_from
+from vnuioa.cli.output import say, warn
+from vnuioa.errors import BadInput
+from vnuioa.host.hypervisor import Hypervisor
+from vnuioa.managers.disk_holds import DiskHolds
+from vnuioa.managers.unplugging import LATE_UNPLUG_S, VfManager
+from vnuioa.model.settings import Settings
+
+RETRY_S = 2.0
+DYING_S = 5.0  # the owner that started us may not have quite gone yet
+
+
+def release_holds(
+    context: typer.Context,
+    wait: Annotated[bool, typer.Option("--wait", help="Keep trying until every VF is back.")] = False,
+    config: Config = None,
+) -> None:
+    """Lift the throttles and suspensions of a daemon that died, and plug back the VFs of a `rehome` that did."""
+    require_root("release holds")
+    try:
+        settings = settings_from(context, config)
+    except BadInput as error:
+        warn(f"{error}; looking for holds in the default directories")
+        settings = Settings()
+    disks, vfs = DiskHolds(settings), VfManager(settings, Hypervisor(settings.libvirt_uri))
+    started = time.monotonic()
+    while True:
+        outcomes = [*disks.release_each(disks.abandoned()), *vfs.release_abandoned()]
+        for outcome in outcomes:
+            (say if outcome.ok else warn)(f"{outcome.vm}: {outcome.detail}")
+        waited = time.monotonic() - started
+        pending = (vfs.uuids() and waited < LATE_UNPLUG_S) or (disks.uuids() and waited < DYING_S)
+        if not (wait and pending):
+            raise typer.Exit(0 if all(outcome.ok for outcome in outcomes) else 1)
+        time.sleep(RETRY_S)
