@@ -54,10 +54,12 @@ def test_every_experiment_completes_and_is_placed_as_asked(lab, vnuioa, untouche
     assert untouched()
 
 
-def test_ctrl_c_restores_the_host_and_keeps_what_every_workload_measured(lab, untouched):
+def test_a_lost_boot_is_repeated_and_ctrl_c_restores_the_host_and_keeps_what_was_measured(lab, untouched):
     masks = lab.out(MASKS)
     pid = lab.spawn(f"vnuioa bench {BRIDGE} {SMALL} --experiment affinity", LOG)
     try:
+        wait_for(lambda: lab.succeeds(f"ls -l /proc/{pid}/fd | grep -q /dev/pts/"), "the guest's console to be open")
+        lab.run("pkill -9 -f '[g]uest=vnuioa-bench-'")
         wait_for(lambda: "[4/" in lab.out(f"cat {LOG}") or not lab.alive(pid), "four measurements", 180, 1)
         wait_for(lambda: lab.out(MASKS) != masks, lambda: f"the masks to change:\n{lab.out(f'cat {LOG}')}", 10)
         assert "vnuioa-bench-" in lab.out("virsh list --name")
@@ -65,6 +67,7 @@ def test_ctrl_c_restores_the_host_and_keeps_what_every_workload_measured(lab, un
         lab.run(f"kill -INT {pid}", check=False)
         wait_for(lambda: not lab.alive(pid), "the benchmark to exit", 60, 0.5)
     assert untouched()
+    assert "is started again" in lab.out(f"cat {LOG}")
     results = json.loads(lab.out(f"cat {OUT}.json"))
     assert results["stopped_early"] == "it was interrupted"
     measured = {sample["workload"] for sample in results["samples"] if sample["value"] > 0}

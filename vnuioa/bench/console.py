@@ -13,6 +13,10 @@ PROBE_S = 1.0
 KEPT_CHARACTERS = 1 << 16
 
 
+class GuestStopped(Failure):
+    pass
+
+
 class Console:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -63,11 +67,14 @@ class Console:
             left = deadline - time.monotonic()
             if left <= 0 or not select.select([self._descriptor], [], [], left)[0]:
                 return None
-            data = b""
-            with suppress(OSError):
+            try:
                 data = os.read(self._descriptor, 4096)
+            except BlockingIOError:
+                continue
+            except OSError:
+                data = b""
             if not data:
-                raise Failure(f"the benchmark's guest has stopped{self._last_words()}")
+                raise GuestStopped(f"the benchmark's guest has stopped{self._last_words()}")
             self._heard = (self._heard + data.decode(errors="replace").replace("\r", ""))[-KEPT_CHARACTERS:]
         return found
 

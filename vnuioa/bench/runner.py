@@ -3,14 +3,15 @@
 import os
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from uuid import uuid4
 
 from msgspec.structs import replace
 
 from vnuioa.bench.achieved import count_interrupts, read_achieved
+from vnuioa.bench.console import GuestStopped
 from vnuioa.bench.domain import domain_xml, kernel_options
-from vnuioa.bench.guest import ANSWER_S, BenchGuest
+from vnuioa.bench.guest import ANSWER_S, BOOT_S, BenchGuest
 from vnuioa.bench.host_changes import HostChanges
 from vnuioa.bench.initramfs import BootFiles, Parts, write_boot_files
 from vnuioa.bench.interruption import Interruption
@@ -29,6 +30,7 @@ from vnuioa.model.plan import CpuTarget
 from vnuioa.model.reading import ORDINARY
 from vnuioa.model.settings import Settings
 
+BOOT_ATTEMPTS = 3
 WARM_UP_S = 1
 WATERMARK_MIB = 128
 
@@ -57,12 +59,14 @@ class Runner:
             boot = write_boot_files(parts, self._changes.scratch)
             for sitting in self._programme.schedule:
                 progress(f"Repeat {sitting.repeat + 1} of {self._options.repeats}: booting")
-                self._sit(sitting, boot, record)
+                self._sit(sitting, boot, progress, record)
         finally:
             with self._interruption.held():
                 self._changes.restore()
 
-    def _sit(self, sitting: Sitting, boot: BootFiles, record: Callable[[Sample], None]) -> None:
+    def _sit(
+        self, sitting: Sitting, boot: BootFiles, progress: Callable[[str], None], record: Callable[[Sample], None]
+    ) -> None:
         guests = {
             rail: BenchGuest(self._hypervisor, str(uuid4()), self._programme.rails[rail]) for rail in sitting.memory
         }
@@ -70,6 +74,7 @@ class Runner:
             for rail, node in sitting.memory.items():
                 self._start(rail, guests[rail], node, boot)
             for rail, guest in guests.items():
+                self._see_booted(rail, guest, sitting.memory[rail], boot, progress)
                 self._warm_up(rail, guest)
             for case in sitting.cases:
                 note = self._place(case, guests)
@@ -94,6 +99,24 @@ class Runner:
             guest.start(domain_xml(name, guest.uuid, mac, rail, node, self._options, boot, cmdline))
         if with_vfs:
             guest.hold_bridge_port()
+
+    def _see_booted(
+        self, index: int, guest: BenchGuest, node: int | None, boot: BootFiles, progress: Callable[[str], None]
+    ) -> None:
+        """A guest that resets is destroyed. One lost boot should not end an hour's run."""
+        for attempt in range(1, BOOT_ATTEMPTS + 1):
+            try:
+                guest.console.wait_for_shell(BOOT_S)
+                return
+            except GuestStopped as error:
+                log = f"/var/log/libvirt/qemu/{guest.definition.name}.log"
+                if attempt == BOOT_ATTEMPTS:
+                    raise Failure(f"{error}, as in each of {attempt} boots; see {log}") from error
+                progress(f"The guest stopped while it booted (see {log}), so it is started again")
+            with suppress(Failure):  # libvirt may be removing it at this moment
+                guest.destroy()
+            guest.uuid = str(uuid4())
+            self._start(index, guest, node, boot)
 
     def _make_room(self, node: int) -> None:
         """On a node full of page cache, the kernel would spill the guest instead of reclaiming."""
