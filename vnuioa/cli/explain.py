@@ -5,6 +5,7 @@ import os
 import typer
 
 from vnuioa import config as configuration
+from vnuioa.cli.disk_tables import disk_json, holds_json, print_disk_traffic, print_drives
 from vnuioa.cli.live import current
 from vnuioa.cli.options import Config, GuestName, Json, ScenarioFile, config_path, settings_from
 from vnuioa.cli.output import by_node, number, print_json, print_table, say
@@ -14,8 +15,10 @@ from vnuioa.managers.installation import HOOK
 from vnuioa.managers.pauses import HOST, PauseFile, Pauses
 from vnuioa.model.affinity import affinities
 from vnuioa.model.cpusets import format_list
+from vnuioa.model.disks import Regulation
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.alternatives import Alternative, alternatives
+from vnuioa.planner.contention import Contention
 from vnuioa.planner.remedies import Circumstances, Remedy, remedy, verdict
 from vnuioa.text import node_names
 
@@ -41,21 +44,35 @@ def explain(
     reason = next((target.reason for target in plan.vms if target.uuid == found.uuid), "It has only just appeared.")
     options = alternatives(snapshot, settings, plan, found)
     summary, cure = verdict(snapshot, settings, found), remedy(snapshot, settings, plan, found, options, host)
+    contention = Contention(snapshot, state.regulation if state else Regulation())
+    trouble, relief = contention.trouble_of(found), contention.remedy(found, settings, host)
     if json:
+        holds = holds_json(contention, trouble.holds, state.written) if state else []
+        disk = disk_json(contention, found) | {"holds": holds, "verdict": trouble.words or None, "remedy": relief}
         place = {"cpu_nodes": snapshot.topology.nodes_of(found.vcpu_cpus), "memory_mib": found.resident_mib}
         print_json(
             {"name": found.name, "uuid": found.uuid, "verdict": summary, "links": found.links, **place}
             | {"now": affinities(found, snapshot.devices), "reason": reason, "alternatives": options, "remedy": cure}
+            | {"disk": disk}
         )
         return
     say(f"{found.name}: {summary}")
+    if trouble.words:
+        say(f"Disk: {trouble.words}")
     say()
+    if drives := {use.drive for use in found.disks if use.requests_per_s} | {hold.drive for hold in trouble.holds}:
+        print_disk_traffic([found])
+        print_drives(contention, sorted(drives & snapshot.drives.keys()))
     _print_place(snapshot, found)
     say(f"Why: {reason}")
     say()
     if options:
         _print_alternatives(options)
-    _print_remedy(cure)
+    cures = [each for each in (cure, relief) if each]
+    for each in cures:
+        _print_remedy(each)
+    if not cures:
+        say("There is nothing to put right.")
 
 
 def _print_place(snapshot: Snapshot, guest: Guest) -> None:
@@ -100,10 +117,7 @@ def _print_alternatives(options: list[Alternative]) -> None:
     )
 
 
-def _print_remedy(cure: Remedy | None) -> None:
-    if cure is None:
-        say("There is nothing to put right.")
-        return
+def _print_remedy(cure: Remedy) -> None:
     if cure.blocker:
         say(f"In the way: {cure.blocker}.")
     say(cure.advice + (":" if cure.command else "."))

@@ -2,6 +2,7 @@
 
 import socket
 import time
+from collections import Counter
 from typing import Annotated
 
 import msgspec
@@ -14,6 +15,7 @@ from vnuioa.cli.times import format_moment, parse_moment
 from vnuioa.errors import BadInput, Failure
 from vnuioa.managers.recording import Event, Recording
 from vnuioa.model.usage import GuestUsage, Usage
+from vnuioa.planner.contention import HOLD_KINDS
 from vnuioa.text import duration, listed
 
 Since = Annotated[str, typer.Option(metavar="TIME", help="Such as 14:30, '2026-03-01 14:30' or 2h, for that long ago.")]
@@ -46,24 +48,42 @@ def history(
             for e in events
         )
         print_json({"actions": list(actions)})
-    elif events:
-        print_table(
-            "Actions, with results as measured on this host",
-            ("TIME", "GUEST", "BY", "ACTION", "RESULT", "REASON"),
-            (
-                (
-                    format_moment(e.time),
-                    e.outcome.vm,
-                    e.by,
-                    e.outcome.kind.replace("_", " "),
-                    _result(e),
-                    e.outcome.reason,
-                )
-                for e in events
-            ),
-        )
-    else:
+    elif not events:
         say(f"No action{'' if guest is None else f' on {guest}'} is recorded since {format_moment(start)}.")
+    elif guest:
+        _print_actions(events)
+    else:
+        # Holds come and go with every burst, and would bury the rest.
+        _print_actions([e for e in events if not (e.outcome.ok and e.outcome.kind in HOLD_KINDS)])
+        _print_holds([e for e in events if e.outcome.ok and e.outcome.kind == "hold"])
+
+
+def _print_holds(holds: list[Event]) -> None:
+    counts, latest = Counter(e.outcome.uuid for e in holds), {e.outcome.uuid: e for e in holds}
+    if holds:
+        print_table(
+            "Held back from a drive; `vnuioa history GUEST` lists each time",
+            ("GUEST", "TIMES", "LATEST", "REASON"),
+            ((e.outcome.vm, counts[uuid], format_moment(e.time), e.outcome.reason) for uuid, e in latest.items()),
+        )
+
+
+def _print_actions(events: list[Event]) -> None:
+    print_table(
+        "Actions, with results as measured on this host",
+        ("TIME", "GUEST", "BY", "ACTION", "RESULT", "REASON"),
+        (
+            (
+                format_moment(e.time),
+                e.outcome.vm,
+                e.by,
+                e.outcome.kind.replace("_", " "),
+                _result(e),
+                e.outcome.reason,
+            )
+            for e in events
+        ),
+    )
 
 
 def _result(event: Event) -> str:

@@ -2,13 +2,16 @@
 
 import typer
 
+from vnuioa.cli.disk_tables import disk_json, holds_json, print_disk_traffic, print_drives, print_holds
 from vnuioa.cli.live import current
 from vnuioa.cli.options import Config, Json, settings_from
 from vnuioa.cli.output import by_node, number, print_json, print_table, say
 from vnuioa.model.affinity import affinities, main_device
 from vnuioa.model.cpusets import format_list
+from vnuioa.model.disks import Regulation
 from vnuioa.model.plan import GuestPlan, Plan
 from vnuioa.model.snapshot import Guest, Link, Snapshot, Vna
+from vnuioa.planner.contention import Contention
 
 
 def status(context: typer.Context, config: Config = None, json: Json = False) -> None:
@@ -16,6 +19,7 @@ def status(context: typer.Context, config: Config = None, json: Json = False) ->
     settings = settings_from(context, config)
     snapshot, plan, state = current(settings)
     mode = state.mode if state else settings.mode
+    contention = Contention(snapshot, state.regulation if state else Regulation())
     if json:
         print_json(
             {
@@ -23,8 +27,14 @@ def status(context: typer.Context, config: Config = None, json: Json = False) ->
                 "mode": mode,
                 "policy": plan.policy,
                 "nodes": [_node_json(snapshot, node) for node in snapshot.nodes],
-                "nics": list(snapshot.devices.values()),
-                "vms": [_guest_json(snapshot, guest, target) for guest, target in _pairs(snapshot, plan)],
+                "nics": [device for device in snapshot.devices.values() if device.kind == "nic"],
+                "devices": list(snapshot.devices.values()),
+                "drives": contention.drive_records(),
+                "holds": holds_json(contention, state.regulation.holds, state.written) if state else [],
+                "vms": [
+                    _guest_json(snapshot, guest, target) | {"disk": disk_json(contention, guest)}
+                    for guest, target in _pairs(snapshot, plan)
+                ],
                 "actions": plan.actions,
                 "notes": snapshot.notes,
             }
@@ -35,6 +45,11 @@ def status(context: typer.Context, config: Config = None, json: Json = False) ->
     _print_host(snapshot)
     print_placement("Guests", snapshot, plan)
     _print_tables(snapshot, [guest for guest, _ in _pairs(snapshot, plan)])
+    if any(load.requests_per_s for load in snapshot.drives.values()):
+        print_drives(contention, snapshot.drives)
+        print_disk_traffic(snapshot.guests)
+    if state and state.regulation.holds:
+        print_holds(contention, state.written)
     print_reasons(plan)
     for note in snapshot.notes:
         say(f"Note: {note}")
@@ -71,6 +86,10 @@ def _guest_json(snapshot: Snapshot, guest: Guest, target: GuestPlan) -> dict[str
     }
 
 
+def _device_noun(snapshot: Snapshot) -> str:
+    return "NIC" if all(device.kind == "nic" for device in snapshot.devices.values()) else "device"
+
+
 def _print_host(snapshot: Snapshot) -> None:
     print_table(
         "Nodes",
@@ -85,9 +104,10 @@ def _print_host(snapshot: Snapshot) -> None:
             for node, load in snapshot.nodes.items()
         ),
     )
+    noun = _device_noun(snapshot)
     print_table(
-        "ACL: latency from each NIC to each node",
-        ("NIC", "NODE", "ACL", "SOURCE"),
+        f"ACL: latency from each {noun} to each node",
+        (noun.upper(), "NODE", "ACL", "SOURCE"),
         (
             (nic.name, nic.node, "  ".join(f"{node}: {acl:g}" for node, acl in nic.acl.items()) or None, nic.acl_source)
             for nic in snapshot.devices.values()
@@ -109,7 +129,11 @@ def print_placement(title: str, snapshot: Snapshot, plan: Plan) -> None:
                 *(number(value) for value in (now.a_m, now.a_n, now.a_b, now.local)),
             )
         )
-    print_table(title, ("GUEST", "CLASS", "NIC", "VCPUS ON", "MEMORY", "A_m", "A_n", "A_b", "LOCAL"), rows)
+    print_table(
+        title,
+        ("GUEST", "CLASS", _device_noun(snapshot).upper(), "VCPUS ON", "MEMORY", "A_m", "A_n", "A_b", "LOCAL"),
+        rows,
+    )
 
 
 def print_reasons(plan: Plan) -> None:
@@ -118,6 +142,7 @@ def print_reasons(plan: Plan) -> None:
 
 def path_of(link: Link) -> str:
     remark = link.doubt or (None if link.device else "no NIC found")
+    remark = ", ".join(filter(None, ["storage" * link.storage, remark]))
     return " > ".join(link.path or filter(None, [link.device])) + (f" ({remark})" if remark else "")
 
 
