@@ -27,7 +27,7 @@ def top(
         int | None, typer.Option("--iterations", "-n", min=0, help="Print this many frames, not one; 0 for no end.")
     ] = None,
     interval: Annotated[float, typer.Option("--interval", "-d", metavar="SECONDS", help="Between frames.")] = 1,
-    order: Annotated[str, typer.Option("--sort", metavar="BY", help="worst, io, cpu, memory or name.")] = "worst",
+    order: Annotated[str, typer.Option("--sort", metavar="BY", help="worst, io, cpu, memory, name or disk.")] = "worst",
     wanted: Annotated[
         str, typer.Option("--filter", metavar="TEXT", help="Only guests with this in their name, device or status.")
     ] = "",

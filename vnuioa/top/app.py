@@ -13,6 +13,7 @@ from textual.widgets import Input, Static
 
 from vnuioa.top import overview, pages
 from vnuioa.top.cells import cell
+from vnuioa.top.disks import drive_lines
 from vnuioa.top.frame import Frame
 from vnuioa.top.rows import ORDERS, Row, chosen, rows_of
 from vnuioa.top.sources import Replay, Source
@@ -214,9 +215,10 @@ class Top(App[None]):
         head = [
             overview.summary(self._rows),
             *overview.node_lines(frame.state.snapshot, self._overload, width, height // 5),
+            *drive_lines(frame, max(height // 10, 1)),
             table.header(),
         ]
-        news = overview.notes(frame)[:1] + [overview.deed_line(deed) for deed in frame.deeds[-max(height // 10, 1) :]]
+        news = overview.notes(frame)[:1] + overview.news(frame, max(height // 10, 1))
         self._room = room = max(height - len(head) - len(news) - ADVICE_LINES - 1, 1)
         self._first = max(min(self._first, self._cursor, len(listed) - room), self._cursor - room + 1, 0)
         shown = listed[self._first : self._first + room]

@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from vnuioa.errors import Failure
+from vnuioa.planner.contention import Contention
 from vnuioa.top import overview
+from vnuioa.top.disks import drive_lines
 from vnuioa.top.frame import Frame
 from vnuioa.top.rows import Row
 from vnuioa.top.sources import Replay, Source
@@ -34,10 +36,11 @@ def as_text(frame: Frame, rows: Sequence[Row], overload: float) -> str:
         overview.title(frame, time.time()),
         overview.summary(rows),
         *(overview.node_lines(frame.state.snapshot, overload, overview.WIDE) if frame.state else ()),
+        *drive_lines(frame),
         table.header(),
         *map(table.line, rows),
-        *(overview.advice(frame, row) for row in rows if row.misplaced),
-        *map(overview.deed_line, frame.deeds[-DEEDS:]),
+        *(overview.advice(frame, row) for row in rows if row.misplaced or row.disk.words),
+        *overview.news(frame, DEEDS),
         *overview.notes(frame),
     ]
     return "".join(f"{line.plain.rstrip()}\n" for line in lines)
@@ -58,8 +61,13 @@ def as_json(frame: Frame, rows: Sequence[Row]) -> str:
             "misplaced": row.misplaced,
             "status": row.status,
             "reason": row.reason,
+            "disk_bytes_per_s": row.guest.disk_bytes_per_s,
+            "io_pressure": row.guest.io_pressure,
+            "disk_trouble": row.disk.words or None,
         }
         for row in rows
     ]
     written, stale_s = frame.state and frame.state.written, frame.stale_s(time.time())
-    return json.dumps(msgspec.to_builtins({"source": frame.origin, "time": written, "stale_s": stale_s, "vms": vms}))
+    drives = Contention(frame.state.snapshot, frame.state.regulation).drive_records() if frame.state else []
+    whole = {"source": frame.origin, "time": written, "stale_s": stale_s, "vms": vms, "drives": drives}
+    return json.dumps(msgspec.to_builtins(whole))

@@ -33,6 +33,14 @@ def rate(value: float | None) -> str:
     return f"{value:.0f}T"
 
 
+def mib(bytes_per_s: float | None) -> str:
+    """In at most four characters."""
+    if bytes_per_s is None:
+        return UNKNOWN
+    value = bytes_per_s / (1 << 20)
+    return f"{value:.1f}" if 0 < value < 9.95 else rate(value)
+
+
 def bits(bytes_per_s: float | None) -> str:
     return UNKNOWN if bytes_per_s is None else f"{rate(bytes_per_s * 8)}b/s"
 

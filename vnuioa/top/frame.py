@@ -7,6 +7,7 @@ from vnuioa.managers.published import State
 from vnuioa.model.plan import Outcome
 
 TREND_POINTS = 30
+BUSY_BYTES_PER_S, BUSY_SHARE = 1 << 20, 0.1  # below both, a drive carries only the trickle of logs
 LATE_S = 5.0  # past its interval
 
 
@@ -23,6 +24,7 @@ class Frame(NamedTuple):
     acting: bool = True  # whether anything carries the plan out
     live: bool = False  # so it can go stale
     trouble: str = ""
+    busy_drives: frozenset[str] = frozenset()  # lately, so that their lines do not flicker
 
     def stale_s(self, now: float) -> float | None:
         if not (self.live and self.state):
@@ -38,6 +40,7 @@ class Trail:
         self._last: State | None = None
         self._trends: dict[str, tuple[float | None, ...]] = {}
         self._deeds: tuple[Deed, ...] = ()
+        self._calm: dict[str, int] = {}  # the states since each drive was last busy
 
     def frame(self, origin: str, state: State, *, acting: bool, live: bool) -> Frame:
         if self._last is None or state.written != self._last.written:
@@ -46,8 +49,19 @@ class Trail:
                 for guest in state.snapshot.guests
             }
             self._deeds = self._dated(state.recent, state.written if self._last else None)
+            self._calm = self._calm_after(state)
             self._last = state
-        return Frame(origin, state, self._trends, self._deeds, acting, live)
+        busy = frozenset(name for name in state.snapshot.drives if self._calm.get(name, TREND_POINTS) < TREND_POINTS)
+        return Frame(origin, state, self._trends, self._deeds, acting, live, busy_drives=busy)
+
+    def _calm_after(self, state: State) -> dict[str, int]:
+        held = {hold.drive for hold in state.regulation.holds}
+        return {
+            name: 0
+            if name in held or load.bytes_per_s >= BUSY_BYTES_PER_S or load.busy >= BUSY_SHARE
+            else self._calm.get(name, TREND_POINTS) + 1
+            for name, load in state.snapshot.drives.items()
+        }
 
     def _dated(self, recent: Sequence[Outcome], now: float | None) -> tuple[Deed, ...]:
         """The daemon's list slides: it begins with some tail of the last one, and the rest is new."""

@@ -8,10 +8,11 @@ from rich.text import Text
 
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.snapshot import Device, Snapshot
+from vnuioa.planner.contention import HOLD_KINDS
 from vnuioa.text import counted, duration, plain
-from vnuioa.top.cells import UNKNOWN, bar, bits, cell, clock, number, rate, spread, trend
+from vnuioa.top.cells import UNKNOWN, bar, bits, cell, clock, mib, number, rate, spread, trend
 from vnuioa.top.frame import Deed, Frame
-from vnuioa.top.rows import Row
+from vnuioa.top.rows import DISK_STATUSES, Row
 
 WIDE = 110
 NAME_WIDTH = 14
@@ -50,7 +51,11 @@ def node_lines(snapshot: Snapshot, overload: float, width: int, height: int | No
 
     nodes, bar_width = snapshot.nodes, 10 if width >= WIDE else 6
     # The screen's edge may cut the list, so the busiest come first.
-    devices = sorted(snapshot.devices.values(), key=lambda device: -(snapshot.traffic_of(device.name) or 0))
+    # Drives have lines of their own.
+    devices = sorted(
+        (device for device in snapshot.devices.values() if device.kind != "disk"),
+        key=lambda device: -(snapshot.traffic_of(device.name) or 0),
+    )
     if height is None or len(nodes) <= height:
         lines = [
             cell(f"node {node:<2}", "bold")
@@ -86,17 +91,19 @@ class Table:
     def __init__(self, frame: Frame, rows: Sequence[Row], width: int | None) -> None:
         """Without a width, no name is cut."""
         wide = width is None or width >= WIDE
-        points, memory = (12, 12) if wide else (5, 6)
+        disks = bool(frame.busy_drives)  # their column takes its room from the trend, or else from A_m
+        points, memory = (7 if disks else 12, 12) if wide else (5, 6)
         columns = [
             Column("I/O/s", 5, lambda row: rate(row.guest.events_per_s), True),
             Column("TREND", points, lambda row: trend(frame.trends.get(row.guest.uuid, ()), points)),
             Column("FAR/s", 5, lambda row: rate(row.remote_per_s), True),
+            *[Column("DISK", 4, lambda row: mib(row.guest.disk_bytes_per_s), True)] * disks,
             *[Column("LOAD", 4, lambda row: number(row.guest.cpu_load, ".1f"), True)] * wide,
             *[Column("DEVICE", 10, lambda row: row.device.name if row.device else UNKNOWN)] * wide,
             Column("DEV", 3, lambda row: str(row.device.node) if row.device else UNKNOWN),
             Column("VCPU", 8 if wide else 4, lambda row: format_list(row.cpu_nodes) or UNKNOWN),
             Column("MEMORY", memory, lambda row: spread(row.guest.resident_mib, memory)),
-            Column("A_m", 4, lambda row: number(row.now.a_m), True),
+            *[Column("A_m", 4, lambda row: number(row.now.a_m), True)] * (wide or not disks),
             Column("A_n", 4, lambda row: number(row.now.a_n), True),
             Column("A_b", 4, lambda row: number(row.now.a_b), True),
             Column("STATUS", 12, lambda row: row.status),
@@ -110,7 +117,7 @@ class Table:
         return cell("  ") + Text(" ").join(cell(c.header, "bold", c.width, right=c.right) for c in self._columns)
 
     def line(self, row: Row, *, selected: bool = False) -> Text:
-        busy = row.status in ("moving", "will move", "will pin")
+        busy = row.status in ("moving", "will move", "will pin", *DISK_STATUSES)
         alarm = "yellow" if busy else "red" if row.misplaced else ""
         styles = (
             {} if selected else {"TREND": "cyan", "FAR/s": alarm, "STATUS": alarm or "green" * (row.status == "ok")}
@@ -126,13 +133,21 @@ class Table:
 def advice(frame: Frame, row: Row) -> Text:
     """Why the guest is where it is, and what the operator can do that the reason does not say."""
     remedy = ""
-    if row.status.startswith("would"):
+    if row.status in ("would move", "would pin"):
         remedy = " Nothing is acting on this plan; `vnuioa apply`, or a daemon in mode active, would."
     elif row.misplaced and row.status == "own pins":
         remedy = " Change its pins, or remove them so that vNUIOA can place it."
     elif row.misplaced and row.status in ("stays far", "stranded", "split") and frame.live:
         remedy = " `vnuioa explain` says what blocks a better place."
-    return cell(f"{row.guest.name}: ", "bold") + cell(row.reason + remedy)
+    # The view has room for three lines, so what the status names comes first.
+    parts = [row.reason + remedy, row.disk.words][:: -1 if row.status in DISK_STATUSES else 1]
+    return cell(f"{row.guest.name}: ", "bold") + cell(" ".join(filter(None, parts)))
+
+
+def news(frame: Frame, count: int) -> list[Text]:
+    """The latest actions. Holds that went well are left to the table, or they would crowd out the rest."""
+    deeds = [deed for deed in frame.deeds if not (deed.outcome.ok and deed.outcome.kind in HOLD_KINDS)]
+    return [deed_line(deed) for deed in deeds[-count:]]
 
 
 def deed_line(deed: Deed, *, why: bool = False) -> Text:

@@ -8,8 +8,10 @@ from rich.text import Text
 from vnuioa.model.affinity import shares
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.text import counted, size
+from vnuioa.planner.contention import Contention
+from vnuioa.text import byte_rate, counted, size
 from vnuioa.top.cells import bar, bits, cell, number, rate, trend
+from vnuioa.top.disks import drive_details, hold_lines, traffic_lines
 from vnuioa.top.frame import TREND_POINTS, Frame
 from vnuioa.top.overview import advice, deed_line, node_lines, notes
 from vnuioa.top.rows import Row
@@ -24,6 +26,7 @@ HELP = {
         "!        over a tenth of its I/O, or of its memory, is on another node",
         "I/O/s    I/O events a second; TREND draws them against its own peak",
         "FAR/s    how many of those cross between nodes (an estimate)",
+        "DISK     MiB read and written a second, while some drive is busy",
         "DEV, VCPU, MEMORY   the nodes of its main device, its vCPUs and its memory",
         "A_m      how much each vCPU's accesses keep to one node, from 0 to 1",
         "A_n A_b  how near its vCPUs, and its memory, are to the device; 1 is beside it",
@@ -34,6 +37,7 @@ HELP = {
         "would            planned, but no daemon in mode active is running",
         "stays far, split there is no better place for it now",
         "stranded         a device pins its memory on the wrong node",
+        "disk wait, held  it queues at a saturated drive; it is held back from one",
         "own pins, left alone   its operator's, or paused, excluded or resting",
         "new, unknown     not planned yet; its I/O rate or its device's node is unknown",
     ),
@@ -54,7 +58,14 @@ def host_page(frame: Frame, overload: float, width: int) -> list[Text]:
         *_section("Recent actions, latest first", (deed_line(deed, why=True) for deed in reversed(frame.deeds))),
         *_section("Notes", notes(frame)),
         *_section("Nodes", node_lines(frame.state.snapshot, overload, width) if frame.state else ()),
+        *(_drive_sections(Contention(frame.state.snapshot, frame.state.regulation)) if frame.state else ()),
     ]
+
+
+def _drive_sections(contention: Contention) -> list[Text]:
+    drives = [line for name in contention.snapshot.drives for line in drive_details(contention, name)]
+    holds, heading = list(hold_lines(contention)), "Held back" if contention.regulation.acting else "Would be held back"
+    return _section("Drives", drives) * bool(drives) + _section(heading, holds) * bool(holds)
 
 
 def guest_page(frame: Frame, row: Row | None) -> list[Text]:
@@ -67,6 +78,7 @@ def guest_page(frame: Frame, row: Row | None) -> list[Text]:
         for node, share in sorted(shares(guest.resident_mib).items())
     )
     deeds = (deed_line(deed, why=True) for deed in reversed(frame.deeds) if deed.outcome.uuid == guest.uuid)
+    disks = list(traffic_lines(Contention(snapshot, frame.state.regulation), guest))
     return [
         advice(frame, row),
         cell(f"{guest.uuid}, {guest.state}, {counted(guest.definition.vcpus, 'vCPU')}", "dim"),
@@ -78,6 +90,7 @@ def guest_page(frame: Frame, row: Row | None) -> list[Text]:
         *_section(
             f"VIOR: I/O  {trend(frame.trends.get(guest.uuid, ()), TREND_POINTS).strip()}", _links(snapshot, guest)
         ),
+        *_section("Disks (cgroup and block counters, measured)", disks) * bool(disks),
         *_section(f"VMD: memory{_source(guest.resident_source, guest.resident_measured)}", memory),
         *_section(f"VNA: accesses{_source(vna.source, vna.measured) if vna else ''}", _flows(guest)),
         *_section("Threads", _threads(snapshot, guest)),
@@ -95,8 +108,9 @@ def _links(snapshot: Snapshot, guest: Guest) -> Iterator[str]:
         node = snapshot.devices[link.device].node if link.device else None
         where = f"{link.device or 'no device found'} on node {'?' if node is None else node}"
         counter = f" ({link.provenance or 'no counter sees it'})"
-        carried = "" if link.bytes_per_s is None else f", {bits(link.bytes_per_s)}"
-        yield f"{link.attach}, {where}: {rate(link.events_per_s)} events/s{carried}{counter}"
+        kind, events, speed = ("storage", "requests", byte_rate) if link.storage else (link.attach, "events", bits)
+        carried = "" if link.bytes_per_s is None else f", {speed(link.bytes_per_s)}"
+        yield f"{kind}, {where}: {rate(link.events_per_s)} {events}/s{carried}{counter}"
         if own := link.reported:
             claims = (
                 f"{rate(own.packets)} packets, {rate(own.interrupts)} interrupts, {rate(own.requests)} PFS requests"

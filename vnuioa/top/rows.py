@@ -8,9 +8,12 @@ from vnuioa.model.affinity import Affinities, affinities, main_device, remote_ev
 from vnuioa.model.plan import GuestPlan
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.snapshot import Device, Guest
+from vnuioa.planner.contention import Contention, Trouble
 from vnuioa.planner.remedies import NEGLIGIBLE_SHARE
 from vnuioa.planner.site import QUIET_LOAD
 from vnuioa.top.frame import Frame
+
+DISK_STATUSES = ("held", "would hold", "disk wait")
 
 
 class Row(NamedTuple):
@@ -23,6 +26,7 @@ class Row(NamedTuple):
     remote_mib: float
     misplaced: bool
     status: str
+    disk: Trouble
 
     @property
     def reason(self) -> str:
@@ -40,7 +44,7 @@ def rows_of(frame: Frame) -> list[Row]:
     kinds: dict[str, set[str]] = defaultdict(set)
     for action in plan.actions:
         kinds[action.uuid].add(action.kind)
-    rows = []
+    rows, contention = [], Contention(snapshot, frame.state.regulation)
     for guest in snapshot.guests:
         target, remote = targets.get(guest.uuid), remote_events_per_s(guest, snapshot.devices)
         away = _share_away_from_vcpus(guest)
@@ -48,9 +52,14 @@ def rows_of(frame: Frame) -> list[Row]:
         now, split = affinities(guest, snapshot.devices), away > NEGLIGIBLE_SHARE and guest.load > QUIET_LOAD
         doing = "moving" if guest.uuid == frame.state.moving else _doing(guest, target, kinds[guest.uuid], frame.acting)
         status = doing or _verdict(guest, remote, far, split)
+        disk = contention.trouble_of(guest)
+        if contention.is_held(guest):
+            status = "held"
+        elif disk.words and not (far or split) and status in ("ok", "quiet", "unknown", "own pins", "left alone"):
+            status = "would hold" if disk.holds else "disk wait"
         device, nodes = main_device(guest, snapshot.devices), snapshot.topology.nodes_of(guest.vcpu_cpus)
         remote_mib = away * sum(guest.resident_mib.values())
-        rows.append(Row(guest, target, device, nodes, now, remote, remote_mib, far or split, status))
+        rows.append(Row(guest, target, device, nodes, now, remote, remote_mib, far or split, status, disk))
     return rows
 
 
@@ -87,11 +96,17 @@ def _verdict(guest: Guest, remote: float | None, far: bool, split: bool) -> str:
 
 # Rates are rounded to whole events, so that a stray packet does not outrank gigabytes of remote memory.
 ORDERS: dict[str, Callable[[Row], tuple[float, ...]]] = {
-    "worst": lambda row: (not row.misplaced, -round(row.remote_per_s or 0), -row.remote_mib),
+    "worst": lambda row: (
+        not row.misplaced,
+        row.status not in DISK_STATUSES,
+        -round(row.remote_per_s or 0),
+        -row.remote_mib,
+    ),
     "io": lambda row: (-(row.guest.events_per_s or 0),),
     "cpu": lambda row: (-(row.guest.cpu_load or 0),),
     "memory": lambda row: (-sum(row.guest.resident_mib.values()),),
     "name": lambda row: (),
+    "disk": lambda row: (-(row.guest.disk_bytes_per_s or 0),),
 }
 
 
@@ -99,6 +114,7 @@ def chosen(rows: Iterable[Row], order: str, wanted: str) -> list[Row]:
     def matches(row: Row) -> bool:
         tenancy = row.guest.definition.tenancy
         words = [row.guest.name, row.status, row.device and row.device.name]
+        words += [name for use in row.guest.disks for name in (use.drive, use.volume)]
         words += [tenancy.instance, tenancy.project] if tenancy else []
         # A short text is part of most UUIDs.
         return any(text in word.casefold() for word in words if word) or (len(text) > 7 and text in row.guest.uuid)
