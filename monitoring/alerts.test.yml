@@ -118,3 +118,23 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, instance: bad, device: eth0}
             exp_annotations: {summary: "Guests on bad use eth0, whose node is unknown"}
+
+  - name: a saturated drive that guests share, but not one guest's own, nor a shared one at ease
+    interval: 1m
+    input_series:
+      - {series: 'vnuioa_drive_saturated{instance="bad", drive="shared"}', values: 1x40}
+      - {series: 'vnuioa_guest_disk_requests_per_second{instance="bad", drive="shared", uuid="a", volume="x"}', values: 90x40}
+      - {series: 'vnuioa_guest_disk_requests_per_second{instance="bad", drive="shared", uuid="b", volume="y"}', values: 90x40}
+      - {series: 'vnuioa_drive_saturated{instance="bad", drive="own"}', values: 1x40}
+      - {series: 'vnuioa_guest_disk_requests_per_second{instance="bad", drive="own", uuid="a", volume="x"}', values: 90x40}
+      - {series: 'vnuioa_guest_disk_requests_per_second{instance="bad", drive="own", uuid="a", volume="y"}', values: 90x40}
+      - {series: 'vnuioa_drive_saturated{instance="bad", drive="calm"}', values: 0x40}
+      - {series: 'vnuioa_guest_disk_requests_per_second{instance="bad", drive="calm", uuid="a", volume="x"}', values: 90x40}
+      - {series: 'vnuioa_guest_disk_requests_per_second{instance="bad", drive="calm", uuid="b", volume="y"}', values: 90x40}
+    alert_rule_test:
+      - {alertname: VnuioaDriveContended, eval_time: 15m, exp_alerts: []}
+      - alertname: VnuioaDriveContended
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, drive: shared}
+            exp_annotations: {summary: "Guests on bad queue for shared, which is saturated"}

@@ -58,3 +58,16 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "Guests on {{ $labels.instance }} use {{ $labels.device }}, whose node is unknown"
+
+      # One guest alone may saturate a drive as it likes.
+      - alert: VnuioaDriveContended
+        expr: |
+          avg_over_time(vnuioa_drive_saturated[10m]) > 0.5
+          and on (job, instance, drive)
+          count by (job, instance, drive) (
+            sum by (job, instance, drive, uuid) (avg_over_time(vnuioa_guest_disk_requests_per_second[10m])) > 1
+          ) > 1
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "Guests on {{ $labels.instance }} queue for {{ $labels.drive }}, which is saturated"

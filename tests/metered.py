@@ -12,6 +12,7 @@ from vnuioa.daemon.exporters import WRITER
 from vnuioa.daemon.loop import Daemon
 from vnuioa.daemon.publisher import Publisher
 from vnuioa.model.definition import Tenancy
+from vnuioa.model.disks import Drive, DriveCounters, Volume, VolumeCounters
 from vnuioa.model.settings import Settings
 from vnuioa.sim.host import SimHost
 
@@ -54,10 +55,18 @@ class Page:
 
 
 class HostWithTraffic(SimHost):
-    """A scenario has events but no bytes."""
+    """A scenario has events but no bytes. The drive has no node, so that it draws nobody."""
 
     def read(self):
-        return replace(super().read(), nic_bytes={"eth0": (round(self.now() * 1e9), 0)})
+        reading, now, drive = super().read(), self.now(), Drive("sdz")
+        own = VolumeCounters(Volume("65:144", "sdz", (drive,)), round(now * 300), round(now * 1e6), 0)
+        counters = {"volumes": (own,), "io_stall_s": now / 10, "major_faults": round(now)}
+        return replace(
+            reading,
+            nic_bytes={"eth0": (round(now * 1e9), 0)},
+            guests=tuple(replace(guest, **counters) for guest in reading.guests),
+            drives=(DriveCounters(drive, round(now * 1200), round(now * 4e6), now, now / 2),),
+        )
 
 
 class Metered:

@@ -13,6 +13,7 @@ from urllib.error import HTTPError
 
 import pytest
 
+from tests.contended import contended_state, metrics_of
 from tests.hosts import host, vm
 from tests.metered import BUSY, ODD_NAME_SHOWN, Metered, Page, free_port, get
 from vnuioa import __version__
@@ -215,4 +216,5 @@ def test_the_manual_lists_every_metric_with_its_labels_and_each_is_exported(run)
     manual = (Path(__file__).parents[1] / "docs/metrics.md").read_text()
     rows = re.findall(r"^\| `vnuioa_(\w+)` \|(.*?)\| (.*) \|$", manual, re.MULTILINE)
     assert {name: (tuple(re.findall(r"\w+", labels)), meaning) for name, labels, meaning in rows} == CATALOGUE
-    assert {sample.name.removeprefix("vnuioa_") for sample in run.ticks(20).scrape().samples} == CATALOGUE.keys()
+    samples = [*run.ticks(20).scrape().samples, *metrics_of(contended_state()).samples]
+    assert {sample.name.removeprefix("vnuioa_") for sample in samples} == CATALOGUE.keys()

@@ -45,6 +45,7 @@ class Metrics(Collector):
                 series.health_samples(state),
                 series.host_samples(state.snapshot, self._settings, host),
                 series.guest_samples(state, guests),
+                series.disk_samples(state, guests),
             )
         )
 

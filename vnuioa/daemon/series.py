@@ -10,13 +10,15 @@ from vnuioa.model.affinity import affinities, remote_events_per_s
 from vnuioa.model.reading import ORDINARY
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.planner.contention import HOLD_KINDS, Contention
 from vnuioa.text import plain
 
 PREFIX = "vnuioa_"
 RESULTS = ("ok", "failed", "interrupted")
 # These start at 0, because increase() cannot see the step that creates a series.
-ACTION_KINDS = ("pin", "migrate_memory", "rehome", "pin_irqs", "ban_irqs", "release", "undo")
+ACTION_KINDS = ("pin", "migrate_memory", "rehome", "pin_irqs", "ban_irqs", "release", "undo", *HOLD_KINDS)
 _GUEST, _DEVICE, _POOL = ("name", "uuid"), ("device", "kind"), ("node", "page_size")
+_DRIVE, _USE = ("drive",), (*_GUEST, "drive", "volume")
 
 # The labels and the help of each metric. A name that ends in _total is a counter.
 CATALOGUE: dict[str, tuple[tuple[str, ...], str]] = {
@@ -32,7 +34,7 @@ CATALOGUE: dict[str, tuple[tuple[str, ...], str]] = {
     "node_memory_used_ratio": (("node",), "The share of its ordinary memory that is neither free nor reclaimable"),
     "node_memory_size_bytes": (_POOL, "Its ordinary memory, or its hugepages of one size"),
     "node_memory_available_bytes": (_POOL, "Of that, what is free or reclaimable and promised to no starting guest"),
-    "device_info": ((*_DEVICE, "node"), "A device, with its node if that is known"),
+    "device_info": ((*_DEVICE, "node"), "A NIC, with its node if that is known"),
     "device_speed_bytes_per_second": (_DEVICE, "Its link speed"),
     "device_traffic_bytes_per_second": (_DEVICE, "Its traffic, with that of its VFs"),
     "device_io_events_per_second": (_DEVICE, "The guests' I/O events through it"),
@@ -52,9 +54,29 @@ CATALOGUE: dict[str, tuple[tuple[str, ...], str]] = {
     "guest_io_intensive": (_GUEST, "1 if the plan treats it as I/O-intensive"),
     "guest_managed": (_GUEST, "1 if the plan may place it, 0 if it is left alone for now"),
     "guest_action_pending": (_GUEST, "1 if the plan has an action for it, whether or not the mode allows that"),
-    "guest_actions_total": ((*_GUEST, "result"), "Actions on it that the daemon has ended"),
+    "guest_actions_total": ((*_GUEST, "result"), "Actions on it that the daemon has ended, holds aside"),
     "guest_moved_bytes_total": (_GUEST, "Its memory moved between nodes"),
     "guest_reverted_moves_total": (_GUEST, "Its moves that did harm and were reverted"),
+    "drive_info": ((*_DRIVE, "node"), "A drive that guests use, with its node if that is known"),
+    "drive_traffic_bytes_per_second": (_DRIVE, "What it reads and writes, for guests and the host"),
+    "drive_requests_per_second": (_DRIVE, "The requests that it completes"),
+    "drive_wait_seconds": (_DRIVE, "Their mean time from submission to completion"),
+    "drive_busy_ratio": (_DRIVE, "The share of time that it has a request in flight"),
+    "drive_pressure_ratio": (_DRIVE, "The highest I/O pressure among the guests that use it"),
+    "drive_saturated": (_DRIVE, "1 if it is busy and its requests queue"),
+    "drive_bound_bytes_per_second": (_DRIVE, "The traffic that regulation keeps it to, configured or learned"),
+    "drive_bound_wait_seconds": (_DRIVE, "The wait past which regulation takes it to be saturated"),
+    "guest_disk_read_bytes_per_second": (_USE, "What a guest reads from a drive, through a volume"),
+    "guest_disk_written_bytes_per_second": (_USE, "What it writes there"),
+    "guest_disk_requests_per_second": (_USE, "Its requests there"),
+    "guest_io_pressure_ratio": (_GUEST, "The share of time that some thread of it is stalled on I/O"),
+    "guest_major_faults_per_second": (_GUEST, "Its major faults on the host, the sign of swap and mapped files"),
+    "guest_disk_held": (_GUEST, "1 if it is held back from a drive"),
+    "guest_disk_allowed_bytes_per_second": (
+        (*_GUEST, "drive", "means"),
+        "What a hold allows it; 0 while it is suspended",
+    ),
+    "guest_disk_holds_total": (_GUEST, "The spells in which it has been held back"),
 }
 
 Sample = tuple[str, tuple[str, ...], float | None]  # the metric, its labels' values, and None if unknown
@@ -108,6 +130,8 @@ def _device_samples(snapshot: Snapshot) -> Iterator[Sample]:
         if link.events_per_s is not None:
             events[link.device] = events.get(link.device, 0) + link.events_per_s
     for name, device in snapshot.devices.items():
+        if device.kind != "nic":
+            continue
         labels = (plain(name), device.kind)
         yield "device_info", (*labels, "" if device.node is None else str(device.node)), 1
         yield "device_speed_bytes_per_second", labels, device.gbps * 1e9 / 8 if device.gbps else None
@@ -132,10 +156,47 @@ def guest_samples(state: State, tallies: dict[str, Tally]) -> Iterator[Sample]:
             yield "guest_managed", labels, target.managed
             yield "guest_action_pending", labels, guest.uuid in pending
         for result in RESULTS:
-            count = sum(count for (_, ended), count in tally.actions.items() if ended == result)
+            count = sum(
+                count for (kind, ended), count in tally.actions.items() if ended == result and kind not in HOLD_KINDS
+            )
             yield "guest_actions_total", (*labels, result), count
         yield "guest_moved_bytes_total", labels, tally.moved_mib << 20
         yield "guest_reverted_moves_total", labels, tally.reverted
+
+
+def disk_samples(state: State, tallies: dict[str, Tally]) -> Iterator[Sample]:
+    contention = Contention(state.snapshot, state.regulation)
+    yield from _drive_samples(contention)
+    for guest in state.snapshot.guests:
+        labels = (plain(guest.name), guest.uuid)
+        yield "guest_io_pressure_ratio", labels, guest.io_pressure
+        yield "guest_major_faults_per_second", labels, guest.major_faults_per_s
+        for use in guest.disks:
+            of_use = (*labels, plain(use.drive), plain(use.volume))
+            yield "guest_disk_read_bytes_per_second", of_use, use.read_bytes_per_s
+            yield "guest_disk_written_bytes_per_second", of_use, use.written_bytes_per_s
+            yield "guest_disk_requests_per_second", of_use, use.requests_per_s
+        if guest.disks_measured or contention.is_held(guest):
+            yield "guest_disk_held", labels, contention.is_held(guest)
+            yield "guest_disk_holds_total", labels, tallies.get(guest.uuid, NOTHING_DONE).actions["hold", "ok"]
+    for hold in state.regulation.holds if state.regulation.acting else ():
+        of_hold = (plain(hold.name), hold.key, plain(hold.drive), hold.means)
+        yield "guest_disk_allowed_bytes_per_second", of_hold, hold.bytes_per_s
+
+
+def _drive_samples(contention: Contention) -> Iterator[Sample]:
+    for name, load in contention.snapshot.drives.items():
+        labels = (plain(name),)
+        yield "drive_info", (*labels, "" if load.drive.node is None else str(load.drive.node)), 1
+        yield "drive_traffic_bytes_per_second", labels, load.bytes_per_s
+        yield "drive_requests_per_second", labels, load.requests_per_s
+        yield "drive_wait_seconds", labels, None if load.wait_ms is None else load.wait_ms / 1000
+        yield "drive_busy_ratio", labels, load.busy
+        yield "drive_pressure_ratio", labels, load.pressure
+        yield "drive_saturated", labels, name in contention.saturated
+        if bound := contention.regulation.bounds.get(name):
+            yield "drive_bound_bytes_per_second", labels, bound.bytes_per_s
+            yield "drive_bound_wait_seconds", labels, bound.wait_ms / 1000
 
 
 def _measurements(guest: Guest, labels: tuple[str, str], snapshot: Snapshot) -> Iterator[Sample]:
