@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from vnuioa.doctor import denials, hook, kernel, placement, rivals, services
+from vnuioa.doctor import denials, disks, hook, kernel, placement, rivals, services
 from vnuioa.doctor.findings import SEVERITIES, Finding, NoEvidence, Report, Status
 from vnuioa.doctor.patient import Patient
 from vnuioa.errors import Failure
@@ -13,7 +13,7 @@ from vnuioa.host.deadlines import Deadlines, TimedOut
 Check = Callable[[Patient], Iterator[Finding]]
 CHECK_DEADLINE_S = 10.0
 INCOMPLETE = "check-incomplete"
-ON_ANY_HOST = ("config", "libvirt")  # the rest matter only where there are nodes to choose from
+ON_ANY_HOST = ("config", "libvirt", "regulation")  # the rest matter only where there are nodes to choose from
 CHECKS: dict[str, Check] = {
     "config": services.check_config,
     "libvirt": services.check_libvirt,
@@ -22,6 +22,7 @@ CHECKS: dict[str, Check] = {
     "denials": denials.check_denials,
     "cgroups": kernel.check_cgroups,
     "perf": kernel.check_perf,
+    "regulation": disks.check_regulation,
     "nics": placement.check_nics,
     "hugepages": placement.check_hugepages,
     "vf-guests": placement.check_vf_guests,

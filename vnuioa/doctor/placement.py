@@ -8,7 +8,7 @@ from vnuioa.doctor.patient import Patient
 from vnuioa.host.nodes import node_directory
 from vnuioa.host.uplinks import UplinkFinder
 from vnuioa.managers.calibrations import CalibrationFile
-from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.model.snapshot import Guest, Link, Snapshot
 from vnuioa.planner.rehoming import why_impossible, why_unsafe
 from vnuioa.planner.site import own_memory
 from vnuioa.text import node_names, size
@@ -24,9 +24,13 @@ def _nic_nodes(patient: Patient) -> dict[str, int | None]:
     return {nic.name: describe_nic(nic, topology, patient.settings, calibrations.get(pci)).node for pci, nic in pfs}
 
 
+def _nic_links(snapshot: Snapshot, guest: Guest) -> list[Link]:
+    return [link for link in guest.links if link.device is None or snapshot.devices[link.device].kind == "nic"]
+
+
 def _homes(snapshot: Snapshot, guest: Guest) -> set[int]:
     """The nodes of its passed-through NICs or, if it has none, of the others."""
-    links = [link for link in guest.links if link.attach != "virtio"] or guest.links
+    links = [link for link in _nic_links(snapshot, guest) if link.attach != "virtio"] or _nic_links(snapshot, guest)
     nodes = (snapshot.devices[link.device].node for link in links if link.device and link.weight)
     return {node for node in nodes if node is not None}
 
@@ -34,7 +38,7 @@ def _homes(snapshot: Snapshot, guest: Guest) -> set[int]:
 def check_nics(patient: Patient) -> Iterator[Finding]:
     snapshot = patient.snapshot
     used = {link.device for guest in snapshot.guests for link in guest.links}
-    nodes = _nic_nodes(patient) | {name: nic.node for name, nic in snapshot.devices.items()}
+    nodes = _nic_nodes(patient) | {name: nic.node for name, nic in snapshot.devices.items() if nic.kind == "nic"}
     for name in sorted(name for name, node in nodes.items() if node is None):
         message = (
             f"The firmware gives {name} no node, so {'its guests cannot' if name in used else 'no guest could'} be "
@@ -43,7 +47,7 @@ def check_nics(patient: Patient) -> Iterator[Finding]:
         severity: Severity = "warning" if name in used else "info"
         yield Finding("nic-node-unknown", severity, message, patient.vnuioa("calibrate", "--", name), name)
     for guest in snapshot.guests:
-        if doubts := [link for link in guest.links if link.doubt]:
+        if doubts := [link for link in _nic_links(snapshot, guest) if link.doubt]:
             message = (
                 f"The NIC of {guest.name} is in doubt: {'; '.join(dict.fromkeys(str(link.doubt) for link in doubts))}. "
                 "If its traffic leaves the host, name the NIC under [uplinks]."
@@ -80,7 +84,7 @@ def check_hugepages(patient: Patient) -> Iterator[Finding]:
 def check_vf_guests(patient: Patient) -> Iterator[Finding]:
     snapshot = patient.snapshot
     for guest in snapshot.guests:
-        if not guest.memory_pinned or all(link.attach == "virtio" for link in guest.links):
+        if not guest.memory_pinned or all(link.attach == "virtio" for link in _nic_links(snapshot, guest)):
             continue
         homes, memory = _homes(snapshot, guest), own_memory(guest)
         away = {node: mib for node, mib in memory.items() if node not in homes}

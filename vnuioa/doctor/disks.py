@@ -1,0 +1,47 @@
+"""Checks that disk regulation, where it is asked for, can do anything."""
+
+import os
+from collections.abc import Iterator
+
+from vnuioa.doctor.findings import Finding
+from vnuioa.doctor.patient import Patient
+from vnuioa.host.block_devices import BlockDevices
+from vnuioa.host.cgroups import MOUNT
+from vnuioa.text import listed
+
+
+def check_regulation(patient: Patient) -> Iterator[Finding]:
+    settings = patient.settings
+    if settings.regulate_disks != "off":
+        yield from _check_controller(patient)
+        guests = [definition for definition, _ in patient.inventory.domains.values()]
+        if not any(map(settings.is_batch, guests)):
+            message = "regulate_disks is on, but no running guest is marked as batch, so nobody can be held back."
+            # A pattern may well be waiting for guests that run only at night.
+            idle = settings.batch or not guests
+            yield Finding("regulation-no-batch-guest", "info" if idle else "warning", message, patient.edit_config)
+    yield from _check_bounds(patient)
+
+
+def _check_controller(patient: Patient) -> Iterator[Finding]:
+    controllers = patient.read(f"{MOUNT}/cgroup.controllers")
+    if controllers is None and patient.settings.regulate_disks == "throttle":
+        message = "Throttling needs cgroup v2, which this host does not use. "
+        message += "Boot it with systemd.unified_cgroup_hierarchy=1."
+    elif controllers is not None and "io" not in controllers.split():
+        message = "cgroup v2 has no io controller here, so guests' disk traffic is neither counted nor regulated. "
+        message += "Boot without cgroup_disable=io."
+    else:
+        return
+    yield Finding("regulation-no-io-controller", "warning", message, "${EDITOR:-vi} /etc/default/grub")
+
+
+def _check_bounds(patient: Patient) -> Iterator[Finding]:
+    if not patient.settings.disk_bounds:
+        return
+    drives = [drive.name for drive in BlockDevices(patient.root).drives()]
+    for key in patient.settings.disk_bounds:
+        name = os.path.basename(os.path.realpath(patient.root + key)) if key.startswith("/dev/") else key
+        if name not in drives:
+            message = f"[disk_bounds] names {key}, which is not a whole drive. This host has {listed(drives)}."
+            yield Finding("disk-bound-no-drive", "warning", message, patient.edit_config, key)
