@@ -97,6 +97,12 @@ class Guest:
             self.host.run(f"virsh -q create {self.file} {flag}")
         return self
 
+    def hold_bridge_port(self):
+        """A PF with VFs can echo the guest's broadcasts, from which the bridge would learn that it lies outside."""
+        tap = re.search(r"<target dev='(vnet\d+)'", self.live_xml())[1]
+        self.host.run(f"bridge fdb replace {self.mac} dev {tap} master static sticky")
+        return self
+
     def start_with_ram_on(self, node):
         """Plugs the VF in while the threads are held on a node, so that it pins the RAM there."""
         self.write(with_vf=False)

@@ -1,13 +1,21 @@
 """vNUIOA as installed in a lab host, driven through its commands."""
 
 import json
+from contextlib import contextmanager
 
 from tests.waiting import wait_for
 
 CONFIG = "/etc/vnuioa/config.toml"
 LOG = "/tmp/vnuioa.log"
+UNIT = "/run/systemd/system/vnuioa.service"
 # netperf makes only a few hundred packets a second under emulation.
 LAB_SETTINGS = {"io_threshold": 50, "settle_s": 0}
+
+
+def toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)} = {toml(each)}" for key, each in value.items()) + "}"
+    return json.dumps(value)
 
 
 class Vnuioa:
@@ -25,12 +33,23 @@ class Vnuioa:
         return next(vm for vm in self.json("status")["vms"] if vm["name"] == guest.name)
 
     def configure(self, **settings):
-        lines = (f"{key} = {json.dumps(value)}\n" for key, value in (LAB_SETTINGS | settings).items())
+        lines = (f"{key} = {toml(value)}\n" for key, value in (LAB_SETTINGS | settings).items())
         self.host.put(CONFIG, "".join(lines))
 
     def start(self, arguments="", command="vnuioa run"):
         self.pid = self.host.spawn(f"{command} {arguments}", LOG)
         self.wait_for_log("Watching")
+
+    @contextmanager
+    def unit(self):
+        """The unit that `setup` installs, without the hook and the reloads, which are slow here."""
+        script = "from vnuioa.managers.installer import unit_file; print(unit_file(''))"
+        self.host.run(f'/opt/vnuioa/bin/python -c "{script}" >{UNIT}')
+        try:
+            yield
+        finally:
+            self.host.run(f"systemctl stop vnuioa; rm {UNIT}; systemctl reset-failed")
+            print(self.host.out("journalctl -u vnuioa -n 40 -o cat"))
 
     def log(self):
         return self.host.out(f"cat {LOG} 2>/dev/null || true")

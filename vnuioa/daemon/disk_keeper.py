@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from vnuioa.errors import Failure
 from vnuioa.managers.disk_holds import RELEASED, DiskHolds
 from vnuioa.managers.guardian import Guardian
-from vnuioa.model.disks import Hold, Regulation
+from vnuioa.model.disks import Hold, Means, Regulation
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
@@ -37,18 +37,17 @@ class DiskKeeper:
 
     def tend(self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool) -> tuple[Regulation, list[Outcome]]:
         settings, now = self._settings, snapshot.time
-        if settings.regulate_disks == "off":
-            return Regulation(), []
         floor = settings.hold_floor_mib_per_s * MIB
         if self._regulator is None or act != self._acted:  # holds that were only thought of say nothing
             wait_ms = settings.disk_wait_ms or None
-            rules = Rules(settings.regulate_disks, floor, settings.hold_max_s, settings.interval_s, wait_ms)
+            means: Means = "suspend" if settings.regulate_disks == "suspend" else "throttle"
+            rules = Rules(means, floor, settings.hold_max_s, settings.interval_s, wait_ms)
             self._regulator, self._acted = Regulator(rules), act
         self._spared_until = {uuid: until for uuid, until in self._spared_until.items() if until > now}
         for uuid in self._held if settings.regulate_disks == "suspend" else ():
             if self._is_awaited(uuid):
                 self._spared_until[uuid] = now + AWAITED_S
-        parties = [self._party(guest, paused) for guest in snapshot.guests]
+        parties = [self._party(guest, paused) for guest in snapshot.guests if guest.disks]
         regulation = self._regulator.decide(now, snapshot.drives, parties, self._configured_bounds())
         if not act:
             return replace(regulation, acting=False), []
@@ -70,7 +69,11 @@ class DiskKeeper:
         rates: dict[str, float] = {}
         for use in guest.disks:
             rates[use.drive] = rates.get(use.drive, 0) + use.bytes_per_s
-        ours = self._settings.is_batch(guest.definition) and not self._settings.why_excluded(guest.definition)
+        settings, definition = self._settings, guest.definition
+        # With regulation off the bounds are still learned, for the views.
+        ours = (
+            settings.regulate_disks != "off" and settings.is_batch(definition) and not settings.why_excluded(definition)
+        )
         free = guest.state == "running" and guest.uuid not in paused and guest.uuid not in self._spared_until
         node = max(guest.cpu_share, key=guest.cpu_share.__getitem__, default=None)
         return Party(guest.uuid, guest.name, node, rates, ours and free)
