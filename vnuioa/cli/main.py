@@ -40,6 +40,7 @@ COMMANDS = {
     "setup": Command("setup", "--remove"),
     "calibrate": Command("calibrate", "eth0 --dry-run"),
     "bench": Command("bench", "--peer 192.0.2.1 --rail br0=192.0.2.50/24"),
+    "batch": Command("batch", "jobs.txt --logs logs"),
     "simulate": Command("simulate", "--scenario xeon-2-socket"),
     "demo": Command("demo", "--json"),
 }
