@@ -6,7 +6,7 @@ RUNTIME_PACKAGES := python3-venv python3-dev gcc pkg-config libvirt-dev libnuma1
 BUILD_PACKAGES := clang libbpf-dev linux-libc-dev
 LAB_PACKAGES := mmdebstrap debian-archive-keyring e2fsprogs cpio xz-utils openssh-client
 
-.PHONY: install demo picture lint quick test bench bench-agent bench-lab lab lab-down lab-packages pfs-packages clean
+.PHONY: install demo picture lint quick test bench bench-agent bench-batch bench-lab lab lab-down lab-packages pfs-packages clean
 
 install: .venv/installed
 
@@ -55,6 +55,9 @@ bench: .venv/dev-installed
 bench-agent: .venv/dev-installed pfs-packages
 	$(BIN)/python -m benchmarks.sais
 	$(BIN)/python -m benchmarks.agent
+
+bench-batch: install
+	$(BIN)/python -m benchmarks.batch
 
 bench-lab: .venv/dev-installed lab-packages
 	$(BIN)/python -m benchmarks.lab
