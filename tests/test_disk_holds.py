@@ -108,7 +108,7 @@ class Host:
             return Guest(uuid, Definition(name, uuid, 1, 64, **more), state, PROCESS, disks=disks)
 
         self.time += 1
-        guests = (guest("batch1", UUID, 90, **definition), guest("db", OTHER, 10))
+        guests = (guest("batch1", UUID, 60, **definition), guest("db", OTHER, 40))
         drives = {"sda": DriveLoad(Drive("sda"), 100, 100 * MIB, 500, 1)}
         return self.keeper.tend(
             Snapshot(self.time, self.topology, {}, {}, guests, drives=drives), paused or {}, act=act

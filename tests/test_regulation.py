@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vnuioa.model.disks import DiskUse, Drive, DriveLoad, Hold
+from vnuioa.planner.drive_bounds import BoundLearner
 from vnuioa.planner.regulation import Party, Regulator, Rules
 from vnuioa.planner.throttles import byte_limits
 
@@ -30,7 +31,7 @@ class Rig:
                 rates[name] = min(asked[name], left / (len(asked) - index))
                 left -= rates[name]
             saturated, total = sum(asked.values()) > CAPACITY, sum(rates.values())
-            load = DriveLoad(Drive("sda"), total, total, 200 if saturated else 1, total / CAPACITY)
+            load = DriveLoad(Drive("sda"), 10 * total, total, 200 if saturated else 1, total / CAPACITY)
             parties = [
                 Party(name, name, int(name[-1]), {"sda": rate}, not name.startswith("db") and name not in self.spared)
                 for name, rate in rates.items()
@@ -71,6 +72,23 @@ def test_below_the_bound_one_of_each_node_is_released_at_a_time(means):
     rig.demands = dict.fromkeys(rig.demands, 1)
     assert sorted(name[-1] for name in rig.run(1).holds) == ["0", "1"]
     assert not rig.run(1).holds
+
+
+def test_a_heavy_job_is_not_suspended_for_a_light_one_that_would_leave_the_drive_idle():
+    assert not any(held for *_, held in Rig({"a0": GREEDY, "b0": 5}, "suspend").run(10).past)
+
+
+def test_a_slow_request_alone_is_no_queue():
+    learner = BoundLearner(None)
+    learner.observe(DriveLoad(Drive("sda"), 100, 1, 0.1, 0.01), None)
+    assert not learner.observe(DriveLoad(Drive("sda"), 100, 400, 10, 1), None).exceeded
+    assert learner.observe(DriveLoad(Drive("sda"), 100, 400, 40, 1), None).exceeded
+
+
+def test_a_burst_under_throttles_does_not_raise_the_bound():
+    learner = BoundLearner(None)
+    bound = learner.observe(DriveLoad(Drive("sda"), 100, 100, 500, 1), None).bytes_per_s
+    assert learner.observe(DriveLoad(Drive("sda"), 100, 130, 1, 1), None, holding=True).bytes_per_s == bound
 
 
 def test_a_party_that_may_no_longer_be_held_is_let_go_at_once():

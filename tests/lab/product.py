@@ -45,11 +45,12 @@ class Vnuioa:
         """The unit that `setup` installs, without the hook and the reloads, which are slow here."""
         script = "from vnuioa.managers.installer import unit_file; print(unit_file(''))"
         self.host.run(f'/opt/vnuioa/bin/python -c "{script}" >{UNIT}')
+        since = self.host.out("date +@%s")
         try:
             yield
         finally:
             self.host.run(f"systemctl stop vnuioa; rm {UNIT}; systemctl reset-failed")
-            print(self.host.out("journalctl -u vnuioa -n 40 -o cat"))
+            print(self.host.out(f"journalctl -u vnuioa --since {since} -o cat"))
 
     def log(self):
         return self.host.out(f"cat {LOG} 2>/dev/null || true")

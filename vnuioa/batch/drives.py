@@ -1,34 +1,28 @@
 """The drives under a batch: their load, their bounds, and each job's part in them."""
 
-import os
 from collections.abc import Mapping
 
 from vnuioa.analyzer.disks import drive_loads
 from vnuioa.batch.results import DriveResult
 from vnuioa.errors import BadInput
 from vnuioa.host.block_devices import BlockDevices
-from vnuioa.host.kernel_files import read_text
 from vnuioa.model.disks import Bound, DriveCounters, DriveLoad
 from vnuioa.text import listed
 
 
 class Drives:
     def __init__(self, root: str = "") -> None:
-        self._root, self._devices = root, BlockDevices(root)
+        self._devices = BlockDevices(root)
         self._drives = self._devices.drives()
         self.names = [drive.name for drive in self._drives]
         self._first = self._last = self._read()
 
     def bounds(self, mib_per_s: Mapping[str, float]) -> dict[str, float]:
         """Bytes a second by drive, from `disk_bounds`."""
-        bounds: dict[str, float] = {}
-        for name, bound in mib_per_s.items():
-            device = os.path.basename(os.path.realpath(self._root + name)) if name.startswith("/") else name
-            number = (read_text(f"{self._root}/sys/class/block/{device}/dev") or "").strip()
-            if not (volume := self._devices.volume(number) if number else None):
+        for name in mib_per_s:
+            if not self._devices.drives_behind(name):
                 raise BadInput(f"`disk_bounds` names {name}, which is no drive; this host has {listed(self.names)}")
-            bounds |= {drive.name: bound * (1 << 20) for drive in volume.drives}
-        return bounds
+        return self._devices.bounds(mib_per_s)
 
     def loads(self, seconds: float) -> dict[str, DriveLoad]:
         """Since the last call."""

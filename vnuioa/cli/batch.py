@@ -16,7 +16,7 @@ from vnuioa.cli.options import Config, Json, settings_from
 from vnuioa.cli.output import number, print_json, print_table, say, warn
 from vnuioa.errors import BadInput
 from vnuioa.host.topology import read_topology
-from vnuioa.planner.regulation import Rules
+from vnuioa.planner.regulation import rules_from
 from vnuioa.text import byte_rate, counted, size
 
 MIB = 1 << 20
@@ -46,8 +46,7 @@ def batch(
     bounds = dict.fromkeys(drives.names, bound * MIB) if bound else drives.bounds(settings.disk_bounds)
     if logs is not None:
         _prepare(logs)
-    floor, wait_ms = settings.hold_floor_mib_per_s * MIB, settings.disk_wait_ms or None
-    rules = Rules("suspend", floor, settings.hold_max_s, settings.interval_s, wait_ms)
+    rules = rules_from(settings, "suspend")
     cores = choose_cores(read_topology(devices=False), frozenset(os.sched_getaffinity(0)), jobs)
     summary = Scheduler(commands, cores, drives, rules, bounds, regulate=regulate, logs=logs, keep_stdout=json).run()
     if json:

@@ -1,21 +1,20 @@
 """Regulates disk I/O tick after tick: asks the policy, holds guests back, and lets them go."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from vnuioa.errors import Failure
+from vnuioa.host.block_devices import BlockDevices
 from vnuioa.managers.disk_holds import RELEASED, DiskHolds
 from vnuioa.managers.guardian import Guardian
-from vnuioa.model.disks import Hold, Means, Regulation
+from vnuioa.model.disks import Hold, Regulation
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.regulation import Party, Regulator, Rules
+from vnuioa.planner.regulation import Party, Regulator, rules_from
 from vnuioa.planner.throttles import byte_limits
 
-MIB = 1 << 20
 BACK_OFF_S = 900.0
 SPELL_GAP_S = 10.0  # holds that follow each other more closely are reported as one spell
 AWAITED_S = 5.0  # how long a guest runs freely after libvirt was seen to wait for it
@@ -28,6 +27,7 @@ class DiskKeeper:
         """`is_awaited` says whether libvirt is at work on a guest, for which its vCPUs must be able to answer."""
         self._settings, self._config, self._is_awaited, self._root = settings, config, is_awaited, root
         self._holds = DiskHolds(settings, root)
+        self._rules = rules_from(settings, "suspend" if settings.regulate_disks == "suspend" else "throttle")
         self._regulator: Regulator | None = None
         self._guardian: Guardian | None = None
         self._acted = False
@@ -37,24 +37,22 @@ class DiskKeeper:
 
     def tend(self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool) -> tuple[Regulation, list[Outcome]]:
         settings, now = self._settings, snapshot.time
-        floor = settings.hold_floor_mib_per_s * MIB
         if self._regulator is None or act != self._acted:  # holds that were only thought of say nothing
-            wait_ms = settings.disk_wait_ms or None
-            means: Means = "suspend" if settings.regulate_disks == "suspend" else "throttle"
-            rules = Rules(means, floor, settings.hold_max_s, settings.interval_s, wait_ms)
-            self._regulator, self._acted = Regulator(rules), act
+            self._regulator, self._acted = Regulator(self._rules), act
         self._spared_until = {uuid: until for uuid, until in self._spared_until.items() if until > now}
         for uuid in self._held if settings.regulate_disks == "suspend" else ():
             if self._is_awaited(uuid):
                 self._spared_until[uuid] = now + AWAITED_S
         parties = [self._party(guest, paused) for guest in snapshot.guests if guest.disks]
-        regulation = self._regulator.decide(now, snapshot.drives, parties, self._configured_bounds())
+        # Resolved each time, since a drive that is plugged in again may get another name.
+        bounds = BlockDevices(self._root).bounds(settings.disk_bounds)
+        regulation = self._regulator.decide(now, snapshot.drives, parties, bounds)
         if not act:
             return replace(regulation, acting=False), []
         outcomes = self._release(self._held - {hold.key for hold in regulation.holds})
         for guest in snapshot.guests if regulation.holds else ():
             if holds := [hold for hold in regulation.holds if hold.key == guest.uuid]:
-                outcomes += self._hold(guest, holds, floor, now)
+                outcomes += self._hold(guest, holds, now)
         outcomes += self._end_spells(now - SPELL_GAP_S - settings.interval_s)
         return replace(regulation, holds=tuple(hold for hold in regulation.holds if hold.key in self._held)), outcomes
 
@@ -78,14 +76,7 @@ class DiskKeeper:
         node = max(guest.cpu_share, key=guest.cpu_share.__getitem__, default=None)
         return Party(guest.uuid, guest.name, node, rates, ours and free)
 
-    def _configured_bounds(self) -> dict[str, float]:
-        """Resolved each time, since a drive that is plugged in again may get another name."""
-        return {
-            os.path.basename(os.path.realpath(self._root + name)) if name.startswith("/dev/") else name: mib * MIB
-            for name, mib in self._settings.disk_bounds.items()
-        }
-
-    def _hold(self, guest: Guest, holds: Sequence[Hold], floor: float, now: float) -> list[Outcome]:
+    def _hold(self, guest: Guest, holds: Sequence[Hold], now: float) -> list[Outcome]:
         assert guest.process
         self._held.add(guest.uuid)
         try:
@@ -93,7 +84,8 @@ class DiskKeeper:
             if holds[0].means == "suspend":
                 self._holds.suspend(guest.uuid, guest.name, guest.process)
             else:
-                self._holds.throttle(guest.uuid, guest.name, guest.process, byte_limits(guest.disks, holds, floor))
+                limits = byte_limits(guest.disks, holds, self._rules.floor_bytes_per_s)
+                self._holds.throttle(guest.uuid, guest.name, guest.process, limits)
         except (Failure, OSError) as error:
             self._spared_until[guest.uuid] = now + BACK_OFF_S
             return [Outcome("hold", guest.name, guest.uuid, False, str(error)), *self._release({guest.uuid})]

@@ -1,6 +1,5 @@
 """Checks that disk regulation, where it is asked for, can do anything."""
 
-import os
 from collections.abc import Iterator
 
 from vnuioa.doctor.findings import Finding
@@ -39,9 +38,9 @@ def _check_controller(patient: Patient) -> Iterator[Finding]:
 def _check_bounds(patient: Patient) -> Iterator[Finding]:
     if not patient.settings.disk_bounds:
         return
-    drives = [drive.name for drive in BlockDevices(patient.root).drives()]
+    devices = BlockDevices(patient.root)
+    drives = [drive.name for drive in devices.drives()]
     for key in patient.settings.disk_bounds:
-        name = os.path.basename(os.path.realpath(patient.root + key)) if key.startswith("/dev/") else key
-        if name not in drives:
-            message = f"[disk_bounds] names {key}, which is not a whole drive. This host has {listed(drives)}."
+        if not devices.drives_behind(key):
+            message = f"[disk_bounds] names {key}, which is no drive. This host has {listed(drives)}."
             yield Finding("disk-bound-no-drive", "warning", message, patient.edit_config, key)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 
 from vnuioa.host import pci
 from vnuioa.host.kernel_files import entries, read_int, read_text
@@ -32,6 +33,16 @@ class BlockDevices:
     def drives(self) -> list[Drive]:
         volumes = (self._named(name) for name in sorted(entries(f"{self._root}/sys/block")))
         return list(dict.fromkeys(drive for volume in volumes if volume for drive in volume.drives))
+
+    def drives_behind(self, device: str) -> tuple[Drive, ...]:
+        """Of a device that the operator names, as nvme0n1 or by its path."""
+        name = os.path.basename(os.path.realpath(self._root + device)) if device.startswith("/") else device
+        volume = self._named(name)
+        return volume.drives if volume else ()
+
+    def bounds(self, mib_per_s: Mapping[str, float]) -> dict[str, float]:
+        """Bytes a second by drive, from `disk_bounds`."""
+        return {drive.name: mib * (1 << 20) for name, mib in mib_per_s.items() for drive in self.drives_behind(name)}
 
     def counters(self, drive: Drive) -> DriveCounters | None:
         if drive.name not in self._stat_files:

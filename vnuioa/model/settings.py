@@ -34,7 +34,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     disk_bounds: dict[str, Positive] = {}
     disk_wait_ms: NotNegative = 0
     hold_floor_mib_per_s: Annotated[float, Meta(ge=0.01, le=1e6)] = 1
-    hold_max_s: Annotated[float, Meta(ge=1, le=3600)] = 30
+    hold_max_s: Annotated[float, Meta(ge=0, le=3600)] = 0
     free_cache_s: Annotated[float, Meta(ge=0, le=FREE_CACHE_MAX_S)] = 30
     overload_percent: Annotated[float, Meta(ge=10, le=100)] = 80
     memory_reserve_percent: Annotated[float, Meta(ge=0, le=50)] = 2

@@ -9,7 +9,8 @@ LEAST_REQUESTS_PER_S = 5  # the kernel counts whole milliseconds, and one reques
 FORGETTING = 1.001  # each timeslice, so that one lucky second does not set the bound for good
 BUSY = 0.95  # above HEADROOM, or a drive at its bound would still seem saturated, and the bound would sink
 HEADROOM = 0.9  # of the throughput at saturation
-MEMORY = 0.5  # the weight of the earlier timeslices of one spell of saturation
+QUEUE = 1.5  # requests in flight; with fewer, a long wait is only a large request being served
+MEMORY = 0.5  # how slowly the capacity is believed to have risen
 TOLERANCE = 1.05  # a throttle is not exact within one timeslice
 
 
@@ -19,15 +20,16 @@ class BoundLearner:
         self._calmest_ms: float | None = None
         self._capacity: float | None = None
 
-    def observe(self, load: DriveLoad, configured: float | None) -> Bound:
+    def observe(self, load: DriveLoad, configured: float | None, *, holding: bool = False) -> Bound:
         wait_ms = self._wait_ms or self._learn_wait(load)
-        saturated = load.busy >= BUSY and (load.wait_ms or 0) > wait_ms
+        queue = (load.wait_ms or 0) * load.requests_per_s / 1000
+        saturated = load.busy >= BUSY and queue > QUEUE and (load.wait_ms or 0) > wait_ms
         if configured:
             return Bound(wait_ms, configured, True, load.bytes_per_s > TOLERANCE * configured)
-        if saturated and self._capacity:
-            self._capacity = MEMORY * self._capacity + (1 - MEMORY) * load.bytes_per_s
-        elif saturated or (self._capacity and load.bytes_per_s > self._capacity):
-            self._capacity = load.bytes_per_s
+        known, seen = self._capacity or load.bytes_per_s, load.bytes_per_s
+        # A drive can pass its capacity for a moment, on its cache or when a throttle lets a backlog go.
+        if saturated or (seen > known and not holding):
+            self._capacity = min(seen, MEMORY * known + (1 - MEMORY) * seen)
         return Bound(wait_ms, HEADROOM * self._capacity if self._capacity else None, False, saturated)
 
     def _learn_wait(self, load: DriveLoad) -> float:

@@ -8,13 +8,17 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from vnuioa.model.disks import Bound, DriveLoad, Hold, Means, Regulation
+from vnuioa.model.settings import Settings
 from vnuioa.planner.drive_bounds import BoundLearner
 from vnuioa.text import byte_rate
 
 COMPANY_S = 30.0  # whoever used the drive this lately still counts as waiting for it
 HOST_SHARE = 0.25  # traffic that is nobody's we know counts as a party from this share on
 SLACK = 0.85  # throttled parties fill the bound, so only this far below it is there room to spare
+IDLE_SHARE = 0.25  # of a learned bound: with less than this left, a suspension would waste the drive
 HOST = ""
+# Others feel the free timeslice that follows. After a throttle it is too rare for their 99th percentile.
+LONGEST_HOLD_S = {"throttle": 300.0, "suspend": 10.0}
 
 
 class Party(NamedTuple):
@@ -33,6 +37,13 @@ class Rules(NamedTuple):
     longest_hold_s: float
     timeslice_s: float
     wait_ms: float | None = None  # learned if None
+
+
+def rules_from(settings: Settings, means: Means) -> Rules:
+    longest = settings.hold_max_s or LONGEST_HOLD_S[means]
+    return Rules(
+        means, settings.hold_floor_mib_per_s * (1 << 20), longest, settings.interval_s, settings.disk_wait_ms or None
+    )
 
 
 class Regulator:
@@ -74,7 +85,7 @@ class _DriveRegulator:
         self.holds: dict[str, Hold] = {}
 
     def decide(self, now: float, load: DriveLoad, parties: Sequence[Party], configured: float | None) -> list[Hold]:
-        self.bound = self._learner.observe(load, configured)
+        self.bound = self._learner.observe(load, configured, holding=bool(self.holds))
         rates = {party.key: party.bytes_per_s.get(self._name, 0.0) for party in parties}
         holdable = {party.key for party in parties if party.holdable}
         contended, were_held = self._is_contended(now, load, rates), set(self.holds)
@@ -89,7 +100,8 @@ class _DriveRegulator:
             elif self._rules.means == "suspend" or load.bytes_per_s < SLACK * limit:
                 self._release([party for party in parties if party.key in self.holds], rates)
             if self._rules.means == "throttle":
-                self._share_out(load, rates, limit)
+                # Whoever has served its time will take all that it can get.
+                self._share_out(load, rates, 0 if (were_held & holdable) - kept else limit)
         self._due = {key: self._due[key] for key in self.holds}
         return list(self.holds.values())
 
@@ -112,8 +124,8 @@ class _DriveRegulator:
         for party in (party for rank in in_turn(heavy, rates) for party in rank):
             rate, longest = rates[party.key], rules.longest_hold_s
             if rules.means == "suspend":
-                if not any(other for key, other in rates.items() if key != party.key and key not in self.holds):
-                    return  # the drive would stand idle
+                if limit + excess - rate <= (0 if self.bound.configured else IDLE_SHARE * limit):
+                    return
                 longest = min(longest, rules.timeslice_s * math.floor(rate / rules.floor_bytes_per_s - 1))
             self._due[party.key] = now + longest
             reason = f"{self._why(load)}, and it was sending {byte_rate(rate)} of that."
