@@ -51,8 +51,11 @@ def _rates(before: VolumeCounters, after: VolumeCounters, seconds: float) -> tup
     )
 
 
-def disk_links(counters: Sequence[VolumeCounters] | None, uses: Sequence[DiskUse]) -> list[Link]:
-    """One for each drive that has a node and that the guest has really used. Once there, it stays."""
+def disk_links(counters: Sequence[VolumeCounters] | None, uses: Sequence[DiskUse] | None) -> list[Link]:
+    """One for each drive that has a node and that the guest has really used. Once there, it stays.
+
+    `uses` is None until there are two readings to compare.
+    """
     placed = {
         drive.name
         for each in counters or ()
@@ -61,6 +64,9 @@ def disk_links(counters: Sequence[VolumeCounters] | None, uses: Sequence[DiskUse
     }
     links = []
     for name in sorted(placed):
+        if uses is None:
+            links.append(Link(name, "virtio", path=(name,), storage=True))
+            continue
         own = [use for use in uses if use.drive == name]
         events, octets = sum(use.requests_per_s for use in own), sum(use.bytes_per_s for use in own)
         links.append(Link(name, "virtio", events, octets, SOURCE, path=(name,), storage=True))

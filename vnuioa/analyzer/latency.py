@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from vnuioa.model.calibration import Calibration
 from vnuioa.model.disks import Drive
+from vnuioa.model.reading import PassedDevice
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device
 from vnuioa.model.topology import LOCAL_DISTANCE, Nic, Topology
@@ -33,6 +34,10 @@ def describe_nic(nic: Nic, topology: Topology, settings: Settings, calibration: 
 
 def describe_drive(drive: Drive, topology: Topology, settings: Settings) -> Device:
     return replace(describe_nic(Nic(drive.name, drive.pci, drive.node), topology, settings), kind="disk")
+
+
+def describe_passed(device: PassedDevice, topology: Topology, settings: Settings) -> Device:
+    return replace(describe_nic(Nic(device.name, None, device.node), topology, settings), kind=device.kind)
 
 
 def _calibrated(calibration: Calibration, scaled: dict[int, float]) -> dict[int, float]:

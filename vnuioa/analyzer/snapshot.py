@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from vnuioa.analyzer.accesses import vna_of
 from vnuioa.analyzer.disks import disk_links, drive_loads, uses_of
 from vnuioa.analyzer.io_rate import links_of, rate
-from vnuioa.analyzer.latency import describe_drive, describe_nic
+from vnuioa.analyzer.latency import describe_drive, describe_nic, describe_passed
+from vnuioa.analyzer.storage_links import passed_links, remote_links
 from vnuioa.model.affinity import shares
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.promises import with_promises
@@ -23,7 +24,7 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
     topology = after.topology
     earlier = {guest.process: guest for guest in before.guests}
     nics = {nic.name: nic for nic in after.irq_nics}
-    nics |= {nic.name: nic for guest in after.guests for port in guest.ports for nic in port.nics}
+    nics |= {nic.name: nic for guest in after.guests for nic in guest.nics}
     nics |= {nic.name: nic for nic in topology.nics}
     guests = [_guest(earlier.get(now.process), now, seconds, topology.node_of) for now in after.guests]
     nodes = {node: _node_load(before.nodes.get(node), now, seconds) for node, now in after.nodes.items()}
@@ -41,6 +42,7 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
     for drive in sorted(drives, key=lambda drive: drive.name):
         if drive.name in linked:
             devices[drive.name] = describe_drive(drive, topology, settings)
+    devices |= {one.name: describe_passed(one, topology, settings) for guest in after.guests for one in guest.passed}
     return Snapshot(
         time=after.time,
         topology=topology,
@@ -76,6 +78,8 @@ def _guest(before: GuestReading | None, after: GuestReading, seconds: float, nod
     overhead = max(total - after.definition.memory_mib, 0) if after.definition.memory_pinned else 0
     links = [link for port in after.ports for link in links_of(earlier.get(port.path), port, seconds)]
     disks = uses_of(before.volumes if before else None, after.volumes, seconds)
+    measured = disks if before and None not in (before.volumes, after.volumes) else None
+    links += disk_links(after.volumes, measured) + remote_links(after.remote_disks, measured)
     stalled = rate(before.io_stall_s if before else None, after.io_stall_s, seconds)
     return Guest(
         uuid=after.uuid,
@@ -93,10 +97,10 @@ def _guest(before: GuestReading | None, after: GuestReading, seconds: float, nod
         resident_source=after.residency.source if after.residency else None,
         resident_measured=bool(after.residency and after.residency.measured),
         stray_mib=overhead + round(total * STRAY_SHARE),
-        links=(*links, *disk_links(after.volumes, disks)),
+        links=(*links, *passed_links(after.passed)),
         vna=vna_of(before, after, cpu_share, node_of),
         disks=disks,
-        disks_measured=before is not None and None not in (before.volumes, after.volumes),
+        disks_measured=measured is not None,
         io_pressure=stalled and min(stalled, 1),
         major_faults_per_s=rate(before.major_faults if before else None, after.major_faults, seconds),
     )

@@ -19,7 +19,7 @@ from vnuioa.model.affinity import main_device
 from vnuioa.model.plan import GuestPlan, History, Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.rehoming import rehome_target, why_impossible, why_unsafe
+from vnuioa.planner.rehoming import OTHER_DEVICE, has_other_device, rehome_target, why_impossible, why_unsafe
 from vnuioa.planner.site import own_memory
 from vnuioa.text import node_names
 
@@ -83,9 +83,8 @@ def _choose(settings: Settings, uuid: str) -> tuple[Snapshot, Guest, GuestPlan]:
     guest = next((guest for guest in snapshot.guests if guest.uuid == uuid), None)
     if guest is None:
         raise Failure("it has stopped")
-    passed_through = sum(port.attach == "vf" for port in guest.definition.interfaces)
-    if passed_through > sum(link.attach == "vf" for link in guest.links):  # a GPU, say: only NICs have links
-        raise Failure("a device that is not a VF pins its memory too")
+    if has_other_device(guest):
+        raise Failure(OTHER_DEVICE)
     target = rehome_target(snapshot, settings, guest, History(hands_off=host.paused(snapshot)))
     nic = main_device(guest, snapshot.devices)
     if target.memory_mib == guest.resident_mib and not (nic and own_memory(guest).keys() == {nic.node}):

@@ -35,7 +35,8 @@ T = TypeVar("T")
 class LiveHost:
     def __init__(self, settings: Settings, inventory: Inventory, config: str | None = None, root: str = "") -> None:
         self._settings, self._inventory, self._config = settings, inventory, config
-        self._sampler = Sampler(root, perf=settings.perf, uplinks=settings.uplinks)
+        block_stats = inventory.hypervisor.block_stats
+        self._sampler = Sampler(root, perf=settings.perf, uplinks=settings.uplinks, block_stats=block_stats)
         self._threads = ThreadManager(settings, inventory.hypervisor)
         self._pauses, self._ledger = PauseFile(settings), Ledger(settings)
         self._calibrations = CalibrationFile(settings)

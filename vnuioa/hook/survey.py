@@ -1,9 +1,12 @@
 """The host as the hook can see it without libvirt: sysfs, the ledger, and the daemon's state if that is fresh."""
 
-from vnuioa.analyzer.latency import describe_nic
+from vnuioa.analyzer.latency import describe_nic, describe_passed
+from vnuioa.analyzer.storage_links import passed_links, remote_links
 from vnuioa.host import cgroups, processes
+from vnuioa.host.network_storage import StorageFinder
 from vnuioa.host.nodes import read_pools
 from vnuioa.host.ovs import OpenVSwitch
+from vnuioa.host.passthrough import read_passed_devices
 from vnuioa.host.residency import read_residency
 from vnuioa.host.status_files import read_status_files
 from vnuioa.host.uplinks import UplinkFinder
@@ -25,7 +28,7 @@ def survey(
     settings: Settings, topology: Topology, uuid: str, definition: Definition, starts: list[Start], state: State | None
 ) -> Snapshot:
     """A snapshot with the starting guest first."""
-    guest, devices = _starting_guest(settings, topology, uuid, definition)
+    guest, devices = starting_guest(settings, topology, uuid, definition)
     promises = [start.promise() for start in starts]
     booting = {
         start.uuid for start, p in zip(starts, promises, strict=True) if p.age_s < BOOTING_S or not start.started
@@ -41,10 +44,10 @@ def survey(
     return Snapshot(0.0, topology, nodes, devices, (guest, *others), reserved)
 
 
-def _starting_guest(
-    settings: Settings, topology: Topology, uuid: str, definition: Definition
+def starting_guest(
+    settings: Settings, topology: Topology, uuid: str, definition: Definition, root: str = ""
 ) -> tuple[Guest, dict[str, Device]]:
-    finder = UplinkFinder("", settings.uplinks)
+    finder = UplinkFinder(root, settings.uplinks)
     calibrations, _ = CalibrationFile(settings).read()
     links, devices = [], {}
     for interface in definition.interfaces:
@@ -52,8 +55,15 @@ def _starting_guest(
         for nic in uplink.nics if uplink else ():
             devices[nic.name] = describe_nic(nic, topology, settings, calibrations.get(nic.pci or ""))
             links.append(Link(nic.name, interface.attach, weight=interface.weight / len(uplink.nics if uplink else ())))
+    # A server that is given by name is left out, since a start must not wait for DNS.
+    remote = [disk for disk in StorageFinder(root, finder).of_disks(definition.disks) if disk.nics]
+    for nic in (nic for disk in remote for nic in disk.nics):
+        devices[nic.name] = describe_nic(nic, topology, settings, calibrations.get(nic.pci or ""))
+    passed = read_passed_devices(root, definition)
+    devices |= {device.name: describe_passed(device, topology, settings) for device in passed}
+    links += remote_links(remote) + passed_links(passed)
     # A limit outside any of these would fail the start. Pins of ours can arrive with a migration or a restore.
-    bounds = [definition.fence, cgroups.partition_cpus("", definition.partition), *definition.our_pins.values()]
+    bounds = [definition.fence, cgroups.partition_cpus(root, definition.partition), *definition.our_pins.values()]
     fence = topology.cpus.intersection(*filter(None, bounds))
     pinned = NO_CPUS.union(*(cpus for group, cpus in definition.operator_pins.items() if group.startswith("vcpu")))
     threads = _as_threads(pinned or definition.fence or topology.cpus)

@@ -7,7 +7,17 @@ from xml.etree.ElementTree import Element
 from vnuioa.errors import BadInput, Failure
 from vnuioa.model.agent_report import CHANNEL_NAME
 from vnuioa.model.cpusets import ID_LIMIT, CpuSet, format_list, parse_list
-from vnuioa.model.definition import EMULATOR, Attach, Cell, Definition, Interface, Tenancy, iothread_group, vcpu_group
+from vnuioa.model.definition import (
+    EMULATOR,
+    Attach,
+    Cell,
+    Definition,
+    Disk,
+    Interface,
+    Tenancy,
+    iothread_group,
+    vcpu_group,
+)
 
 PINS_NAMESPACE = "urn:vnuioa:pins:1"
 GUEST_NAMESPACE = "urn:vnuioa:guest:1"
@@ -94,6 +104,9 @@ def _definition(domain: Element) -> Definition:
         partition=(domain.findtext("resource/partition") or "/machine").strip(),
         manage=_switch(domain, "manage"),
         batch=_switch(domain, "batch"),
+        disks=tuple(filter(None, map(_disk, domain.iterfind("devices/disk")))),
+        nvme_drives=tuple(filter(None, map(_pci_address, domain.iterfind("devices/disk[@type='nvme']")))),
+        mdevs=_mdevs(domain),
     )
 
 
@@ -220,6 +233,25 @@ def _weight(domain: Element, mac: str | None) -> float:
 def _has_other_pinning_device(domain: Element) -> bool:
     paths = ("hostdev[@type='mdev']", "disk[@type='nvme']", "disk[@type='vhostvdpa']")
     return any(domain.find(f"devices/{path}") is not None for path in paths)
+
+
+def _disk(disk: Element) -> Disk | None:
+    source, target = disk.find("source"), _attribute(disk, "target", "dev")
+    if source is None or not target or disk.get("device") in ("cdrom", "floppy"):
+        return None
+    if disk.get("type") != "network":
+        return Disk(target, file=source.get("file")) if source.get("file") else None
+    if source.find("host[@transport='unix']") is not None:
+        return None
+    servers = tuple(name for host in source.iterfind("host") if (name := host.get("name", "").strip("[] ")))
+    return Disk(target, protocol=source.get("protocol", "network"), servers=servers)
+
+
+def _mdevs(domain: Element) -> tuple[str, ...]:
+    """They become part of a path, so each must be a UUID and nothing else."""
+    addresses = domain.iterfind("devices/hostdev[@type='mdev']/source/address")
+    names = (address.get("uuid", "").strip().lower() for address in addresses)
+    return tuple(name for name in names if re.fullmatch(r"[0-9a-f-]{36}", name))
 
 
 def _attribute(element: Element, path: str, name: str) -> str | None:

@@ -10,22 +10,37 @@ from vnuioa.host.agent_channel import AgentChannel
 from vnuioa.host.block_devices import BlockDevices
 from vnuioa.host.io_counters import IoCounters
 from vnuioa.host.kernel_files import OpenFile
+from vnuioa.host.network_storage import StorageFinder
+from vnuioa.host.passthrough import read_passed_devices
 from vnuioa.host.residency import read_cells, read_residency
+from vnuioa.host.storage_watch import StorageWatch
 from vnuioa.host.uplinks import Uplink, UplinkFinder
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.definition import Definition, Interface
-from vnuioa.model.reading import GuestReading, GuestState, Port, Process, Reported, Thread, VcpuReading
+from vnuioa.model.disks import VolumeCounters
+from vnuioa.model.reading import (
+    SETTLED_STATES,
+    GuestReading,
+    GuestState,
+    PassedDevice,
+    Port,
+    Process,
+    RemoteDisk,
+    Reported,
+    Thread,
+    VcpuReading,
+)
 from vnuioa.model.topology import Topology
 
 SURVEY_TICKS = 10  # threads, masks and uplinks change rarely, so they are read every so many ticks
 
 
 class GuestReader:
-    def __init__(self, root: str, uuid: str, process: Process, perf: PerfSupport) -> None:
+    def __init__(self, root: str, uuid: str, process: Process, perf: PerfSupport, watch: StorageWatch) -> None:
         self.process = process
         self.threads: tuple[Thread, ...] = ()
         self.agent: AgentChannel | None = None
-        self._root, self._uuid = root, uuid
+        self._root, self._uuid, self._watch = root, uuid, watch
         self._directory = f"{root}/proc/{process.pid}"
         self._probe = AccessProbe(root, process.pid, perf)
         self._turn = zlib.crc32(uuid.encode())  # spreads the surveys over the ticks
@@ -35,6 +50,7 @@ class GuestReader:
         self._confined: dict[int, int] = {}  # vCPUs that cannot leave a node, and a CPU there
         self._traced: tuple[Definition, UplinkFinder] | None = None
         self._uplinks: list[tuple[Interface, Uplink]] = []
+        self._passed: tuple[PassedDevice, ...] = ()
         self._memory_cgroup: str | None = None
         self._io_cgroup: str | None = None
         self._cpu_limit: CpuSet | None = None
@@ -65,6 +81,7 @@ class GuestReader:
         now: float,
         topology: Topology,
         uplinks: UplinkFinder,
+        storage: StorageFinder,
         counters: IoCounters,
         block_devices: BlockDevices,
         kernel_workers: list[int],
@@ -86,10 +103,12 @@ class GuestReader:
         if self._traced != (definition, uplinks):
             self._traced = definition, uplinks
             self._uplinks = [(port, uplink) for port in definition.interfaces if (uplink := uplinks.find(port))]
+            self._passed = read_passed_devices(self._root, definition)
         workers = (processes.read_stat(f"{self._root}/proc/{pid}") for pid in kernel_workers)
         vcpus = (self._read_vcpu(index, tid) for index, tid in self._vcpus.items())
         self._last = {vcpu.index: vcpu for vcpu in vcpus if vcpu}
         residency = read_residency(self._root, self.process.pid, definition, self._memory_cgroup)
+        volumes = cgroup_io.read_volume_counters(self._io_cgroup, block_devices) if self._io_cgroup else None
         return GuestReading(
             uuid=self._uuid,
             definition=definition,
@@ -102,10 +121,20 @@ class GuestReader:
             residency=replace(residency, cells=self._cells) if residency and self._cells else residency,
             ports=self._read_ports(counters, self._hear_agent(definition, now)),
             faults=self._probe.faults(definition),
-            volumes=cgroup_io.read_volume_counters(self._io_cgroup, block_devices) if self._io_cgroup else None,
+            volumes=volumes,
             io_stall_s=cgroup_io.read_stall_s(self._io_cgroup) if self._io_cgroup else None,
             major_faults=stat.major_faults,
+            remote_disks=self._read_remote_disks(storage, definition, state, volumes or ()),
+            passed=self._passed,
         )
+
+    def _read_remote_disks(
+        self, storage: StorageFinder, definition: Definition, state: GuestState, volumes: tuple[VolumeCounters, ...]
+    ) -> tuple[RemoteDisk, ...]:
+        disks = storage.of_disks(definition.disks)
+        if state in SETTLED_STATES:
+            disks = [replace(disk, rate=self._watch.rate(self._uuid, disk.name)) for disk in disks]
+        return (*disks, *storage.of_drives(drive for each in volumes for drive in each.volume.drives))
 
     def _read_ports(self, counters: IoCounters, heard: dict[str, Reported]) -> tuple[Port, ...]:
         return tuple(

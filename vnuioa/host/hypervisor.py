@@ -84,6 +84,18 @@ class Hypervisor:
             return True
         return bool(control != bindings().VIR_DOMAIN_CONTROL_OK)
 
+    def block_stats(self, uuid: str, target: str) -> tuple[int, int]:
+        """The requests that a guest has made of one disk, and their bytes."""
+
+        def ask(domain: Any) -> tuple[int, int]:
+            # Waiting behind a monitor that is stuck would tie up one of libvirt's few workers.
+            if domain.controlInfo()[0] != bindings().VIR_DOMAIN_CONTROL_OK:
+                raise Failure("the guest's monitor is busy")
+            reads, read, writes, written, _ = domain.blockStats(target)
+            return reads + writes, read + written
+
+        return self.on_domain(uuid, ask)
+
     def mark_pins(self, uuid: str, pins: dict[str, set[CpuSet]]) -> None:
         libvirt = bindings()
         arguments = (libvirt.VIR_DOMAIN_METADATA_ELEMENT, pins_metadata(pins), "vnuioa-pins", PINS_NAMESPACE)

@@ -58,7 +58,7 @@ class IrqReader:
 
     def _host_nics(self, guests: Sequence[GuestReading]) -> list[Nic]:
         """One for each function, which further ports and representors share. Spare VFs are left out."""
-        used = {nic.name for guest in guests for port in guest.ports for nic in port.nics}
+        used = {nic.name for guest in guests for nic in guest.nics}
         by_function: dict[str | None, Nic] = {}
         for nic in sorted(pci.read_nics(self._root), key=lambda nic: (nic.name not in used, len(nic.name), nic.name)):
             if nic.name in used or not os.path.islink(f"{pci.device_directory(self._root, nic.pci or '')}/physfn"):

@@ -1,4 +1,4 @@
-"""Takes a Reading of the host from /proc and /sys. It never calls libvirt, so it cannot hang with it."""
+"""Takes a Reading of the host from /proc and /sys. It never waits for libvirt, so it cannot hang with it."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,9 @@ from vnuioa.host.host_load import BoundProcesses
 from vnuioa.host.io_counters import IoCounters, VfStatistics
 from vnuioa.host.irq_reader import IrqReader
 from vnuioa.host.kernel_files import read_int
+from vnuioa.host.network_storage import StorageFinder
 from vnuioa.host.ovs import OpenVSwitch
+from vnuioa.host.storage_watch import BlockStats, StorageWatch
 from vnuioa.host.topology import read_online, read_topology
 from vnuioa.host.uplinks import UplinkFinder
 from vnuioa.model.cpusets import NO_CPUS
@@ -23,7 +25,14 @@ Domains = Mapping[str, tuple[Definition, GuestState]]
 
 
 class Sampler:
-    def __init__(self, root: str = "", *, perf: bool = True, uplinks: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        root: str = "",
+        *,
+        perf: bool = True,
+        uplinks: Mapping[str, str] | None = None,
+        block_stats: BlockStats | None = None,
+    ) -> None:
         self._root, self._named_uplinks = root, uplinks
         self._ovs = OpenVSwitch(root)
         self._polling_cpus = NO_CPUS
@@ -33,6 +42,8 @@ class Sampler:
         self._readers: dict[str, GuestReader] = {}
         self._kernel_workers: dict[int, list[int]] = {}
         self._uplinks = UplinkFinder(root)
+        self._watch = StorageWatch(block_stats)
+        self._storage = StorageFinder(root, self._uplinks)
         self._block_devices = BlockDevices(root)
         self._online = read_online(root)
         self._domains: Domains = {}
@@ -64,7 +75,7 @@ class Sampler:
                 notes += (f"{definition.name} cannot be read: {error}",)
         notes += tuple(self._perf.notes)
         self.interrupts.update(now, guests)
-        used = (nic for guest in guests for port in guest.ports for nic in port.nics)
+        used = (nic for guest in guests for nic in guest.nics)
         drives = {drive for guest in guests for each in guest.volumes or () for drive in each.volume.drives}
         return Reading(
             now,
@@ -93,6 +104,7 @@ class Sampler:
         # A new guest's bridge or port may be new too.
         if self._ticks % SURVEY_TICKS == 0 or domains is not self._domains:
             self._uplinks, self._domains = UplinkFinder(self._root, self._named_uplinks, self._ovs), domains
+            self._storage = StorageFinder(self._root, self._uplinks, self._watch.address)
         if self._ticks % SURVEY_TICKS == 0:
             self._block_devices = BlockDevices(self._root)
             self._polling_cpus = self._ovs.polling_cpus()
@@ -113,7 +125,7 @@ class Sampler:
             process = processes.find_qemu(self._root, definition.name, uuid)
             if process is None:
                 return None
-            self._readers[uuid] = GuestReader(self._root, uuid, process, self._perf)
+            self._readers[uuid] = GuestReader(self._root, uuid, process, self._perf, self._watch)
         reader = self._readers[uuid]
         workers = self._kernel_workers.get(reader.process.pid, [])
         reading = reader.read(
@@ -122,6 +134,7 @@ class Sampler:
             now=now,
             topology=self.topology,
             uplinks=self._uplinks,
+            storage=self._storage,
             counters=counters,
             block_devices=self._block_devices,
             kernel_workers=workers,

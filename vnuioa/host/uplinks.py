@@ -1,7 +1,7 @@
 """Traces a guest's interface to the NICs that carry its traffic."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -77,6 +77,30 @@ class UplinkFinder:
         if interface.tap and interface.kind != "vhostuser":
             return self._software(interface).behind(interface.tap)
         return self._software(interface)
+
+    def toward(
+        self, disk: str, servers: Sequence[str], protocol: str, resolve: Callable[[str], str | None]
+    ) -> Uplink | None:
+        """The way to a disk's servers. None if they are all this host."""
+        if not servers:
+            unnamed = Uplink(doubt=f"the {protocol} disk {disk} names no server")
+            return (self._as_named(protocol, set()) if protocol in self._named else unnamed).behind(disk)
+        ways = [way for server in servers if (way := self._toward(server, resolve))]
+        return _merge(disk, ways, bonded=True) if ways else None
+
+    def _toward(self, server: str, resolve: Callable[[str], str | None]) -> Uplink | None:
+        from vnuioa.host.routes import parse_address
+
+        if server in self._named:
+            return self._as_named(server, set())
+        if server == "localhost":
+            return None
+        address = server if parse_address(server) else resolve(server)
+        if address is None:
+            return Uplink(doubt=f"the address of the storage server {server} is not known")
+        if self._routes.is_own(address):
+            return None
+        return self._routed(self._routes.toward(address), f"the storage server {server} has no route", set())
 
     def _software(self, interface: Interface) -> Uplink:
         port = (

@@ -8,6 +8,8 @@ from msgspec import Struct
 from vnuioa.model.snapshot import Access, Device, Guest, Region, Vna
 
 UNMEASURED_VF_WEIGHT = 10  # until rates are known, a VF is taken for the data plane and virtio for management
+UNMEASURED_DISK_WEIGHT = 0.1  # a guest's system disk is mostly idle
+UNMEASURED_EVENTS_PER_S = 500  # what a weight of 1 stands for, beside links whose rates are known
 
 
 class Affinities(Struct, frozen=True):
@@ -75,11 +77,15 @@ def estimated_vna(cpu_share: Mapping[int, float], resident: Mapping[int, float])
 def device_weights(guest: Guest, devices: Mapping[str, Device]) -> dict[str, float]:
     """Each device's share of the guest's I/O, among the devices whose node is known."""
     links = [(link.device, link) for link in guest.links if link.device and devices[link.device].node is not None]
-    measured = all(link.events_per_s is not None for _, link in links) and any(link.events_per_s for _, link in links)
+    ports_known = all(link.events_per_s is not None for _, link in links if link.network)
+    measured = ports_known and any(link.events_per_s for _, link in links)
     weights: dict[str, float] = defaultdict(float)
     for name, link in links:
-        prior = UNMEASURED_VF_WEIGHT if link.attach != "virtio" else 0 if link.storage else 1
-        weights[name] += (link.events_per_s or 0) * (link.weight > 0) if measured else link.weight * prior
+        if link.events_per_s is not None and (measured or (link.storage and link.attach == "virtio")):
+            weights[name] += link.events_per_s * (link.weight > 0)
+        else:
+            prior = UNMEASURED_VF_WEIGHT if link.attach != "virtio" else UNMEASURED_DISK_WEIGHT if link.storage else 1
+            weights[name] += link.weight * prior * UNMEASURED_EVENTS_PER_S
     total = sum(weights.values())
     return {name: weight / total for name, weight in sorted(weights.items()) if weight}
 

@@ -34,6 +34,15 @@ class Interface(Struct, frozen=True):
     weight: float = 1.0  # from the guest's metadata
 
 
+class Disk(Struct, frozen=True):
+    """A disk that may be on a server: one of libvirt's network disks, or an image file."""
+
+    target: str  # its name in libvirt, such as vda
+    file: str | None = None
+    protocol: str | None = None
+    servers: tuple[str, ...] = ()
+
+
 class Cell(Struct, frozen=True):
     """One of the guest's own NUMA nodes."""
 
@@ -72,6 +81,9 @@ class Definition(Struct, frozen=True):
     partition: str = "/machine"
     manage: bool | None = None  # from the guest's metadata
     batch: bool | None = None  # likewise
+    disks: tuple[Disk, ...] = ()
+    nvme_drives: tuple[str, ...] = ()  # the PCI addresses of those that QEMU drives itself
+    mdevs: tuple[str, ...] = ()  # the UUIDs of its mediated devices
 
     @property
     def operator_pinned(self) -> bool:

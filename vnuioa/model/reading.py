@@ -75,6 +75,30 @@ class Port(Struct, frozen=True):
     reported: Reported | None = None
 
 
+class DiskRate(Struct, frozen=True):
+    requests_per_s: float
+    bytes_per_s: float
+
+
+class RemoteDisk(Struct, frozen=True):
+    """A disk on a server, traced to the NICs that lead there."""
+
+    name: str
+    nics: tuple[Nic, ...]
+    path: tuple[str, ...] = ()
+    doubt: str | None = None
+    kernel: bool = False  # a drive of the host's, so the guest's cgroup counts its traffic
+    rate: DiskRate | None = None  # otherwise libvirt does, at a pace of its own
+
+
+class PassedDevice(Struct, frozen=True):
+    """A drive, an HBA or a GPU that a guest drives itself."""
+
+    name: str  # its PCI address
+    node: int | None
+    kind: Literal["disk", "gpu"]
+
+
 class Residency(Struct, frozen=True):
     mib: dict[int, int]
     source: str
@@ -97,6 +121,13 @@ class GuestReading(Struct, frozen=True):
     volumes: tuple[VolumeCounters, ...] | None = None
     io_stall_s: float | None = None
     major_faults: int | None = None
+    remote_disks: tuple[RemoteDisk, ...] = ()
+    passed: tuple[PassedDevice, ...] = ()
+
+    @property
+    def nics(self) -> list[Nic]:
+        """Those that carry its packets or its disks."""
+        return [nic for port in self.ports for nic in port.nics] + [n for disk in self.remote_disks for n in disk.nics]
 
 
 class Pool(Struct, frozen=True):

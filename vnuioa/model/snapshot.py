@@ -24,6 +24,15 @@ class Device(Struct, frozen=True):
     kind: Literal["nic", "disk", "gpu"] = "nic"
     gbps: float | None = None
 
+    @property
+    def noun(self) -> str:
+        return {"nic": "NIC", "disk": "drive", "gpu": "GPU"}[self.kind]
+
+    @property
+    def label(self) -> str:
+        """A passed-through device is named by its address, which does not say what it is."""
+        return self.name if self.kind == "nic" else f"{self.noun} {self.name}"
+
 
 class Link(Struct, frozen=True):
     """A guest's I/O through one device: its entry in VIOR."""
@@ -39,6 +48,17 @@ class Link(Struct, frozen=True):
     doubt: str | None = None  # why it has no device, or why its device is a guess
     reported: Reported | None = None  # held to what the link could carry
     storage: bool = False  # its events are disk requests, to a drive or through a NIC
+    gpu: bool = False
+
+    @property
+    def network(self) -> bool:
+        """Whether it stands for one of the guest's network ports."""
+        return not (self.storage or self.gpu)
+
+    @property
+    def passed_device(self) -> bool:
+        """A drive or a GPU that the guest drives itself. It pins the memory, and is never ours to unplug."""
+        return self.attach != "virtio" and not self.network
 
     @property
     def provenance(self) -> str | None:
@@ -121,8 +141,10 @@ class Guest(Struct, frozen=True):
 
     @property
     def events_per_s(self) -> float | None:
-        rates = [link.events_per_s for link in self.links if link.events_per_s is not None]
-        return sum(rates) if rates else None
+        """An idle disk does not make a guest idle whose other traffic is unknown."""
+        known = [link for link in self.links if link.events_per_s is not None]
+        telling = len(known) == len(self.links) or any(link.network or link.events_per_s for link in known)
+        return sum(link.events_per_s or 0 for link in known) if known and telling else None
 
     @property
     def drops_per_s(self) -> float | None:

@@ -51,7 +51,7 @@ class Usage(Struct):
             usage.tenancy, usage.operator_pinned = definition.tenancy, definition.operator_pinned
             usage.memory_pinned = definition.memory_pinned
             usage.seconds += seconds
-            usage.blind_s += seconds * any(link.events_per_s is None for link in guest.links)
+            usage.blind_s += seconds * any(link.events_per_s is None for link in guest.links if not link.gpu)
             for link in guest.links:
                 usage.events += (link.events_per_s or 0) * seconds
                 if link.device is None or snapshot.devices[link.device].node is None:

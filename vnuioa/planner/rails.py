@@ -80,7 +80,7 @@ def _rail(snapshot: Snapshot, device: Device) -> Rail:
     queues = _within(snapshot.irqs_of(device.name), cpus)
     riders = []
     for guest in sorted(snapshot.guests, key=lambda guest: guest.name):
-        if links := [link for link in guest.links if link.device == device.name]:
+        if links := [link for link in guest.links if link.device == device.name and link.network]:
             steps = {step for link in links for step in link.path}
             own = [irq for irq in snapshot.irqs_of(guest.uuid) if irq.pci in steps]
             rates = [link.events_per_s for link in links if link.events_per_s is not None]
@@ -149,7 +149,9 @@ def _detour(site: Site, guest: Guest, nodes: set[int], rails: list[Rail]) -> Det
     nic = main_device(guest, site.snapshot.devices)
     if nic is None or nic.kind != "nic" or nic.node in nodes:
         return None
-    links = [link for link in guest.links if link.device == nic.name]
+    links = [link for link in guest.links if link.device == nic.name and link.network]
+    if not links:  # the host's routes choose the NIC for its storage
+        return None
     gbps, needs_vf = sum(link.bytes_per_s or 0 for link in links) * 8e-9, links[0].attach != "virtio"
     for rail in sorted(rails, key=lambda rail: rail.load or 0):
         roomy = rail.gbps and (rail.load or 0) + gbps / rail.gbps <= site.settings.overload

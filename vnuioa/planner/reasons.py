@@ -4,7 +4,7 @@ from vnuioa.model.affinity import main_device
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.reading import ORDINARY
 from vnuioa.model.snapshot import Device, Guest
-from vnuioa.planner.site import Site, Spot, is_new, own_memory
+from vnuioa.planner.site import Site, Spot, is_new, own_memory, pinning_device
 from vnuioa.planner.spots import needed_mib
 from vnuioa.planner.tally import Tally
 from vnuioa.text import node_names, size
@@ -13,7 +13,7 @@ from vnuioa.text import node_names, size
 def left_alone(site: Site, guest: Guest) -> str:
     nic = main_device(guest, site.snapshot.devices)
     remote = nic and site.is_intensive(guest) and own_memory(guest) and own_memory(guest).keys() != {nic.node}
-    aside = f" Its I/O is remote: {nic.name} is on node {nic.node}." if nic and remote else ""
+    aside = f" Its I/O is remote: {nic.label} is on node {nic.node}." if nic and remote else ""
     return f"Left alone: {site.left_alone[guest.uuid]}.{aside}"
 
 
@@ -25,15 +25,20 @@ def placed(site: Site, tally: Tally, guest: Guest, spot: Spot) -> str:
     stranded = nic and nic.node not in spot.memory and (guest.memory_pinned or guest.start_reason)
     if nic and nic.node is not None and (site.is_intensive(guest) or is_new(guest) or stranded):
         if nic.node in spot.memory and nic.node in spot.cpu_nodes:
-            sentence = f"{what}, beside {nic.name}{_demand(site, guest)}."
+            sentence = f"{what}, beside {nic.label}{_carrying(guest, nic)}{_demand(site, guest)}."
         else:
             obstacle = _obstacle(site, tally, guest, spot, nic, nic.node)
-            sentence = f"{what}, although {nic.name} is on node {nic.node}: {obstacle}."
+            sentence = f"{what}, although {nic.label} is on node {nic.node}: {obstacle}."
             sentence += f" When it started: {guest.start_reason}" if guest.start_reason else ""
             sentence += _remedy(guest)
     else:
         sentence = f"{what}{_without_pull(site, guest, spot)}."
     return sentence + _width(site, guest, spot) + _doubt(site, guest)
+
+
+def _carrying(guest: Guest, device: Device) -> str:
+    only_disks = device.kind == "nic" and all(link.storage for link in guest.links if link.device == device.name)
+    return ", which carries its disks" if only_disks else ""
 
 
 def _doubt(site: Site, guest: Guest) -> str:
@@ -44,7 +49,8 @@ def _doubt(site: Site, guest: Guest) -> str:
 def _remedy(guest: Guest) -> str:
     if not guest.memory_pinned:
         return ""
-    if any(port.standby for port in guest.definition.interfaces):
+    only_vfs = not guest.definition.other_pinning_device and not any(link.passed_device for link in guest.links)
+    if only_vfs and any(port.standby for port in guest.definition.interfaces):
         return " `vnuioa rehome` can move it."
     return "" if guest.start_reason else " With the hook installed, it is placed at its next start."
 
@@ -64,7 +70,7 @@ def _demand(site: Site, guest: Guest) -> str:
     rate = guest.events_per_s
     if rate is not None and rate > site.settings.io_threshold:
         return f": it does {rate:,.0f} I/O events a second"
-    return ": a VF will pin its memory there" if site.is_intensive(guest) else ""
+    return f": a {pinning_device(guest)} will pin its memory there" if site.is_intensive(guest) else ""
 
 
 def lack_on(site: Site, tally: Tally, guest: Guest, spot: Spot, node: int) -> str | None:
@@ -102,14 +108,14 @@ def _obstacle(site: Site, tally: Tally, guest: Guest, spot: Spot, nic: Device, n
     if not site.is_intensive(guest) and not is_new(guest):
         return "it does too little I/O to be moved"
     if len({link.device for link in guest.links}) > 1:
-        return "its other NICs draw it here"
+        return f"its other {'NICs' if all(link.network for link in guest.links) else 'devices'} draw it here"
     if node in spot.cpu_nodes:
         return "too few of its accesses are remote for its memory to follow"
-    return f"moving {size(more_mib)} would cost more than being closer to {nic.name} would gain"
+    return f"moving {size(more_mib)} would cost more than being closer to {nic.label} would gain"
 
 
 def _without_pull(site: Site, guest: Guest, spot: Spot) -> str:
-    """The rest of the sentence for a guest that no NIC draws."""
+    """The rest of the sentence for a guest that no device draws."""
     memory = own_memory(guest)
     if is_new(guest):
         return ", where there is most room"
@@ -122,7 +128,7 @@ def _without_pull(site: Site, guest: Guest, spot: Spot) -> str:
         return (
             f": the node of {named[0]} is unknown; `nic_nodes` can name it"
             if named
-            else ": no NIC was found behind its interfaces"
+            else f": no NIC was found behind its {'interfaces' if any(k.network for k in guest.links) else 'disks'}"
         )
     if site.is_quiet(guest):
         return ": it is idle, so a move would gain nothing"
@@ -130,7 +136,9 @@ def _without_pull(site: Site, guest: Guest, spot: Spot) -> str:
         return ": it has no NIC to be near"
     if guest.events_per_s is None:
         return ": its I/O rate is not known"
-    return f": its {guest.events_per_s:,.0f} I/O events a second are too few to draw it to its NIC"
+    device = main_device(guest, site.snapshot.devices)
+    noun = device.noun if device else "NIC" if any(link.network for link in guest.links) else "storage"
+    return f": its {guest.events_per_s:,.0f} I/O events a second are too few to draw it to its {noun}"
 
 
 def _width(site: Site, guest: Guest, spot: Spot) -> str:

@@ -12,12 +12,21 @@ from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.planning import make_plan
 from vnuioa.planner.site import own_memory
 
+OTHER_DEVICE = "a device that is not a VF pins its memory too"
+
+
+def has_other_device(guest: Guest) -> bool:
+    """Whether a function that is passed through is no NIC, which its XML does not tell: a drive or a GPU, say."""
+    passed_through = sum(port.attach == "vf" for port in guest.definition.interfaces)
+    vfs = sum(link.attach == "vf" and link.network for link in guest.links)
+    return passed_through > vfs or any(link.passed_device for link in guest.links)
+
 
 def why_impossible(definition: Definition) -> str | None:
     if not definition.memory_pinned:
         return "it has no VF, so `vnuioa apply` or the daemon can move it as it runs"
     if definition.other_pinning_device or any(port.attach == "vdpa" for port in definition.interfaces):
-        return "a device that is not a VF pins its memory too"
+        return OTHER_DEVICE
     return None
 
 
@@ -58,7 +67,7 @@ def next_to_rehome(snapshot: Snapshot, settings: Settings, history: History) -> 
             allowed
             and astray
             and guest.state == "running"
-            and not (why_impossible(definition) or why_unsafe(definition))
+            and not (why_impossible(definition) or why_unsafe(definition) or has_other_device(guest))
         ):
             target = rehome_target(snapshot, settings, guest, history)
             if target.memory_mib != guest.resident_mib:

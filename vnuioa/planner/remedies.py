@@ -8,7 +8,7 @@ from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.alternatives import Alternative
-from vnuioa.planner.rehoming import why_impossible, why_unsafe
+from vnuioa.planner.rehoming import has_other_device, why_impossible, why_unsafe
 from vnuioa.planner.site import QUIET_LOAD
 from vnuioa.planner.trials import WAIT_CPUS, WAIT_SHARE
 from vnuioa.text import is_plain_word, listed
@@ -74,9 +74,14 @@ def remedy(
         return _for_pinned_memory(guest, name, host)
     if pending:
         return _for_pending(host)
-    if there and astray and there.obstacle:
-        advice = f"Make room on node {there.node}, or attach the guest to a NIC on its own node"
-        return Remedy(f"node {there.node} cannot take it, since {there.obstacle}", advice, "vnuioa rails")
+    if nic and there and astray and there.obstacle:
+        by_port = any(link.network and link.device == nic.name for link in guest.links)
+        instead = (
+            "attach the guest to" if by_port else "give the guest" if nic.kind == "gpu" else "serve its disks from"
+        )
+        advice = f"Make room on node {there.node}, or {instead} a {nic.noun} on its own node"
+        blocker = f"node {there.node} cannot take it, since {there.obstacle}"
+        return Remedy(blocker, advice, "vnuioa rails" if nic.kind == "nic" else None)
     priced = [option.cost.total for option in options if option.cost]
     if priced and min(priced) < priced[0] / 2:
         blocker = "vNUIOA is holding back, for the reason above, or the other guests would lose more than it gains"
@@ -89,8 +94,11 @@ def _unknown(snapshot: Snapshot, guest: Guest, host: Circumstances) -> Remedy | 
         if link.events_per_s != 0 and (link.doubt or link.device is None):
             return Remedy(link.doubt or "its NIC is not known", f"Name its NIC under [uplinks] in {host.config}")
         if link.device and snapshot.devices[link.device].node is None:
-            advice = f"Name it under [nic_nodes] in {host.config}, or measure it"
-            return Remedy(f"the node of {link.device} is not known", advice, "vnuioa calibrate")
+            device = snapshot.devices[link.device]
+            blocker, advice = f"the node of {device.label} is not known", f"Name it under [nic_nodes] in {host.config}"
+            if device.kind != "nic":
+                return Remedy(blocker, advice)
+            return Remedy(blocker, f"{advice}, or measure it", "vnuioa calibrate")
     return None
 
 
@@ -112,7 +120,7 @@ def _not_ours(settings: Settings, guest: Guest, name: str, host: Circumstances) 
 
 def _for_pinned_memory(guest: Guest, name: str, host: Circumstances) -> Remedy:
     blocker = "a device pins its RAM, and Linux cannot move pinned memory"
-    if not why_impossible(guest.definition) and not why_unsafe(guest.definition):
+    if not (why_impossible(guest.definition) or why_unsafe(guest.definition) or has_other_device(guest)):
         return Remedy(blocker, "Its standby can carry the traffic while the VF is out", f"vnuioa rehome {name}")
     if not host.hook:
         return Remedy(blocker, "Install the hook, then stop and start the guest", "vnuioa setup")

@@ -33,6 +33,15 @@ class Spot(Struct, frozen=True):
         return self.shuffled or self.memory != own_memory(guest)
 
 
+def pinning_device(guest: Guest) -> str:
+    """What pins its memory, in a word or two."""
+    for link in guest.links:
+        if link.passed_device:
+            return "GPU" if link.gpu else "passed-through drive"
+    attached = {link.attach for link in guest.links}
+    return "VF" if "vf" in attached else "vDPA device" if "vdpa" in attached else "passed-through device"
+
+
 def is_new(guest: Guest) -> bool:
     """Whether it has yet to allocate anything."""
     return guest.state == "starting" and guest.process is None
@@ -154,11 +163,7 @@ class Site:
 
     def why_memory_stays(self, guest: Guest) -> str | None:
         if guest.memory_pinned:
-            by_vdpa = all(link.attach != "vf" for link in guest.links) and any(
-                link.attach == "vdpa" for link in guest.links
-            )
-            device = "vDPA device" if by_vdpa else "VF" if guest.links else "passed-through device"
-            return f"its {device} pins its RAM for DMA, and Linux cannot move pinned memory"
+            return f"its {pinning_device(guest)} pins its RAM for DMA, and Linux cannot move pinned memory"
         return self.history.keep_memory.get(guest.uuid)
 
     def _why_left_alone(self, guest: Guest) -> str | None:

@@ -6,9 +6,9 @@ import msgspec
 
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.reading import ORDINARY, SETTLED_STATES
-from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.model.snapshot import Guest, Link, Snapshot
 from vnuioa.planner.site import own_memory
-from vnuioa.sim.scenario import CellTable, LinkTable, NicTable, NodeTable, Scenario, VmTable
+from vnuioa.sim.scenario import CellTable, DeviceTable, DiskTable, LinkTable, NicTable, NodeTable, Scenario, VmTable
 
 
 def _page_name(kib: int) -> str:
@@ -18,8 +18,17 @@ def _page_name(kib: int) -> str:
 def scenario_of(snapshot: Snapshot) -> Scenario:
     names = [guest.name for guest in snapshot.guests]
     vms = [_vm(snapshot, guest) for guest in snapshot.guests if guest.resident_mib and names.count(guest.name) == 1]
-    nics = [NicTable(nic.name, nic.node, nic.gbps) for nic in snapshot.devices.values()]
-    return Scenario([_node(snapshot, node.id, vms) for node in snapshot.topology.nodes], nics, vms)
+    nics = [NicTable(nic.name, nic.node, nic.gbps) for nic in snapshot.devices.values() if nic.kind == "nic"]
+    drives, gpus = (
+        [DeviceTable(device.name, device.node) for device in snapshot.devices.values() if device.kind == kind]
+        for kind in ("disk", "gpu")
+    )
+    nodes = [_node(snapshot, node.id, vms) for node in snapshot.topology.nodes]
+    return Scenario(nodes, nics, vms, drives=drives, gpus=gpus)
+
+
+def _rate(link: Link) -> int | None:
+    return None if link.events_per_s is None else round(link.events_per_s)
 
 
 def _node(snapshot: Snapshot, node: int, vms: list[VmTable]) -> NodeTable:
@@ -64,11 +73,9 @@ def _vm(snapshot: Snapshot, guest: Guest) -> VmTable:
         resident_mib={node: max(int(mib * scale), 1) for node, mib in memory.items()},
         hugepage=_page_name(definition.hugepage_kib) if definition.hugepage_kib else None,
         operator_pinned=definition.operator_pinned,
-        nics=[
-            LinkTable(link.device, link.attach, None if link.events_per_s is None else round(link.events_per_s))
-            for link in guest.links
-            if link.device
-        ],
+        nics=[LinkTable(link.device, link.attach, _rate(link)) for link in guest.links if link.device and link.network],
+        disks=[DiskTable(k.device, _rate(k), k.passed_device) for k in guest.links if k.device and k.storage],
+        gpus=[link.device for link in guest.links if link.device and link.gpu],
         cpus=format_list(cpus) if cpus != snapshot.topology.cpus_of(cpu_nodes) else "",
         cpuset=format_list(guest.fence) if guest.fence and not guest.fence >= snapshot.topology.cpus else "",
         memory_pinned=definition.memory_pinned,
@@ -81,7 +88,8 @@ def _vm(snapshot: Snapshot, guest: Guest) -> VmTable:
 
 def as_toml(scenario: Scenario) -> str:
     lines = [f"version = {scenario.version}"]
-    for name, tables in (("node", scenario.nodes), ("nic", scenario.nics), ("vm", scenario.vms)):
+    devices = ("nic", scenario.nics), ("drive", scenario.drives), ("gpu", scenario.gpus)
+    for name, tables in (("node", scenario.nodes), *devices, ("vm", scenario.vms)):
         for table in msgspec.to_builtins(tables):
             lines += ["", f"[[{name}]]", *(f"{key} = {_value(value)}" for key, value in table.items())]
     return "\n".join(lines) + "\n"

@@ -7,15 +7,18 @@ from dataclasses import dataclass, field
 from vnuioa.daemon.ports import Move
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.definition import vcpu_group
-from vnuioa.model.disks import Regulation
+from vnuioa.model.disks import Drive, Regulation, Volume, VolumeCounters
 from vnuioa.model.plan import CpuTarget, GuestPlan, IrqTarget, Outcome, Placement
 from vnuioa.model.reading import (
+    DiskRate,
     GuestReading,
     IoCounter,
     NodeReading,
+    PassedDevice,
     Pool,
     Port,
     Reading,
+    RemoteDisk,
     Residency,
     Thread,
     VcpuReading,
@@ -87,6 +90,7 @@ class SimHost:
         self.topology, self._settings = start.topology, settings
         self.pools = {node: dict(load.pools) for node, load in start.nodes.items()}
         self._nics = {nic.name: nic for nic in start.topology.nics}
+        self._devices = start.devices
         self._busy_s: dict[int, float] = dict.fromkeys(start.nodes, 0.0)
         self._capacity = cpu_capacity(start.topology, Parameters().sibling_yield)
         self._a_cpu_on = {node.id: min(node.cpus) for node in start.topology.nodes if node.cpus}
@@ -167,8 +171,21 @@ class SimHost:
         ports = (
             Port(link.attach, (self._nics[link.device],), (str(n),), (_counter(simulated.events[n]),))
             for n, link in enumerate(guest.links)
-            if link.device
+            if link.device and link.network
         )
+        volumes, remote, passed = [], [], []
+        for n, link in enumerate(guest.links):
+            if link.network or not link.device:
+                continue
+            device, rate, requests = self._devices[link.device], simulated.rates[n], simulated.events[n]
+            if device.kind == "nic":
+                nics, traffic = (self._nics[device.name],), DiskRate(rate, rate * PACKET_BITS / 8)
+                remote.append(RemoteDisk(str(n), nics, (str(n),), rate=traffic))
+            elif link.passed_device:
+                passed.append(PassedDevice(device.name, device.node, device.kind))
+            else:
+                volume = Volume(device.name, device.name, (Drive(device.name, node=device.node),))
+                volumes.append(VolumeCounters(volume, requests, requests * PACKET_BITS // 8, 0))
         sizes = zip(simulated.cell_nodes, guest.definition.cells, strict=False)
         cells = tuple({node: cell.memory_mib} for node, cell in sizes)
         return GuestReading(
@@ -181,6 +198,9 @@ class SimHost:
             threads=simulated.threads,
             residency=Residency(simulated.resident, "simulated", cells=cells or guest.cell_mib),
             ports=tuple(ports),
+            volumes=tuple(volumes) or None,
+            remote_disks=tuple(remote),
+            passed=tuple(passed),
         )
 
     def paused(self, snapshot: Snapshot) -> dict[str, str]:

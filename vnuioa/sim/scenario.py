@@ -9,15 +9,15 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from vnuioa.analyzer.latency import describe_nic
+from vnuioa.analyzer.latency import describe_nic, describe_passed
 from vnuioa.errors import BadInput
 from vnuioa.files import read_toml
 from vnuioa.model.affinity import estimated_vna, shares
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list
 from vnuioa.model.definition import Attach, Cell, Definition, Interface, vcpu_group
-from vnuioa.model.reading import ORDINARY, Pool, Process, Thread
+from vnuioa.model.reading import ORDINARY, PassedDevice, Pool, Process, Thread
 from vnuioa.model.settings import NotNegative, Positive, Settings
-from vnuioa.model.snapshot import Guest, Link, NodeLoad, Snapshot
+from vnuioa.model.snapshot import Device, Guest, Link, NodeLoad, Snapshot
 from vnuioa.model.topology import Nic, Node, Topology
 
 SHIPPED = os.path.join(os.path.dirname(__file__), "scenarios")
@@ -58,6 +58,17 @@ class LinkTable(Table):
     io_per_s: NotNegative | None = None
 
 
+class DeviceTable(Table):
+    name: Name
+    node: int | None = None
+
+
+class DiskTable(Table):
+    name: Name  # of a drive, or of the NIC that leads to its server
+    io_per_s: NotNegative | None = None
+    passthrough: bool = False
+
+
 class CellTable(Table):
     vcpus: str
     memory_mib: Mib
@@ -79,6 +90,8 @@ class VmTable(Table):
     cpuset: str = ""
     memory_pinned: bool = False
     cells: list[CellTable] = []
+    disks: list[DiskTable] = []
+    gpus: list[Name] = []
 
 
 class Scenario(Table):
@@ -86,6 +99,8 @@ class Scenario(Table):
     nics: list[NicTable] = field(name="nic", default_factory=list)
     vms: list[VmTable] = field(name="vm", default_factory=list)
     version: Literal[1] = 1
+    drives: list[DeviceTable] = field(name="drive", default_factory=list)
+    gpus: list[DeviceTable] = field(name="gpu", default_factory=list)
 
 
 def load_scenario(path: str, settings: Settings) -> Snapshot:
@@ -108,15 +123,50 @@ def snapshot_of(scenario: Scenario, settings: Settings) -> Snapshot:
     _no_repeats("nic", (nic.name for nic in scenario.nics))
     _no_repeats("vm", (vm.name for vm in scenario.vms))
     topology = _topology(scenario)
+    devices = _devices(scenario, topology, settings)
+    for vm in scenario.vms:
+        _check_devices(vm, devices)
     guests = tuple(guest_of(vm, topology, index) for index, vm in enumerate(scenario.vms))
     return Snapshot(
         time=0.0,
         topology=topology,
         nodes={table.id: _node_load(table, topology, guests) for table in scenario.nodes},
-        devices={nic.name: describe_nic(nic, topology, settings) for nic in topology.nics},
+        devices=devices,
         guests=guests,
         reserved=settings.reserved,
     )
+
+
+def _devices(scenario: Scenario, topology: Topology, settings: Settings) -> dict[str, Device]:
+    others = [PassedDevice(drive.name, drive.node, "disk") for drive in scenario.drives]
+    others += [PassedDevice(gpu.name, gpu.node, "gpu") for gpu in scenario.gpus]
+    _no_repeats("the device name", [nic.name for nic in scenario.nics] + [other.name for other in others])
+    devices = {nic.name: describe_nic(nic, topology, settings) for nic in topology.nics}
+    for other in others:
+        devices[other.name] = device = describe_passed(other, topology, settings)
+        if other.node is not None and other.node not in topology.node_by_id:
+            raise ValueError(f"{device.noun} {other.name!r} is on node {other.node}, which is not defined")
+    return devices
+
+
+def _check_devices(vm: VmTable, devices: dict[str, Device]) -> None:
+    uses = [(name, "gpu", ["gpu"]) for name in vm.gpus]
+    for disk in vm.disks:
+        uses.append(
+            (disk.name, "drive", ["disk"]) if disk.passthrough else (disk.name, "drive or nic", ["disk", "nic"])
+        )
+    for name, what, kinds in uses:
+        if name not in devices or devices[name].kind not in kinds:
+            raise ValueError(f"vm {vm.name!r} uses {name!r}, which is not defined as a {what}")
+    _no_repeats(f"in vm {vm.name!r}, the device", (disk.name for disk in vm.disks if devices[disk.name].kind == "disk"))
+
+
+def _links(vm: VmTable) -> tuple[Link, ...]:
+    links = [Link(link.name, link.attach, link.io_per_s, source="scenario") for link in vm.nics]
+    for index, disk in enumerate(vm.disks):
+        attach: Attach = "vf" if disk.passthrough else "virtio"
+        links.append(Link(disk.name, attach, disk.io_per_s, source="scenario", path=(f"disk{index}",), storage=True))
+    return (*links, *(Link(name, "vf", gpu=True) for name in vm.gpus))
 
 
 def _no_repeats(what: str, names: Iterable[object]) -> None:
@@ -203,13 +253,15 @@ def guest_of(vm: VmTable, topology: Topology, index: int) -> Guest:
     exact = _cpus(vm.cpus, f"the cpus of vm {vm.name!r}") & topology.cpus
     fence = _cpus(vm.cpuset, f"the cpuset of vm {vm.name!r}") or None
     identity = str(uuid.uuid5(uuid.NAMESPACE_OID, vm.name))
+    links = _links(vm)
     definition = Definition(
         name=vm.name,
         uuid=identity,
         vcpus=vm.vcpus,
         memory_mib=vm.memory_mib,
         hugepage_kib=_page_kib(vm.hugepage) if vm.hugepage else None,
-        memory_pinned=vm.memory_pinned or any(link.attach != "virtio" for link in vm.nics),
+        memory_pinned=vm.memory_pinned or any(link.attach != "virtio" for link in links),
+        other_pinning_device=any(link.passed_device for link in links),
         interfaces=tuple(Interface(link.attach, "scenario", source=link.name) for link in vm.nics),
         cells=tuple(Cell(index, vcpus[index], cell.memory_mib) for index, cell in enumerate(vm.cells)),
         fence=fence,
@@ -236,7 +288,7 @@ def guest_of(vm: VmTable, topology: Topology, index: int) -> Guest:
         cpu_share=cpu_share,
         resident_mib=resident,
         resident_source="scenario",
-        links=tuple(Link(link.name, link.attach, link.io_per_s, source="scenario") for link in vm.nics),
+        links=links,
         vna=estimated_vna(cpu_share, resident) if running else None,
     )
 

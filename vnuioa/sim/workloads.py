@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from vnuioa.model.definition import Attach
 from vnuioa.model.reading import ORDINARY
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.sim.scenario import LinkTable, VmTable, guest_of
+from vnuioa.sim.scenario import DiskTable, LinkTable, VmTable, guest_of
 
 PACKET_BITS = 12_000
 NIC_FILL = 0.8  # of each NIC's line rate, with all its guests busy
@@ -81,7 +81,13 @@ def _successor(guest: Guest, host: Snapshot, number: int) -> Guest:
         state="starting",
         cpu_load=guest.cpu_load,
         hugepage=f"{page}K" if page else None,
-        nics=[LinkTable(link.device, link.attach, link.events_per_s) for link in guest.links if link.device],
+        nics=[
+            LinkTable(link.device, link.attach, link.events_per_s)
+            for link in guest.links
+            if link.device and link.network
+        ],
+        disks=[DiskTable(k.device, k.events_per_s, k.passed_device) for k in guest.links if k.device and k.storage],
+        gpus=[link.device for link in guest.links if link.device and link.gpu],
     )
     return guest_of(table, host.topology, number)
 

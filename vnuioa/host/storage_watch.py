@@ -1,0 +1,99 @@
+"""What network storage needs from libvirt and DNS. A tick takes the last answer and never waits for the next."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+from vnuioa.errors import Failure
+from vnuioa.model.reading import DiskRate
+
+K = TypeVar("K")
+V = TypeVar("V")
+BlockStats = Callable[[str, str], tuple[int, int]]  # a guest's UUID and a disk's target to requests and bytes
+
+FIRST_POLL_S = 0.3  # a command that looks only twice must get a rate too
+POLL_S = 5.0
+STALE_S = 30.0
+RESOLVE_S = 60.0
+
+
+class _Background(Generic[K, V]):
+    """Keeps answers fresh for as long as they are asked for. With no questions it has no thread."""
+
+    def __init__(self, fetch: Callable[[K, V | None], tuple[V | None, float]], keep_s: float) -> None:
+        """`fetch` gets the last answer. It gives the next, and the seconds until another is due."""
+        self._fetch, self._keep_s = fetch, keep_s
+        self._asked: dict[K, float] = {}
+        self._answers: dict[K, V | None] = {}
+        self._lock, self._news = threading.Lock(), threading.Event()
+        self._running = False
+
+    def get(self, key: K) -> V | None:
+        with self._lock:
+            if key not in self._asked:
+                self._news.set()
+            self._asked[key] = time.monotonic()
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._run, name="storage", daemon=True).start()
+        return self._answers.get(key)
+
+    def _run(self) -> None:
+        due: dict[K, float] = {}
+        while True:
+            with self._lock:
+                self._news.clear()
+                self._asked = {key: at for key, at in self._asked.items() if time.monotonic() - at < self._keep_s}
+                due = {key: due.get(key, 0) for key in self._asked}
+                self._answers = {key: self._answers.get(key) for key in due}
+                if not due:
+                    self._running = False
+                    return
+            for key in due:
+                if due[key] <= time.monotonic():
+                    self._answers[key], wait_s = self._fetch(key, self._answers[key])
+                    due[key] = time.monotonic() + wait_s
+            self._news.wait(max(min(due.values()) - time.monotonic(), 0))
+
+
+class _Sample(NamedTuple):
+    at: float
+    requests: int
+    bytes: int
+    rate: DiskRate | None
+
+
+class StorageWatch:
+    def __init__(self, block_stats: BlockStats | None) -> None:
+        self._block_stats = block_stats
+        self._samples = _Background(self._sample, STALE_S)
+        self._addresses = _Background(_resolve, 5 * RESOLVE_S)
+
+    def address(self, name: str) -> str | None:
+        return self._addresses.get(name)
+
+    def rate(self, uuid: str, target: str) -> DiskRate | None:
+        sample = self._samples.get((uuid, target)) if self._block_stats else None
+        return sample.rate if sample and time.monotonic() - sample.at < STALE_S else None
+
+    def _sample(self, disk: tuple[str, str], last: _Sample | None) -> tuple[_Sample | None, float]:
+        assert self._block_stats
+        try:
+            requests, octets = self._block_stats(*disk)
+        except Failure:
+            return last, POLL_S
+        now = time.monotonic()
+        if last is None or requests < last.requests:  # new, or restarted
+            return _Sample(now, requests, octets, None), FIRST_POLL_S
+        seconds = now - last.at
+        rate = DiskRate((requests - last.requests) / seconds, max(octets - last.bytes, 0) / seconds)
+        return _Sample(now, requests, octets, rate), POLL_S
+
+
+def _resolve(name: str, last: str | None) -> tuple[str | None, float]:
+    try:
+        return str(socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)[0][4][0]), RESOLVE_S
+    except (OSError, ValueError):
+        return last, RESOLVE_S  # QEMU's connection outlives a failure of DNS
