@@ -9,6 +9,7 @@ from vnuioa.model.snapshot import Access, Device, Guest, Region, Vna
 
 UNMEASURED_VF_WEIGHT = 10  # until rates are known, a VF is taken for the data plane and virtio for management
 UNMEASURED_DISK_WEIGHT = 0.1  # a guest's system disk is mostly idle
+TRICKLE_PER_S = 20  # an idle guest's logs and journal, which must not make a drive its main device
 UNMEASURED_EVENTS_PER_S = 500  # what a weight of 1 stands for, beside links whose rates are known
 
 
@@ -78,7 +79,8 @@ def device_weights(guest: Guest, devices: Mapping[str, Device]) -> dict[str, flo
     """Each device's share of the guest's I/O, among the devices whose node is known."""
     links = [(link.device, link) for link in guest.links if link.device and devices[link.device].node is not None]
     ports_known = all(link.events_per_s is not None for _, link in links if link.network)
-    measured = ports_known and any(link.events_per_s for _, link in links)
+    active = any((link.events_per_s or 0) > (0 if link.network else TRICKLE_PER_S) for _, link in links)
+    measured = ports_known and active
     weights: dict[str, float] = defaultdict(float)
     for name, link in links:
         if link.events_per_s is not None and (measured or (link.storage and link.attach == "virtio")):
