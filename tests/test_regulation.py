@@ -70,7 +70,7 @@ def test_below_the_bound_one_of_each_node_is_released_at_a_time(means):
     rig = Rig({"a0": 20, "b0": 20, "c1": 20, "d1": 20, "db0": 20}, means, bound=18).run(1)
     assert len(rig.holds) == 4
     rig.demands = dict.fromkeys(rig.demands, 1)
-    assert sorted(name[-1] for name in rig.run(1).holds) == ["0", "1"]
+    assert sorted(name[-1] for name in rig.run(3 if means == "throttle" else 1).holds) == ["0", "1"]
     assert not rig.run(1).holds
 
 

@@ -217,12 +217,13 @@ class LabHost:
                     "device",
                     f"virtio-net-pci,{place},romfile=,netdev={name},mac={self._mac(16 + 2 * node + function)}",
                 )
-        yield "device", "pcie-root-port,id=drives,bus=socket1,chassis=5"
-        for function, (name, limit) in enumerate(DRIVES.items()):
+        for index, (name, limit) in enumerate(DRIVES.items()):
             with open(file := self.work / f"{self.name}.{name}", "wb") as empty:
                 empty.truncate(DRIVE_GIB << 30)
             yield "drive", f"if=none,id={name},format=raw,cache=unsafe,throttling.bps-total={limit},file={file}"
-            yield "device", f"nvme,bus=drives,addr=0.{function},multifunction=on,serial={name},drive={name}"
+            # A port each, or they would share an IOMMU group.
+            yield "device", f"pcie-root-port,id={name}-port,bus=socket1,chassis={5 + index}"
+            yield "device", f"nvme,bus={name}-port,serial={name},drive={name}"
         yield "numa", "dist,src=0,dst=1,val=21"
         role = "server=on" if self.index == 0 else "server=off,reconnect-ms=1000"
         for name, mac, backend in (

@@ -67,6 +67,7 @@ def test_regulation_protects_a_guest_and_no_hold_outlives_the_daemon(lab, vnuioa
     wait_for(lambda: all(limit and "rbps=max" not in limit for limit in limits()[:2]), lambda: f"holds: {limits()}")
     assert limits()[0].endswith("wbps=500000 riops=5000 wiops=max")
     wait_for(lambda: not state(lab)["regulation"]["bounds"][rig.drive]["exceeded"], "the queue to drain", 30)
+    vnuioa.wait_ticks(2)
     regulated = rig.measure(15)
     print(f"calm {calm}\nsaturated {free}\nregulated {regulated}")
     assert regulated.p99_ms <= free.p99_ms / 2

@@ -119,6 +119,23 @@ def test_a_guests_own_cpuset_pins_and_bindings_never_fail_its_start(hugepages, l
             guest.virsh("destroy")
 
 
+def test_a_guest_starts_beside_its_passed_through_drive(lab, hook, guests):
+    address = lab.out(f"cat /sys/block/{lab.drive('fast')}/device/address")
+    bus, slot, function = address[5:7], address[8:10], address[11]
+    source = f"<source><address bus='0x{bus}' slot='0x{slot}' function='{function}'/></source>"
+    # Its NIC is on the other node, and would draw it there.
+    guest = guests("owner", node=0, slot=5, mib=128, devices=f"<hostdev type='pci' managed='yes'>{source}</hostdev>")
+    try:
+        guest.start(paused=True)
+        assert_placed(guest, 1)
+        refusal = hook("rehome owner --force", check=False)
+        assert refusal.returncode == 1
+        assert "not a VF" in refusal.stderr
+    finally:
+        guest.remove()
+        wait_for(lambda: lab.succeeds("test -e /dev/disk/by-id/nvme-QEMU_NVMe_Ctrl_fast"), "the drive to come back")
+
+
 def test_a_failed_start_leaves_nothing(lab, hook, guests):
     option = (
         "<commandline xmlns='http://libvirt.org/schemas/domain/qemu/1.0'><arg value='-no-such-option'/></commandline>"

@@ -1,7 +1,5 @@
 """Drives and network storage draw guests as NICs do."""
 
-import pytest
-
 from tests.waiting import wait_for
 
 SERVER = "192.0.2.1"
@@ -36,38 +34,3 @@ def test_a_guest_busy_on_an_nvme_drive_moves_to_its_node(lab, vnuioa, guests, no
         guest.remove()
     finally:
         lab.run(f"ip address del {ON_BR0}; rm /tmp/nbd.in; kill {server}", check=False)
-
-
-@pytest.fixture
-def address(lab):
-    """Of the drive `fast`. VFIO takes only a whole IOMMU group."""
-    found = lab.out(f"cat /sys/block/{lab.drive('fast')}/device/address")
-    if lab.out(f"ls /sys/bus/pci/devices/{found}/iommu_group/devices") != found:
-        pytest.skip("the drive shares its IOMMU group, so it cannot be passed through alone")
-    return found
-
-
-@pytest.fixture
-def hook(lab, vnuioa):
-    installed = lab.succeeds("test -e /etc/libvirt/hooks/qemu.d/vnuioa")
-    vnuioa("setup")
-    yield
-    if not installed:
-        vnuioa("setup --remove")
-
-
-def test_a_guest_starts_beside_its_passed_through_drive(lab, address, vnuioa, hook, guests):
-    bus, slot, function = address[5:7], address[8:10], address[11]
-    source = f"<source><address bus='0x{bus}' slot='0x{slot}' function='{function}'/></source>"
-    # Its NIC is on the other node, and would draw it there.
-    guest = guests("owner", node=0, slot=5, devices=f"<hostdev type='pci' managed='yes'>{source}</hostdev>")
-    try:
-        guest.start(paused=True)
-        assert guest.share_on(1) >= 0.99, guest.ram()
-        assert guest.runs_on(lab.cpus(1))
-        refusal = vnuioa("rehome owner --force", check=False)
-        assert refusal.returncode == 1
-        assert "not a VF" in refusal.stderr
-    finally:
-        guest.remove()
-        wait_for(lambda: lab.succeeds("test -e /dev/disk/by-id/nvme-QEMU_NVMe_Ctrl_fast"), "the drive to come back")

@@ -15,6 +15,8 @@ from vnuioa.text import byte_rate
 COMPANY_S = 30.0  # whoever used the drive this lately still counts as waiting for it
 HOST_SHARE = 0.25  # traffic that is nobody's we know counts as a party from this share on
 SLACK = 0.85  # throttled parties fill the bound, so only this far below it is there room to spare
+SLACK_SLICES = 3  # and only if that lasts, since one release too many saturates the drive again
+MODEST = 0.5  # of its allowance; one that uses more than this may only have been unlucky
 IDLE_SHARE = 0.25  # of a learned bound: with less than this left, a suspension would waste the drive
 HOST = ""
 # Others feel the free timeslice that follows. After a throttle it is too rare for their 99th percentile.
@@ -81,6 +83,7 @@ class _DriveRegulator:
         self._learner = BoundLearner(rules.wait_ms)
         self._active_at: dict[str, float] = {}
         self._due: dict[str, float] = {}  # when each hold must end
+        self._slack_slices = 0
         self.bound = Bound(math.inf)
         self.holds: dict[str, Hold] = {}
 
@@ -93,11 +96,12 @@ class _DriveRegulator:
         kept = {key for key in were_held & holdable if now + self._rules.timeslice_s / 2 < self._due[key]}
         self.holds = {key: hold for key, hold in self.holds.items() if key in kept and contended}
         limit = self.bound.bytes_per_s
+        self._slack_slices = self._slack_slices + 1 if limit and load.bytes_per_s < SLACK * limit else 0
         if limit is not None and contended:
             if self.bound.exceeded:
                 # Whoever has just served its time gets this timeslice.
                 self._hold(now, load, [p for p in parties if p.key in holdable - were_held], rates, limit)
-            elif self._rules.means == "suspend" or load.bytes_per_s < SLACK * limit:
+            elif self._rules.means == "suspend" or self._slack_slices >= SLACK_SLICES:
                 self._release([party for party in parties if party.key in self.holds], rates)
             if self._rules.means == "throttle":
                 # Whoever has served its time will take all that it can get.
@@ -149,11 +153,8 @@ class _DriveRegulator:
     def _share_out(self, load: DriveLoad, rates: Mapping[str, float], limit: float) -> None:
         """The held share what the others leave of the bound. What one does not use goes to the rest."""
         left = limit - max(load.bytes_per_s - sum(rates[key] for key in self.holds), 0)
-        wants = {
-            key: rates[key] / SLACK if rates[key] < SLACK * hold.bytes_per_s else math.inf
-            for key, hold in self.holds.items()
-        }
-        for index, key in enumerate(sorted(wants, key=wants.__getitem__)):
-            share = max(left / (len(wants) - index), self._rules.floor_bytes_per_s)
+        modest = {key for key, hold in self.holds.items() if rates[key] < MODEST * hold.bytes_per_s}
+        for index, key in enumerate(sorted(self.holds, key=lambda key: (key not in modest, rates[key]))):
+            share = max(left / (len(self.holds) - index), self._rules.floor_bytes_per_s)
             self.holds[key] = replace(self.holds[key], bytes_per_s=share)
-            left -= min(share, wants[key] * SLACK)
+            left -= min(share, rates[key]) if key in modest else share
