@@ -12,7 +12,8 @@ from tests.lab.session import web_guest
 
 
 def down():
-    LabHost(image_directory(), RUNNING).stop()
+    for index in (0, 1):
+        LabHost(image_directory(), RUNNING, index).stop()
     shutil.rmtree(RUNNING, ignore_errors=True)
 
 

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.lab.guests import Guest
-from tests.lab.image import LabUnavailable, build_image
+from tests.lab.image import RUNNING, LabUnavailable, build_image
+from tests.lab.machine import LabHost
 from tests.lab.product import Vnuioa
 from tests.lab.session import booted_lab, web_guest
 
@@ -49,6 +50,22 @@ def emulator():
 def lab(emulator):
     emulator.revive()
     return emulator
+
+
+@pytest.fixture(scope="session")
+def second_emulator(emulator):
+    host = LabHost(emulator.image, emulator.work, index=1, cpus_per_node=1)
+    yield host
+    if emulator.work != RUNNING:
+        host.stop()
+
+
+@pytest.fixture
+def small_host(second_emulator):
+    """Gives the second host, which has two CPUs and no vNUIOA. It boots in the background, once."""
+    with ThreadPoolExecutor() as pool:
+        booting = pool.submit(lambda: second_emulator.is_running() or second_emulator.start())
+        yield lambda: (booting.result(), second_emulator)[1]
 
 
 @pytest.fixture

@@ -29,7 +29,8 @@ def guest_state(lab, guest):
 def kill_daemon_once(lab, vnuioa, condition):
     vnuioa.configure(mode="observe")  # so that the daemon that systemd starts next releases nothing
     pid = lab.out("systemctl show -P MainPID vnuioa")
-    lab.run(f"until {condition}; do sleep 0.1; done; kill -STOP {pid}; {condition}; kill -9 {pid}", timeout=60)
+    caught = f"{condition} && kill -STOP {pid} && {condition}"
+    lab.run(f"until {caught}; do kill -CONT {pid}; sleep 0.1; done; kill -9 {pid}", timeout=90)
 
 
 def test_regulation_protects_a_guest_and_no_hold_outlives_the_daemon(lab, vnuioa, rig):

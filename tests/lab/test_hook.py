@@ -1,12 +1,10 @@
 """The hook, with the daemon stopped."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.lab.guests import start_together
-from tests.lab.machine import LabHost
 from tests.lab.product import CONFIG
 from tests.waiting import wait_for
 
@@ -171,16 +169,6 @@ def test_with_the_package_deleted_guests_start_and_survive_a_libvirt_restart(lab
     assert unplaced.runs_on(EVERYWHERE)
 
 
-@pytest.fixture
-def small_host(lab):
-    """A second host, with two CPUs and no vNUIOA. It boots in the background."""
-    host = LabHost(lab.image, lab.work, index=1, cpus_per_node=1)
-    with ThreadPoolExecutor() as pool:
-        booting = pool.submit(host.start)
-        yield lambda: booting.result() or host
-    host.stop()
-
-
 def test_a_placed_guest_boots_grows_is_restored_and_migrates_as_if_untouched(lab, hook, guests, small_host):
     guest = guests("nomad", mib=160, vcpu="<vcpu current='1'>2</vcpu>").start().wait_until_up()
     assert_placed(guest, 1)
@@ -196,7 +184,6 @@ def test_a_placed_guest_boots_grows_is_restored_and_migrates_as_if_untouched(lab
     guest.virsh("migrate", "--live qemu+ssh://lab0/system tcp://lab0")
     guest.host = lab
     assert_placed(guest, 1)
-    other.stop()
     assert "Taint" not in guest.virsh("dominfo").stdout
 
     hook.start()
