@@ -14,6 +14,7 @@ from vnuioa.host.irq_names import is_queue
 from vnuioa.host.irq_reader import IRQ_TICKS
 from vnuioa.host.sampler import Sampler
 from vnuioa.managers.published import read_fresh_state, state_path
+from vnuioa.model.disks import Regulation
 from vnuioa.model.plan import Plan
 
 BDF = "0000:3b:00.0"
@@ -86,7 +87,9 @@ def test_interrupts_are_read_once_in_ten_ticks(tree, settings):
 
 def test_interrupts_are_published_apart_from_what_the_hook_reads(tree, settings):
     snapshot = look(Sampler(tree.root), tree, settings, 0)
-    daemon = SimpleNamespace(snapshot=snapshot, plan=Plan("default", (), ()), recent=(), moving=None)
+    daemon = SimpleNamespace(
+        snapshot=snapshot, plan=Plan("default", (), ()), recent=(), moving=None, regulation=Regulation()
+    )
     StateFiles(settings)(state_of(daemon, settings, time.time()), [])
     assert read_fresh_state(settings).snapshot.irqs == snapshot.irqs != ()
     assert "TxRx" not in Path(state_path(settings)).read_text()
