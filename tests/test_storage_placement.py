@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from tests.fake_tree import FakeTree
 from tests.hosts import Planned, scenario, vm, with_guest
+from tests.nova import FLOATING, nova_domain
 from tests.test_uplinks import routes
 from tests.waiting import wait_for
 from vnuioa.analyzer.snapshot import analyze
@@ -274,3 +275,9 @@ def test_the_daemon_moves_guests_to_their_storage_and_then_rests():
         daemon.tick()
     assert len(trails.pop("torn")) <= 2
     assert trails == {"db": [(0,), (1,)], "ceph": [(0,), (1,)], "trainer": [(0,)]}
+
+
+def test_novas_instance_is_drawn_to_the_nic_that_leads_to_ceph(tree, corpus):
+    xml = nova_domain(corpus, FLOATING)
+    tree.add_guest("g", 100, devices=xml[xml.index("<disk") : xml.index("<controller")])
+    assert [link.device for link in storage_links(look(tree, Sampler(tree.root, perf=False)))] == ["pf0"]

@@ -1,13 +1,16 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
 from tests.lab.guests import Guest
-from tests.lab.image import RUNNING, LabUnavailable, build_image
+from tests.lab.image import RUNNING, LabUnavailable
 from tests.lab.machine import LabHost
 from tests.lab.product import Vnuioa
 from tests.lab.session import booted_lab, web_guest
+
+BOOT = pytest.StashKey()
 
 
 def pytest_collection_modifyitems(items):
@@ -19,9 +22,18 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_collection_finish(session):
-    """The image is built while the quick tests run. If that fails, the fixture tries again and says why."""
+    """The lab is built and booted while the quick tests run."""
     if not session.config.option.collectonly and any("lab" in item.fixturenames for item in session.items):
-        ThreadPoolExecutor().submit(build_image)
+        booting(session.config)
+
+
+def booting(config):
+    if BOOT not in config.stash:
+        stack, pool = ExitStack(), ThreadPoolExecutor()
+        config.add_cleanup(stack.close)
+        config.add_cleanup(pool.shutdown)  # runs first, or the emulator might start after it was stopped
+        config.stash[BOOT] = pool.submit(stack.enter_context, booted_lab())
+    return config.stash[BOOT]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -37,13 +49,12 @@ def pytest_runtest_teardown(item):
 
 
 @pytest.fixture(scope="session")
-def emulator():
+def emulator(pytestconfig):
     """The two-socket host, booted once, with the wheel installed."""
     try:
-        with booted_lab() as host:
-            yield host
+        return booting(pytestconfig).result()
     except LabUnavailable as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the lab cannot run: {error}")
+        return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the lab cannot run: {error}")
 
 
 @pytest.fixture

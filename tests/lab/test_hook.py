@@ -6,6 +6,7 @@ import pytest
 
 from tests.lab.guests import start_together
 from tests.lab.product import CONFIG
+from tests.nova import FLOATING, PINNED, nova_domain
 from tests.waiting import wait_for
 
 HOOKS = "/etc/libvirt/hooks/qemu.d"
@@ -132,6 +133,18 @@ def test_a_guest_starts_beside_its_passed_through_drive(lab, hook, guests):
     finally:
         guest.remove()
         wait_for(lambda: lab.succeeds("test -e /dev/disk/by-id/nvme-QEMU_NVMe_Ctrl_fast"), "the drive to come back")
+
+
+def test_novas_floating_instance_is_placed_within_its_fence_and_its_pinned_one_left_alone(lab, hook, guests, corpus):
+    for shape, cpus, reason in ((FLOATING, {3}, "node 1"), (PINNED, {0}, "operator")):
+        guest = guests("instance-00000001", mib=128)
+        guest.xml = lambda shape=shape: nova_domain(corpus, shape, runnable_on="br1")
+        guest.start(paused=True, persistent=True)
+        assert guest.runs_on(cpus)
+        assert guest.share_on(min(cpus) // 2) >= 0.95
+        assert reason in hook.status_of(guest)["reason"]
+        assert re.findall("<vcpupin.*", guest.live_xml()) == re.findall("<vcpupin.*?>", shape)
+        guest.remove()
 
 
 def test_a_failed_start_leaves_nothing(lab, hook, guests):
