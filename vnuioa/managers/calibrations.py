@@ -1,21 +1,15 @@
 """The stored calibrations."""
 
-import msgspec
-from msgspec import Struct
-
 from vnuioa.errors import Failure
 from vnuioa.files import remove_file, store_json
+from vnuioa.managers.stored import Damaged, Versioned, load_versioned
 from vnuioa.model.calibration import Calibration
 from vnuioa.model.settings import Settings
 
 VERSION = 1
 
 
-class _Header(Struct):
-    version: int
-
-
-class _Stored(_Header):
+class _Stored(Versioned, kw_only=True):
     nics: dict[str, Calibration]  # by PCI address
 
 
@@ -25,17 +19,10 @@ class CalibrationFile:
 
     def load(self) -> dict[str, Calibration]:
         try:
-            with open(self._path, "rb") as file:
-                data = file.read()
-            if (version := msgspec.json.decode(data, type=_Header).version) > VERSION:
-                raise Failure(f"{self._path} has format {version}, from a newer vNUIOA")
-            return msgspec.json.decode(data, type=_Stored).nics
-        except (FileNotFoundError, NotADirectoryError):
-            return {}
-        except msgspec.DecodeError as error:
-            raise Failure(f"{self._path} is damaged; `vnuioa calibrate --forget` removes it") from error
-        except OSError as error:
-            raise Failure(f"cannot read {self._path}: {error.strerror}") from error
+            stored = load_versioned(self._path, _Stored, VERSION, Versioned, if_newer="")
+        except Damaged as error:
+            raise Failure(f"{error}; `vnuioa calibrate --forget` removes it") from error
+        return stored.nics if stored else {}
 
     def read(self) -> tuple[dict[str, Calibration], tuple[str, ...]]:
         """With a note instead of a failure: node distances will do."""
@@ -46,6 +33,6 @@ class CalibrationFile:
 
     def store(self, nics: dict[str, Calibration]) -> None:
         if nics:
-            store_json(self._path, _Stored(VERSION, nics))
+            store_json(self._path, _Stored(version=VERSION, nics=nics))
         else:
             remove_file(self._path)

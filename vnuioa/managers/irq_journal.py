@@ -2,12 +2,12 @@
 
 from contextlib import AbstractContextManager
 
-import msgspec
 from msgspec import Struct
 
 from vnuioa.errors import Failure
 from vnuioa.files import locked, remove_file, store_json
 from vnuioa.host.processes import read_boot_id
+from vnuioa.managers.stored import Damaged, Versioned, load_versioned
 from vnuioa.model.irqs import Irq
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
@@ -34,7 +34,7 @@ class IrqEntry(Struct):
         return (self.pci, self.name) == (irq.pci, irq.name) and self.owner.uuid in ("", irq.owner)
 
 
-class _Header(Struct, kw_only=True):
+class _Header(Versioned, kw_only=True):
     """The keys that every version keeps."""
 
     version: int = VERSION
@@ -66,20 +66,12 @@ class IrqJournal:
     def read(self) -> IrqRecord:
         """Blank after a reboot. One from a newer release is a Failure, and is never replaced."""
         try:
-            with open(self.path, "rb") as file:
-                data = file.read()
-            header = msgspec.json.decode(data, type=_Header)
-            if header.boot_id != self._boot_id:
-                return IrqRecord(boot_id=self._boot_id)
-            if header.version > VERSION:
-                raise Failure(f"{self.path} has format {header.version}, from a newer vNUIOA; use that release")
-            return msgspec.json.decode(data, type=IrqRecord)
-        except (FileNotFoundError, NotADirectoryError):
-            return IrqRecord(boot_id=self._boot_id)
-        except msgspec.DecodeError:
+            record = load_versioned(
+                self.path, IrqRecord, VERSION, _Header, is_void=lambda header: header.boot_id != self._boot_id
+            )
+        except Damaged:
             return IrqRecord(boot_id=self._boot_id, damaged=True)
-        except OSError as error:
-            raise Failure(f"cannot read {self.path}: {error.strerror}") from error
+        return record or IrqRecord(boot_id=self._boot_id)
 
     def write(self, record: IrqRecord) -> None:
         if record.irqs or record.bans or record.undone or record.damaged:

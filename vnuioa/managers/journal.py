@@ -3,7 +3,8 @@
 from contextlib import AbstractContextManager
 
 from vnuioa.files import locked
-from vnuioa.managers.records import Header, Records, TornRecord
+from vnuioa.managers.records import Header, Records
+from vnuioa.managers.stored import Damaged
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 
@@ -28,7 +29,7 @@ class Journal(Records[Entry]):
     def read(self, uuid: str) -> Entry | None:
         try:
             return self.load(uuid)
-        except TornRecord:
+        except Damaged:
             return None
 
     def entry_for(self, uuid: str, name: str, process: Process) -> Entry:
@@ -36,6 +37,6 @@ class Journal(Records[Entry]):
         blank = Entry(boot_id=self.boot_id, uuid=uuid, name=name, process=process)
         try:
             return self.load(uuid) or blank
-        except TornRecord:
+        except Damaged:
             blank.damaged = True
             return blank

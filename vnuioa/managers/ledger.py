@@ -6,8 +6,9 @@ from contextlib import suppress
 
 from vnuioa.errors import Failure
 from vnuioa.host.processes import is_alive
-from vnuioa.managers.records import Header, Records, TornRecord
+from vnuioa.managers.records import Header, Records
 from vnuioa.managers.scope_limit import ScopeLimit
+from vnuioa.managers.stored import Damaged
 from vnuioa.model.reading import Promise
 from vnuioa.model.settings import Settings
 
@@ -53,7 +54,7 @@ class Ledger(Records[Start]):
 
     def close(self, uuid: str) -> None:
         """Forgets a start, and lifts its limit if that is still there."""
-        with suppress(TornRecord):
+        with suppress(Damaged):
             start = self.load(uuid, even_void=True)
             if start and start.limit and start.boot_id == self.boot_id:
                 start.limit.lift()
@@ -65,7 +66,7 @@ class Ledger(Records[Start]):
             with suppress(Failure):
                 try:
                     start = self.load(uuid, even_void=True)
-                except TornRecord:
+                except Damaged:
                     start = None
                 if start is None or start.boot_id != self.boot_id or not is_alive("", start.process):
                     self.close(uuid)

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable
 
-import msgspec
 from msgspec import Struct
 
 from vnuioa.errors import Failure
 from vnuioa.files import remove_file, store_json
 from vnuioa.managers.journal import Journal
+from vnuioa.managers.stored import load_json
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 
@@ -52,12 +52,11 @@ class PauseFile:
     def read(self) -> Pauses:
         for path in (self._fallback, self._lasting):
             try:
-                with open(path, "rb") as file:
-                    pauses = msgspec.json.decode(file.read(), type=Pauses)
-            except (FileNotFoundError, NotADirectoryError):
-                continue
-            except (OSError, msgspec.DecodeError):
+                pauses = load_json(path, Pauses)
+            except Failure:
                 return Pauses(unreadable=True)
+            if pauses is None:
+                continue
             now = time.time()
             current = {key: pause for key, pause in pauses.paused.items() if pause.until is None or pause.until > now}
             return Pauses(paused=current, unreadable=pauses.unreadable or pauses.version > VERSION)

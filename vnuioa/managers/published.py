@@ -2,11 +2,13 @@
 
 import os
 import time
+from typing import TypeVar
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from vnuioa.errors import Failure
+from vnuioa.managers.stored import load_json
 from vnuioa.model.disks import Regulation
 from vnuioa.model.irqs import Irq
 from vnuioa.model.plan import IrqTarget, Outcome, Plan
@@ -39,6 +41,9 @@ class IrqTable(Struct, frozen=True, kw_only=True):
     targets: tuple[IrqTarget, ...]
 
 
+P = TypeVar("P", State, IrqTable)
+
+
 def irq_table_path(settings: Settings) -> str:
     return f"{settings.runtime_dir}/irq-table.json"
 
@@ -47,14 +52,18 @@ def state_path(settings: Settings) -> str:
     return f"{settings.runtime_dir}/state.json"
 
 
+def _load(path: str, shape: type[P]) -> P | None:
+    # Not by its header first: the state is large, and the hook would parse it twice.
+    try:
+        published = load_json(path, shape)
+    except Failure:
+        return None
+    return published if published and published.version == VERSION else None
+
+
 def read_state(settings: Settings) -> State | None:
     """However old, and without its interrupts. None unless it has this format."""
-    try:
-        with open(state_path(settings), "rb") as file:
-            state = msgspec.json.decode(file.read(), type=State)
-    except (OSError, msgspec.DecodeError):
-        return None
-    return state if state.version == VERSION else None
+    return _load(state_path(settings), State)
 
 
 def read_fresh_state(settings: Settings, *, irqs: bool = True) -> State | None:
@@ -68,12 +77,8 @@ def read_fresh_state(settings: Settings, *, irqs: bool = True) -> State | None:
 
 
 def _with_irqs(settings: Settings, state: State) -> State:
-    try:
-        with open(irq_table_path(settings), "rb") as file:
-            table = msgspec.json.decode(file.read(), type=IrqTable)
-    except (OSError, msgspec.DecodeError):
-        return state
-    if (table.version, table.pid) != (VERSION, state.pid):
+    table = _load(irq_table_path(settings), IrqTable)
+    if table is None or table.pid != state.pid:
         return state
     return replace(
         state, snapshot=replace(state.snapshot, irqs=table.irqs), plan=replace(state.plan, irqs=table.targets)

@@ -4,20 +4,18 @@ import re
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-import msgspec
-from msgspec import Struct
-
 from vnuioa.errors import Failure
 from vnuioa.files import remove_file, store_json
 from vnuioa.host.kernel_files import entries
 from vnuioa.host.processes import is_alive, read_boot_id
+from vnuioa.managers.stored import Versioned, load_versioned
 from vnuioa.model.reading import Process
 
 VERSION = 1
 _FILE = re.compile(r"([0-9a-f-]{36})\.json")
 
 
-class Header(Struct, kw_only=True):
+class Header(Versioned, kw_only=True):
     """The keys that every version keeps, so that any release can tell whether a record still matters."""
 
     version: int = VERSION
@@ -25,10 +23,6 @@ class Header(Struct, kw_only=True):
     uuid: str
     name: str
     process: Process  # the record is void once this has gone
-
-
-class TornRecord(Failure):
-    pass
 
 
 R = TypeVar("R", bound=Header)
@@ -44,23 +38,13 @@ class Records(Generic[R]):
 
     def load(self, uuid: str, *, even_void: bool = False) -> R | None:
         """None if there is no record, or it is void. One from a newer release is a Failure, and is never replaced."""
+
+        def is_void(header: Header) -> bool:
+            gone = header.boot_id != self.boot_id or not is_alive("", header.process)
+            return gone and (header.version > VERSION or not even_void)
+
         path = self._path(uuid)
-        try:
-            with open(path, "rb") as file:
-                data = file.read()
-            header = msgspec.json.decode(data, type=Header)
-            void = header.boot_id != self.boot_id or not is_alive("", header.process)
-            if void and (header.version > VERSION or not even_void):
-                return None
-            if header.version > VERSION:
-                raise Failure(f"{path} has format {header.version}, from a newer vNUIOA; use that release")
-            return msgspec.json.decode(data, type=self._shape)
-        except FileNotFoundError:
-            return None
-        except msgspec.DecodeError as error:
-            raise TornRecord(f"{path} is damaged") from error
-        except OSError as error:
-            raise Failure(f"cannot read {path}: {error.strerror}") from error
+        return load_versioned(path, self._shape, VERSION, Header, is_void=is_void, absent=(FileNotFoundError,))
 
     def current(self) -> list[R]:
         """Those that can be read and are not void."""

@@ -6,7 +6,7 @@ from vnuioa.errors import Failure
 from vnuioa.host.processes import find_qemu
 from vnuioa.managers.journal import Entry, Journal
 from vnuioa.managers.pauses import Pause, PauseFile
-from vnuioa.managers.records import TornRecord
+from vnuioa.managers.stored import Damaged
 from vnuioa.managers.threads import LivePins, ThreadManager, Withdrawn
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import Outcome
@@ -23,7 +23,7 @@ class Undoer:
     def entry(self, uuid: str, definition: Definition | None) -> Entry | None:
         try:
             return self._journal.load(uuid)
-        except TornRecord:
+        except Damaged:
             process = find_qemu("", definition.name, uuid) if definition else None
             return self._journal.entry_for(uuid, definition.name, process) if definition and process else None
 

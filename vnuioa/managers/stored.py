@@ -1,0 +1,64 @@
+"""Loads the JSON files that vNUIOA stores, and tells apart those that are absent, damaged or from a newer release."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from vnuioa.errors import Failure
+
+
+class Versioned(Struct, kw_only=True):
+    version: int
+
+
+class Damaged(Failure):
+    pass
+
+
+T = TypeVar("T")
+H = TypeVar("H", bound=Versioned)
+_ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+def load_json(path: str, shape: type[T]) -> T | None:
+    """None if it is absent. Raises Damaged, or Failure if it cannot be read."""
+    data = _read(path, _ABSENT)
+    return None if data is None else _decode(path, data, shape)
+
+
+def load_versioned(
+    path: str,
+    shape: type[T],
+    newest: int,
+    header: type[H],
+    *,
+    is_void: Callable[[H], bool] = lambda _: False,
+    if_newer: str = "; use that release",
+    absent: tuple[type[OSError], ...] = _ABSENT,
+) -> T | None:
+    """The same, judged first by the keys that every version keeps. None if it is void, a Failure if it is newer."""
+    data = _read(path, absent)
+    if data is None or is_void(head := _decode(path, data, header)):
+        return None
+    if head.version > newest:
+        raise Failure(f"{path} has format {head.version}, from a newer vNUIOA{if_newer}")
+    return _decode(path, data, shape)
+
+
+def _read(path: str, absent: tuple[type[OSError], ...]) -> bytes | None:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except absent:
+        return None
+    except OSError as error:
+        raise Failure(f"cannot read {path}: {error.strerror}") from error
+
+
+def _decode(path: str, data: bytes, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(data, type=shape)
+    except msgspec.DecodeError as error:
+        raise Damaged(f"{path} is damaged") from error
