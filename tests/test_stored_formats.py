@@ -1,6 +1,7 @@
 """Files that earlier releases wrote must go on opening. Never rewrite the samples: add a directory for a new format."""
 
 import json
+import shutil
 from pathlib import Path
 
 import msgspec
@@ -97,6 +98,18 @@ def same_boot(monkeypatch):
 )
 def test_state_in_format_1_opens_whole(load, expected):
     assert load() == expected
+
+
+def test_bytes_that_are_not_text_are_damage_like_any_other(tmp_path):
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
+    for path in tmp_path.rglob("*.json"):
+        path.write_bytes(path.read_bytes().replace(b'"name":"', b'"name":"\xff'))
+    settings = Settings(state_dir=str(tmp_path), runtime_dir=str(tmp_path))
+    assert Journal(settings).entry_for(UUID, "web", QEMU).before == {}
+    assert Ledger(settings).current() == []
+    assert IrqJournal(settings).read() == IrqRecord(boot_id=BOOT, damaged=True)
+    assert PauseFile(settings).read().unreadable
+    assert "is damaged" in CalibrationFile(settings).read()[1][0]
 
 
 def as_written(value):

@@ -60,5 +60,5 @@ def _read(path: str, absent: tuple[type[OSError], ...]) -> bytes | None:
 def _decode(path: str, data: bytes, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=shape)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, UnicodeError) as error:  # the second from msgspec 0.19, for bad UTF-8
         raise Damaged(f"{path} is damaged") from error
