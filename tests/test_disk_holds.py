@@ -81,6 +81,16 @@ def test_what_another_froze_is_not_thawed(cgroup, holds):
     assert cgroup.frozen() == ["0", "1"]
 
 
+def test_a_hold_that_is_made_during_the_search_for_abandoned_ones_is_not_among_them(holds, monkeypatch):
+    def listing_then_a_hold():
+        listed = DiskHolds.uuids(holds)
+        holds.suspend(UUID, "a", PROCESS)
+        return listed
+
+    monkeypatch.setattr(holds, "uuids", listing_then_a_hold)
+    assert holds.abandoned() == []
+
+
 @pytest.mark.skipif(os.geteuid(), reason="these commands need root")
 def test_release_holds_lifts_only_a_dead_owners_and_undo_any(cgroup, holds, settings, cli, tmp_path):
     config = tmp_path / "config.toml"

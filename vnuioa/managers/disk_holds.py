@@ -10,9 +10,9 @@ from vnuioa.errors import Failure
 from vnuioa.host import cgroup_controls as controls
 from vnuioa.host.cgroup_controls import UNLIMITED
 from vnuioa.host.cgroups import guest_cgroup
-from vnuioa.host.processes import identify, is_alive
+from vnuioa.host.processes import is_alive
+from vnuioa.managers.holds import Holds, Owned, this_process
 from vnuioa.managers.journal import Journal
-from vnuioa.managers.records import Header, Records
 from vnuioa.model.plan import Outcome
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
@@ -26,16 +26,13 @@ class Limit(Struct):
     ours: list[str]  # what we set, or were about to
 
 
-class Held(Header, kw_only=True):
-    """A hold."""
-
-    owner: Process
+class Held(Owned, kw_only=True):
     cgroup: str
     limits: dict[str, Limit] = {}  # by keys such as "8:0 rbps"
     frozen: list[str] = []  # cgroups
 
 
-class DiskHolds(Records[Held]):
+class DiskHolds(Holds[Held]):
     def __init__(self, settings: Settings, root: str = "") -> None:
         # In memory: the state directory may lie on the very drive that is saturated.
         super().__init__(f"{settings.runtime_dir}/held", Held)
@@ -88,13 +85,8 @@ class DiskHolds(Records[Held]):
             self.remove(uuid)
         return hold
 
-    def abandoned(self) -> list[str]:
-        """The guests whose hold has lost its owner."""
-        alive = {hold.uuid for hold in self.current() if is_alive("", hold.owner)}
-        return [uuid for uuid in self.uuids() if uuid not in alive]
-
     def release_each(self, uuids: list[str]) -> Iterator[Outcome]:
-        names = {hold.uuid: hold.name for hold in self.current()} if uuids else {}
+        names = self.names() if uuids else {}
         for uuid in uuids:
             try:
                 if hold := self.release(uuid):
@@ -103,8 +95,7 @@ class DiskHolds(Records[Held]):
                 yield Outcome("release_hold", names.get(uuid, uuid), uuid, False, str(error))
 
     def _hold_for(self, uuid: str, name: str, process: Process) -> Held:
-        cgroup, owner = guest_cgroup(self._root, process.pid, "io"), identify("", os.getpid())
-        assert owner
+        cgroup, owner = guest_cgroup(self._root, process.pid, "io"), this_process()
         if cgroup is None or not is_alive("", process):
             raise Failure("it has stopped, or has no cgroup v2 group of its own")
         blank = Held(boot_id=self.boot_id, uuid=uuid, name=name, process=process, owner=owner, cgroup=cgroup)

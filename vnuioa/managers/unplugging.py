@@ -1,6 +1,5 @@
 """Unplugs a guest's VFs, and sees to it that they go back."""
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,10 +14,10 @@ from vnuioa.host.domain_xml import device_xml
 from vnuioa.host.hypervisor import GuestGone
 from vnuioa.host.interrupts import vfio_counts
 from vnuioa.host.kernel_files import read_text
-from vnuioa.host.processes import identify, is_alive
+from vnuioa.host.processes import is_alive
 from vnuioa.host.uplinks import UplinkFinder
+from vnuioa.managers.holds import Holds, Owned, this_process
 from vnuioa.managers.journal import Journal
-from vnuioa.managers.records import Header, Records
 from vnuioa.model.definition import Definition, Interface
 from vnuioa.model.plan import Outcome
 from vnuioa.model.reading import GuestState, Process
@@ -43,10 +42,7 @@ class Vf(Struct):
     requested: bool = False  # the guest has been asked for it, and has not been seen to comply
 
 
-class Unplugged(Header, kw_only=True):
-    """A hold."""
-
-    owner: Process
+class Unplugged(Owned, kw_only=True):
     at: float  # on the monotonic clock
     vfs: list[Vf]
     forwarding: list[tuple[str, str]] = []  # the NICs and addresses that we added entries for
@@ -70,7 +66,7 @@ def _wait(condition: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
-class VfManager(Records[Unplugged]):
+class VfManager(Holds[Unplugged]):
     def __init__(self, settings: Settings, libvirt: Hotplug) -> None:
         super().__init__(f"{settings.state_dir}/unplugged", Unplugged)
         self._settings, self._libvirt, self._journal = settings, libvirt, Journal(settings)
@@ -79,14 +75,12 @@ class VfManager(Records[Unplugged]):
         """Journals the hold, with all that another process would need to release it."""
         domain = self._libvirt.portable_xml(uuid)
         vfs = [Vf(key, device_xml(domain, interface)) for key, interface in _vfs(definition).items()]
-        owner = identify("", os.getpid())
-        assert owner
         hold = Unplugged(
             boot_id=self.boot_id,
             uuid=uuid,
             name=definition.name,
             process=process,
-            owner=owner,
+            owner=this_process(),
             at=time.monotonic(),
             vfs=vfs,
         )
@@ -123,13 +117,8 @@ class VfManager(Records[Unplugged]):
                 self._close(uuid)
         return "plugged its VF back in" if hold and plugged else None
 
-    def abandoned(self) -> list[str]:
-        """The guests whose hold has lost its owner."""
-        alive = {hold.uuid for hold in self.current() if is_alive("", hold.owner)}
-        return [uuid for uuid in self.uuids() if uuid not in alive]
-
     def release_abandoned(self) -> Iterator[Outcome]:
-        names = {hold.uuid: hold.name for hold in self.current()}
+        names = self.names()
         for uuid in self.abandoned():
             try:
                 if detail := self.give_back(uuid):
