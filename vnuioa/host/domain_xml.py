@@ -4,27 +4,17 @@ import re
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from vnuioa.errors import BadInput, Failure
-from vnuioa.model.agent_report import CHANNEL_NAME
+from vnuioa.errors import BadInput
+from vnuioa.host import domain_devices as devices
+from vnuioa.host.domain_devices import attribute
 from vnuioa.model.cpusets import ID_LIMIT, CpuSet, format_list, parse_list
-from vnuioa.model.definition import (
-    EMULATOR,
-    Attach,
-    Cell,
-    Definition,
-    Disk,
-    Interface,
-    Tenancy,
-    iothread_group,
-    vcpu_group,
-)
+from vnuioa.model.definition import EMULATOR, Cell, Definition, Tenancy, iothread_group, vcpu_group
 
 PINS_NAMESPACE = "urn:vnuioa:pins:1"
 GUEST_NAMESPACE = "urn:vnuioa:guest:1"
 DEFAULT_HUGEPAGE_KIB = 2048
 _GUEST_METADATA = f"metadata/{{{GUEST_NAMESPACE}}}guest"
 _CLOUD_MANAGERS = {"openstack.org": "Nova", "ovirt.org": "oVirt", "kubevirt": "KubeVirt", "opennebula": "OpenNebula"}
-_SOURCES = ("bridge", "dev", "path")
 _UNITS = {"b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgtpe", 1)
@@ -58,22 +48,13 @@ def pins_metadata(pins: dict[str, set[CpuSet]]) -> str:
     return ElementTree.tostring(root, encoding="unicode")
 
 
-def device_xml(text: str, interface: Interface) -> str:
-    """The element of a domain that defines this passed-through function, ready to be plugged in again."""
-    for device in ElementTree.fromstring(text).iterfind("devices/*"):
-        by_mac = interface.mac and _attribute(device, "mac", "address") == interface.mac
-        by_address = not interface.mac and device.tag == "hostdev" and _pci_address(device) == interface.pci
-        if (by_mac and _attribute(device, "teaming", "type") != "persistent") or by_address:
-            return ElementTree.tostring(device, encoding="unicode").strip()
-    raise Failure(f"{interface.pci} is not in the guest's XML")
-
-
 def _definition(domain: Element) -> Definition:
     name = domain.findtext("name") or ""
     if not name.strip():
         raise ValueError("the domain has no <name>")
     cells = _cells(domain)
-    interfaces = _interfaces(domain)
+    interfaces = devices.interfaces(domain, lambda mac: _weight(domain, mac))
+    other_pinning_device = devices.has_other_pinning_device(domain)
     vcpu = domain.find("vcpu")
     fence = None if vcpu is None else vcpu.get("cpuset")
     pins = _pins(domain)
@@ -89,8 +70,8 @@ def _definition(domain: Element) -> Definition:
         vcpus=_vcpus(domain),
         memory_mib=_memory_mib(domain, cells),
         hugepage_kib=_hugepage_kib(domain, cells),
-        memory_pinned=any(port.attach != "virtio" for port in interfaces) or _has_other_pinning_device(domain),
-        other_pinning_device=_has_other_pinning_device(domain),
+        memory_pinned=any(port.attach != "virtio" for port in interfaces) or other_pinning_device,
+        other_pinning_device=other_pinning_device,
         cells=cells,
         interfaces=interfaces,
         fence=parse_list(fence) if fence else None,
@@ -98,15 +79,15 @@ def _definition(domain: Element) -> Definition:
         operator_binding=_binding(domain),
         our_pins={group: cpus for group, cpus in pins.items() if (group, cpus) in marked},
         cloud_manager=_cloud_manager(domain),
-        agent_channel=_agent_channel(domain),
+        agent_channel=devices.agent_channel(domain),
         tenancy=_tenancy(domain),
         machine="" if machine is None else machine.get("machine", ""),
         partition=(domain.findtext("resource/partition") or "/machine").strip(),
         manage=_switch(domain, "manage"),
         batch=_switch(domain, "batch"),
-        disks=tuple(filter(None, map(_disk, domain.iterfind("devices/disk")))),
-        nvme_drives=tuple(filter(None, map(_pci_address, domain.iterfind("devices/disk[@type='nvme']")))),
-        mdevs=_mdevs(domain),
+        disks=devices.disks(domain),
+        nvme_drives=devices.nvme_drives(domain),
+        mdevs=devices.mdevs(domain),
     )
 
 
@@ -201,24 +182,17 @@ def _cloud_manager(domain: Element) -> str | None:
     return next((manager for mark, manager in _CLOUD_MANAGERS.items() if mark in tags), None)
 
 
-def _agent_channel(domain: Element) -> str | None:
-    for channel in domain.iterfind("devices/channel[@type='unix']"):
-        if _attribute(channel, "target", "name") == CHANNEL_NAME and _attribute(channel, "source", "mode") != "connect":
-            return _attribute(channel, "source", "path")
-    return None
-
-
 def _tenancy(domain: Element) -> Tenancy | None:
     instance = next((child for child in domain.iterfind("metadata/{*}instance") if "openstack.org" in child.tag), None)
     if instance is None:
         return None
     name, project = ((instance.findtext(path) or "").strip() or None for path in ("{*}name", "{*}owner/{*}project"))
-    return Tenancy(name, project, _attribute(instance, "{*}owner/{*}project", "uuid"))
+    return Tenancy(name, project, attribute(instance, "{*}owner/{*}project", "uuid"))
 
 
 def _switch(domain: Element, name: str) -> bool | None:
     """Anything but a clear yes is a no: whoever mistyped it did not want the default."""
-    word = _attribute(domain, _GUEST_METADATA, name)
+    word = attribute(domain, _GUEST_METADATA, name)
     return None if word is None else word.strip().lower() in ("yes", "true", "on", "1")
 
 
@@ -228,75 +202,3 @@ def _weight(domain: Element, mac: str | None) -> float:
         if mac and element.get("mac", "").lower() == mac.lower() and re.fullmatch(r"[0-9]{1,6}(\.[0-9]+)?", weight):
             return float(weight)
     return 1.0
-
-
-def _has_other_pinning_device(domain: Element) -> bool:
-    paths = ("hostdev[@type='mdev']", "disk[@type='nvme']", "disk[@type='vhostvdpa']")
-    return any(domain.find(f"devices/{path}") is not None for path in paths)
-
-
-def _disk(disk: Element) -> Disk | None:
-    source, target = disk.find("source"), _attribute(disk, "target", "dev")
-    if source is None or not target or disk.get("device") in ("cdrom", "floppy"):
-        return None
-    if disk.get("type") != "network":
-        return Disk(target, file=source.get("file")) if source.get("file") else None
-    if source.find("host[@transport='unix']") is not None:
-        return None
-    servers = tuple(name for host in source.iterfind("host") if (name := host.get("name", "").strip("[] ")))
-    return Disk(target, protocol=source.get("protocol", "network"), servers=servers)
-
-
-def _mdevs(domain: Element) -> tuple[str, ...]:
-    """They become part of a path, so each must be a UUID and nothing else."""
-    addresses = domain.iterfind("devices/hostdev[@type='mdev']/source/address")
-    names = (address.get("uuid", "").strip().lower() for address in addresses)
-    return tuple(name for name in names if re.fullmatch(r"[0-9a-f-]{36}", name))
-
-
-def _attribute(element: Element, path: str, name: str) -> str | None:
-    child = element.find(path)
-    return None if child is None else child.get(name)
-
-
-def _pci_address(device: Element) -> str | None:
-    address = device.find("source/address")
-    if address is None or address.get("type", "pci") != "pci":
-        return None
-
-    def part(name: str) -> int:
-        text = address.get(name, "0").strip().lower()
-        try:
-            return int(text, 16 if text.startswith("0x") else 8 if text.startswith("0") else 10)
-        except ValueError:
-            raise ValueError(f"a PCI address has {text[:40]!r} as its {name}") from None
-
-    return f"{part('domain'):04x}:{part('bus'):02x}:{part('slot'):02x}.{part('function'):x}"
-
-
-def _interfaces(domain: Element) -> tuple[Interface, ...]:
-    found = []
-    for device in (*domain.iterfind("devices/interface"), *domain.iterfind("devices/hostdev[@type='pci']")):
-        # In a status file, <actual> says what a libvirt network turned out to be.
-        actual = device.find("actual")
-        actual = device if actual is None else actual
-        kind = actual.get("type", "")
-        attach: Attach = "vf" if kind in ("hostdev", "pci") else "vdpa" if kind == "vdpa" else "virtio"
-        found.append(
-            Interface(
-                attach=attach,
-                kind=kind,
-                mac=_attribute(device, "mac", "address"),
-                alias=_attribute(device, "alias", "name"),
-                pci=_pci_address(actual) if attach == "vf" else None,
-                source=next(filter(None, (_attribute(actual, "source", key) for key in _SOURCES)), None),
-                tap=_attribute(device, "target", "dev"),
-                standby=_attribute(device, "teaming", "type") == "persistent",
-                standby_alias=_attribute(device, "teaming", "persistent"),
-                link_down=_attribute(device, "link", "state") == "down",
-                weight=_weight(domain, _attribute(device, "mac", "address")),
-            )
-        )
-    # A VF from a pool can be listed twice: as its interface, and as the hostdev that libvirt made of it.
-    owned = {port.pci for port in found if port.kind == "hostdev"}
-    return tuple(port for port in found if port.kind != "pci" or port.pci not in owned)

@@ -10,7 +10,7 @@ from msgspec import Struct
 from vnuioa.errors import Failure
 from vnuioa.files import locked
 from vnuioa.host import forwarding
-from vnuioa.host.domain_xml import device_xml
+from vnuioa.host.domain_devices import device_xml
 from vnuioa.host.hypervisor import GuestGone
 from vnuioa.host.interrupts import vfio_counts
 from vnuioa.host.kernel_files import read_text
