@@ -12,7 +12,8 @@ from vnuioa.daemon.publisher import Publisher
 from vnuioa.host.hypervisor import bindings
 from vnuioa.host.io_counters import VfStatistics
 from vnuioa.model.settings import Settings
-from vnuioa.sim.scenario import LinkTable, VmTable, guest_of
+from vnuioa.sim.scenario import guest_of
+from vnuioa.sim.scenario_tables import LinkTable, VmTable
 from vnuioa.sim.simulation import Simulation
 from vnuioa.sim.strategies import STRATEGIES
 from vnuioa.sim.workloads import Life

@@ -4,7 +4,8 @@ import msgspec
 
 from vnuioa.model.settings import Settings
 from vnuioa.planner.planning import make_plan
-from vnuioa.sim.scenario import Scenario, snapshot_of
+from vnuioa.sim.scenario import snapshot_of
+from vnuioa.sim.scenario_tables import Scenario
 
 GIB = 1024
 

@@ -27,7 +27,8 @@ from vnuioa.planner.rehoming import has_other_device, next_to_rehome
 from vnuioa.planner.starting import plan_start
 from vnuioa.sim.export import as_toml, scenario_of
 from vnuioa.sim.host import SimHost
-from vnuioa.sim.scenario import DeviceTable, load_scenario, snapshot_of
+from vnuioa.sim.scenario import load_scenario, snapshot_of
+from vnuioa.sim.scenario_tables import DeviceTable
 
 IO_STAT = "sys/fs/cgroup/machine.slice/machine-qemu\\x2d100.scope/io.stat"
 MDEV = "4b20d080-1b54-4048-85b3-a6a62d165c01"

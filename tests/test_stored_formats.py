@@ -20,7 +20,8 @@ from vnuioa.managers.unplugging import Unplugged, Vf, VfManager
 from vnuioa.model.calibration import Calibration, Latency
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
-from vnuioa.sim.scenario import Scenario, load_scenario
+from vnuioa.sim.scenario import load_scenario
+from vnuioa.sim.scenario_tables import Scenario
 
 FORMAT_1 = Path(__file__).parent / "stored" / "1"
 STORED = Settings(state_dir=str(FORMAT_1), runtime_dir=str(FORMAT_1))

@@ -8,7 +8,16 @@ from vnuioa.model.cpusets import format_list
 from vnuioa.model.reading import ORDINARY, SETTLED_STATES
 from vnuioa.model.snapshot import Guest, Link, Snapshot
 from vnuioa.planner.site import own_memory
-from vnuioa.sim.scenario import CellTable, DeviceTable, DiskTable, LinkTable, NicTable, NodeTable, Scenario, VmTable
+from vnuioa.sim.scenario_tables import (
+    CellTable,
+    DeviceTable,
+    DiskTable,
+    LinkTable,
+    NicTable,
+    NodeTable,
+    Scenario,
+    VmTable,
+)
 
 
 def _page_name(kib: int) -> str:

@@ -1,13 +1,10 @@
-"""Scenario files, which describe a host for capacity planning and for tests. docs/scenarios.md has the format."""
+"""Checks a scenario, which describes a host for capacity planning and for tests, and turns it into a snapshot."""
 
 import os
 import re
 import uuid
 from collections import Counter
 from collections.abc import Iterable
-from typing import Annotated, Literal
-
-from msgspec import Meta, Struct, field
 
 from vnuioa.analyzer.latency import describe_nic, describe_passed
 from vnuioa.errors import BadInput
@@ -16,91 +13,14 @@ from vnuioa.model.affinity import estimated_vna, shares
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list
 from vnuioa.model.definition import Attach, Cell, Definition, Interface, vcpu_group
 from vnuioa.model.reading import ORDINARY, PassedDevice, Pool, Process, Thread
-from vnuioa.model.settings import NotNegative, Positive, Settings
+from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Guest, Link, NodeLoad, Snapshot
 from vnuioa.model.topology import Nic, Node, Topology
+from vnuioa.sim.scenario_tables import NodeTable, Scenario, VmTable
 
 SHIPPED = os.path.join(os.path.dirname(__file__), "scenarios")
 MAX_NODES = 64
 MAX_GUESTS = 2000
-Mib = Annotated[int, Meta(ge=0, le=1 << 32)]
-Load = Annotated[float, Meta(ge=0, le=1e5)]
-Name = Annotated[str, Meta(min_length=1)]
-
-
-class Table(Struct, forbid_unknown_fields=True, omit_defaults=True):
-    pass
-
-
-class NodeTable(Table):
-    id: Annotated[int, Meta(ge=0, le=4095)]
-    cpus: str
-    memory_mib: Mib
-    distances: list[Annotated[int, Meta(ge=1, le=255)]]
-    threads_per_core: Annotated[int, Meta(ge=1, le=8)] = 1
-    used_mib: Mib = 0
-    hugepages: dict[str, Mib] = {}
-    cores: list[str] = []
-    l3_domains: list[str] = []
-    isolated: str = ""
-    cpu_load: Load = 0
-
-
-class NicTable(Table):
-    name: Name
-    node: int | None = None
-    gbps: Positive | None = None
-
-
-class LinkTable(Table):
-    name: Name
-    attach: Attach
-    io_per_s: NotNegative | None = None
-
-
-class DeviceTable(Table):
-    name: Name
-    node: int | None = None
-
-
-class DiskTable(Table):
-    name: Name  # of a drive, or of the NIC that leads to its server
-    io_per_s: NotNegative | None = None
-    passthrough: bool = False
-
-
-class CellTable(Table):
-    vcpus: str
-    memory_mib: Mib
-    resident_mib: dict[int, Mib] = {}
-
-
-class VmTable(Table):
-    name: Name
-    vcpus: Annotated[int, Meta(ge=1, le=4096)]
-    memory_mib: Annotated[int, Meta(ge=1, le=1 << 32)]
-    state: Literal["running", "starting", "migrating"] = "running"
-    cpu_load: Load | None = None
-    cpu_nodes: Annotated[list[int], Meta(min_length=1)] | None = None
-    resident_mib: dict[int, Mib] = {}
-    hugepage: str | None = None
-    operator_pinned: bool = False
-    nics: list[LinkTable] = []
-    cpus: str = ""
-    cpuset: str = ""
-    memory_pinned: bool = False
-    cells: list[CellTable] = []
-    disks: list[DiskTable] = []
-    gpus: list[Name] = []
-
-
-class Scenario(Table):
-    nodes: list[NodeTable] = field(name="node")
-    nics: list[NicTable] = field(name="nic", default_factory=list)
-    vms: list[VmTable] = field(name="vm", default_factory=list)
-    version: Literal[1] = 1
-    drives: list[DeviceTable] = field(name="drive", default_factory=list)
-    gpus: list[DeviceTable] = field(name="gpu", default_factory=list)
 
 
 def load_scenario(path: str, settings: Settings) -> Snapshot:

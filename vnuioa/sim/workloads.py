@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from vnuioa.model.definition import Attach
 from vnuioa.model.reading import ORDINARY
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.sim.scenario import DiskTable, LinkTable, VmTable, guest_of
+from vnuioa.sim.scenario import guest_of
+from vnuioa.sim.scenario_tables import DiskTable, LinkTable, VmTable
 
 PACKET_BITS = 12_000
 NIC_FILL = 0.8  # of each NIC's line rate, with all its guests busy

@@ -1,0 +1,87 @@
+"""The tables and keys of a scenario file. docs/scenarios.md describes them."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from vnuioa.model.definition import Attach
+from vnuioa.model.settings import NotNegative, Positive
+
+Mib = Annotated[int, Meta(ge=0, le=1 << 32)]
+Load = Annotated[float, Meta(ge=0, le=1e5)]
+Name = Annotated[str, Meta(min_length=1)]
+
+
+class Table(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class NodeTable(Table):
+    id: Annotated[int, Meta(ge=0, le=4095)]
+    cpus: str
+    memory_mib: Mib
+    distances: list[Annotated[int, Meta(ge=1, le=255)]]
+    threads_per_core: Annotated[int, Meta(ge=1, le=8)] = 1
+    used_mib: Mib = 0
+    hugepages: dict[str, Mib] = {}
+    cores: list[str] = []
+    l3_domains: list[str] = []
+    isolated: str = ""
+    cpu_load: Load = 0
+
+
+class NicTable(Table):
+    name: Name
+    node: int | None = None
+    gbps: Positive | None = None
+
+
+class LinkTable(Table):
+    name: Name
+    attach: Attach
+    io_per_s: NotNegative | None = None
+
+
+class DeviceTable(Table):
+    name: Name
+    node: int | None = None
+
+
+class DiskTable(Table):
+    name: Name  # of a drive, or of the NIC that leads to its server
+    io_per_s: NotNegative | None = None
+    passthrough: bool = False
+
+
+class CellTable(Table):
+    vcpus: str
+    memory_mib: Mib
+    resident_mib: dict[int, Mib] = {}
+
+
+class VmTable(Table):
+    name: Name
+    vcpus: Annotated[int, Meta(ge=1, le=4096)]
+    memory_mib: Annotated[int, Meta(ge=1, le=1 << 32)]
+    state: Literal["running", "starting", "migrating"] = "running"
+    cpu_load: Load | None = None
+    cpu_nodes: Annotated[list[int], Meta(min_length=1)] | None = None
+    resident_mib: dict[int, Mib] = {}
+    hugepage: str | None = None
+    operator_pinned: bool = False
+    nics: list[LinkTable] = []
+    cpus: str = ""
+    cpuset: str = ""
+    memory_pinned: bool = False
+    cells: list[CellTable] = []
+    disks: list[DiskTable] = []
+    gpus: list[Name] = []
+
+
+class Scenario(Table):
+    nodes: list[NodeTable] = field(name="node")
+    nics: list[NicTable] = field(name="nic", default_factory=list)
+    vms: list[VmTable] = field(name="vm", default_factory=list)
+    version: Literal[1] = 1
+    drives: list[DeviceTable] = field(name="drive", default_factory=list)
+    gpus: list[DeviceTable] = field(name="gpu", default_factory=list)
