@@ -46,10 +46,10 @@ def nic_affinity(cpu_share: Mapping[int, float], acl: Mapping[int, float]) -> fl
     return min(acl.values()) / seen if seen else None
 
 
-def buffer_affinity(resident: Mapping[int, float], nic_node: int) -> float | None:
+def buffer_affinity(resident: Mapping[int, float], device_node: int) -> float | None:
     """A_b (eq. 3): the share of guest memory on the NIC's node."""
     total = sum(resident.values())
-    return resident.get(nic_node, 0) / total if total else None
+    return resident.get(device_node, 0) / total if total else None
 
 
 def thread_affinity(resident: Mapping[int, float], acl: Mapping[int, float]) -> dict[int, float]:
@@ -123,8 +123,8 @@ def affinities(guest: Guest, devices: Mapping[str, Device]) -> Affinities:
 
     values = (
         memory_affinity(guest.vna) if guest.vna else None,
-        weighted(lambda nic: nic_affinity(guest.cpu_share, nic.acl)),
-        weighted(lambda nic: None if nic.node is None else buffer_affinity(guest.resident_mib, nic.node)),
+        weighted(lambda device: nic_affinity(guest.cpu_share, device.acl)),
+        weighted(lambda device: None if device.node is None else buffer_affinity(guest.resident_mib, device.node)),
         local_share(guest.vna) if guest.vna else None,
     )
     return Affinities(*(None if value is None else round(value, 4) for value in values))

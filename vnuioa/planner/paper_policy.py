@@ -22,9 +22,9 @@ def place(site: Site) -> dict[str, Spot]:
 
 
 def _latencies(site: Site, guest: Guest) -> dict[int, float]:
-    """ACL to the nodes that the guest may run on, if it is I/O-intensive and its NIC's node is known."""
-    nic = main_device(guest, site.snapshot.devices) if site.is_intensive(guest) else None
-    return {node: nic.acl[node] for node in site.cpus_for(guest)} if nic else {}
+    """ACL to the nodes that the guest may run on, if it is I/O-intensive and its device's node is known."""
+    device = main_device(guest, site.snapshot.devices) if site.is_intensive(guest) else None
+    return {node: device.acl[node] for node in site.cpus_for(guest)} if device else {}
 
 
 def _remap(site: Site, tally: Tally, guest: Guest, now: Spot) -> Spot:

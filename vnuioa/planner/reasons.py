@@ -11,24 +11,24 @@ from vnuioa.text import node_names, size
 
 
 def left_alone(site: Site, guest: Guest) -> str:
-    nic = main_device(guest, site.snapshot.devices)
-    remote = nic and site.is_intensive(guest) and own_memory(guest) and own_memory(guest).keys() != {nic.node}
-    aside = f" Its I/O is remote: {nic.label} is on node {nic.node}." if nic and remote else ""
+    device = main_device(guest, site.snapshot.devices)
+    remote = device and site.is_intensive(guest) and own_memory(guest) and own_memory(guest).keys() != {device.node}
+    aside = f" Its I/O is remote: {device.label} is on node {device.node}." if device and remote else ""
     return f"Left alone: {site.left_alone[guest.uuid]}.{aside}"
 
 
 def placed(site: Site, tally: Tally, guest: Guest, spot: Spot) -> str:
     """`tally` holds the whole plan, this guest included."""
-    nic = main_device(guest, site.snapshot.devices)
+    device = main_device(guest, site.snapshot.devices)
     what = _what(site, guest, spot)
     # However quiet it is now, an operator will want to know why a guest with a VF is away from it.
-    stranded = nic and nic.node not in spot.memory and (guest.memory_pinned or guest.start_reason)
-    if nic and nic.node is not None and (site.is_intensive(guest) or is_new(guest) or stranded):
-        if nic.node in spot.memory and nic.node in spot.cpu_nodes:
-            sentence = f"{what}, beside {nic.label}{_carrying(guest, nic)}{_demand(site, guest)}."
+    stranded = device and device.node not in spot.memory and (guest.memory_pinned or guest.start_reason)
+    if device and device.node is not None and (site.is_intensive(guest) or is_new(guest) or stranded):
+        if device.node in spot.memory and device.node in spot.cpu_nodes:
+            sentence = f"{what}, beside {device.label}{_carrying(guest, device)}{_demand(site, guest)}."
         else:
-            obstacle = _obstacle(site, tally, guest, spot, nic, nic.node)
-            sentence = f"{what}, although {nic.label} is on node {nic.node}: {obstacle}."
+            obstacle = _obstacle(site, tally, guest, spot, device, device.node)
+            sentence = f"{what}, although {device.label} is on node {device.node}: {obstacle}."
             sentence += f" When it started: {guest.start_reason}" if guest.start_reason else ""
             sentence += _remedy(guest)
     else:
@@ -94,7 +94,7 @@ def lack_on(site: Site, tally: Tally, guest: Guest, spot: Spot, node: int) -> st
     return None
 
 
-def _obstacle(site: Site, tally: Tally, guest: Guest, spot: Spot, nic: Device, node: int) -> str:
+def _obstacle(site: Site, tally: Tally, guest: Guest, spot: Spot, device: Device, node: int) -> str:
     if why := site.why_memory_stays(guest) or lack_on(site, tally, guest, spot, node):
         return why
     more_mib = needed_mib(guest) + site.overhead_mib(guest) - spot.memory.get(node, 0)
@@ -111,7 +111,7 @@ def _obstacle(site: Site, tally: Tally, guest: Guest, spot: Spot, nic: Device, n
         return f"its other {'NICs' if all(link.network for link in guest.links) else 'devices'} draw it here"
     if node in spot.cpu_nodes:
         return "too few of its accesses are remote for its memory to follow"
-    return f"moving {size(more_mib)} would cost more than being closer to {nic.label} would gain"
+    return f"moving {size(more_mib)} would cost more than being closer to {device.label} would gain"
 
 
 def _without_pull(site: Site, guest: Guest, spot: Spot) -> str:

@@ -60,9 +60,9 @@ def rehome_target(snapshot: Snapshot, settings: Settings, guest: Guest, history:
 def next_to_rehome(snapshot: Snapshot, settings: Settings, history: History) -> tuple[Guest, GuestPlan] | None:
     """A guest that the daemon may rehome unasked, and that would gain from it."""
     for guest in snapshot.guests if settings.rehome else ():
-        definition, nic = guest.definition, main_device(guest, snapshot.devices)
+        definition, device = guest.definition, main_device(guest, snapshot.devices)
         allowed = any(fnmatchcase(guest.name, pattern) for pattern in settings.rehome) and not definition.cloud_manager
-        astray = nic and guest.io_intensive(settings.io_threshold) and own_memory(guest).keys() != {nic.node}
+        astray = device and guest.io_intensive(settings.io_threshold) and own_memory(guest).keys() != {device.node}
         if (
             allowed
             and astray

@@ -40,7 +40,7 @@ class GuestState(NamedTuple):
     demand: float  # CPUs
     cpu_nodes: tuple[int, ...]
     memory: dict[int, float]  # shares
-    traffic: tuple[tuple[int, float], ...] = ()  # each NIC's node, and the Gb/s through it
+    traffic: tuple[tuple[int, float], ...] = ()  # each device's node, and the Gb/s through it
     moving_gb_per_s: float = 0.0
     own_cells: bool = False
 
@@ -116,8 +116,8 @@ def throughput(topology: Topology, guests: list[GuestState], model: Parameters) 
             amount = share * (guest.demand / max(use[here], 1) * model.cpu_traffic + 2 * guest.moving_gb_per_s)
             drawn[there] += amount
             crossing[there] += amount * min(hops(here, there), 1) + share * guest.moving_gb_per_s
-        for nic, gbps in guest.traffic:
-            dma[nic] += gbps * sum(share * hops(nic, node) for node, share in guest.memory.items())
+        for home, gbps in guest.traffic:
+            dma[home] += gbps * sum(share * hops(home, node) for node, share in guest.memory.items())
     cores = {node: max(sum(core <= topology.node_by_id[node].cpus for core in topology.cores), 1) for node in drawn}
     near = {node: _loaded(drawn[node] / (model.core_bandwidth * cores[node])) for node in drawn}
     far = {
@@ -135,10 +135,10 @@ def throughput(topology: Topology, guests: list[GuestState], model: Parameters) 
         # Delay sets in near the 80% at which the paper saw performance begin to fall.
         speed *= sum(t / max(use[node], 1) / (1 + model.queueing * min(use[node], 1) ** 8) for node, t in time.items())
         gbps = sum(amount for _, amount in guest.traffic)
-        for nic, amount in guest.traffic:
-            away = sum(share * hops(nic, node) for part in (time, guest.memory) for node, share in part.items()) / 2
-            speed /= 1 + amount / gbps * away * (model.hop_delay + (dma[nic] / model.interconnect_gbps) ** 2)
-            local_gbps += amount * guest.memory.get(nic, 0)
+        for home, amount in guest.traffic:
+            away = sum(share * hops(home, node) for part in (time, guest.memory) for node, share in part.items()) / 2
+            speed /= 1 + amount / gbps * away * (model.hop_delay + (dma[home] / model.interconnect_gbps) ** 2)
+            local_gbps += amount * guest.memory.get(home, 0)
         done += guest.demand * speed * (1 - model.moving_loss * (guest.moving_gb_per_s > 0))
     total_gbps = sum(amount for guest in guests for _, amount in guest.traffic)
     return Throughput(done, sum(guest.demand for guest in guests), local_gbps, total_gbps)

@@ -46,13 +46,13 @@ def _anywhere(site: Site, tally: Tally, guest: Guest) -> Spot:
     return Spot(everywhere, memory)
 
 
-def _nic_node(site: Site, guest: Guest) -> int | None:
-    nic = main_device(guest, site.snapshot.devices)
-    return nic.node if nic and nic.node in site.homes(guest) else None
+def _device_node(site: Site, guest: Guest) -> int | None:
+    device = main_device(guest, site.snapshot.devices)
+    return device.node if device and device.node in site.homes(guest) else None
 
 
 def _on_nic_node(site: Site, tally: Tally, guest: Guest) -> Spot:
-    node = _nic_node(site, guest)
+    node = _device_node(site, guest)
     if node is None:
         return _anywhere(site, tally, guest)
     return Spot((node,), _spilling(site, tally, guest, node, guest.definition.memory_mib))
@@ -60,7 +60,7 @@ def _on_nic_node(site: Site, tally: Tally, guest: Guest) -> Spot:
 
 def _like_nova(site: Site, tally: Tally, guest: Guest) -> Spot:
     """A VF guest goes beside its VF if its memory fits; any other to the node with the fewest vCPUs."""
-    wanted = _nic_node(site, guest) if guest.definition.memory_pinned else None
+    wanted = _device_node(site, guest) if guest.definition.memory_pinned else None
 
     def rank(spot: Spot) -> tuple[bool, int]:
         there = (other for other in site.guests if site.cpu_nodes_now(other) == spot.cpu_nodes)
