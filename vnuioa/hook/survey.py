@@ -65,9 +65,12 @@ def starting_guest(
     # A limit outside any of these would fail the start. Pins of ours can arrive with a migration or a restore.
     bounds = [definition.fence, cgroups.partition_cpus(root, definition.partition), *definition.our_pins.values()]
     fence = topology.cpus.intersection(*filter(None, bounds))
-    pinned = NO_CPUS.union(*(cpus for group, cpus in definition.operator_pins.items() if group.startswith("vcpu")))
-    threads = _as_threads(pinned or definition.fence or topology.cpus)
+    threads = _as_threads(_pinned_vcpus(definition) or definition.fence or topology.cpus)
     return Guest(uuid, definition, "starting", threads=threads, fence=fence, links=tuple(links)), devices
+
+
+def _pinned_vcpus(definition: Definition) -> CpuSet:
+    return NO_CPUS.union(*(cpus for group, cpus in definition.operator_pins.items() if group.startswith("vcpu")))
 
 
 def _as_threads(cpus: CpuSet) -> tuple[Thread, ...]:
@@ -84,8 +87,7 @@ def _without_daemon(starts: list[Start]) -> list[Guest]:
     guests = []
     for uuid, (definition, process) in running.items():
         if process:
-            pins = [cpus for group, cpus in definition.operator_pins.items() if group.startswith("vcpu")]
-            cpus = NO_CPUS.union(*pins) or processes.read_allowed("", process.pid) or NO_CPUS
+            cpus = _pinned_vcpus(definition) or processes.read_allowed("", process.pid) or NO_CPUS
             load = processes.lifetime_load("", process)
             guests.append(Guest(uuid, definition, process=process, threads=_as_threads(cpus), cpu_load=load))
     return guests

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from vnuioa.host import pci
 from vnuioa.host.irq_affinity import function_irqs
 from vnuioa.host.irq_names import is_queue
-from vnuioa.host.kernel_files import read_int, read_text
+from vnuioa.host.kernel_files import read_text
 from vnuioa.model.irqs import Irq, IrqKind
 from vnuioa.model.reading import GuestReading
 from vnuioa.model.topology import Nic
@@ -78,7 +78,7 @@ class IrqReader:
 
     def _of_vfs(self, guest: GuestReading) -> Iterator[Found]:
         for address in (port.pci for port in guest.definition.interfaces if port.attach == "vf" and port.pci):
-            if (read_int(f"{pci.device_directory(self._root, address)}/class", 16) or 0) >> 16 == pci.NETWORK_CLASS:
+            if pci.is_network(self._root, address):
                 for number, name in self._claimed(address):
                     if name.startswith("vfio-msi"):
                         yield number, name, address, "vf", guest.uuid

@@ -4,7 +4,6 @@ import os
 from typing import Literal
 
 from vnuioa.host import pci
-from vnuioa.host.kernel_files import read_int
 from vnuioa.model.definition import Definition
 from vnuioa.model.reading import PassedDevice
 
@@ -21,7 +20,7 @@ def read_passed_devices(root: str, definition: Definition) -> tuple[PassedDevice
     ]
     devices = []
     for address in dict.fromkeys(filter(None, addresses)):
-        code = f"{read_int(f'{pci.device_directory(root, address)}/class', 16) or 0:06x}"
+        code = f"{pci.read_class(root, address):06x}"
         if kind := _KINDS.get(code[:4]) or _KINDS.get(code[:2]):
             devices.append(PassedDevice(address, pci.node_of(root, address), kind))
     return tuple(devices)

@@ -34,11 +34,20 @@ def function_above(directory: str) -> str | None:
     return next(filter(ADDRESS.fullmatch, reversed(directory.split("/"))), None)
 
 
+def read_class(root: str, address: str) -> int:
+    """Its class, subclass and interface, a byte each. 0 if it is not there."""
+    return read_int(f"{device_directory(root, address)}/class", 16) or 0
+
+
+def is_network(root: str, address: str) -> bool:
+    return read_class(root, address) >> 16 == NETWORK_CLASS
+
+
 def read_function(root: str, address: str) -> NetworkFunction | None:
     """None unless this is a network function."""
-    directory = device_directory(root, address)
-    if (read_int(f"{directory}/class", 16) or 0) >> 16 != NETWORK_CLASS:
+    if not is_network(root, address):
         return None
+    directory = device_directory(root, address)
     physfn = link_name(f"{directory}/physfn")
     siblings = numbered(f"{directory}/physfn", "virtfn") if physfn else []
     index = next((n for n in siblings if link_name(f"{directory}/physfn/virtfn{n}") == address), None)
