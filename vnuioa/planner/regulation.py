@@ -114,7 +114,8 @@ class _DriveRegulator:
         active = [key for key, rate in rates.items() if rate or key in self.holds]
         if load.bytes_per_s - sum(rates.values()) > HOST_SHARE * load.bytes_per_s:
             active.append(HOST)
-        recent = {key: at for key, at in self._active_at.items() if now - at < COMPANY_S and key in (HOST, *rates)}
+        present = {HOST, *rates}
+        recent = {key: at for key, at in self._active_at.items() if now - at < COMPANY_S and key in present}
         self._active_at = recent | dict.fromkeys(active, now)
         return len(self._active_at) > 1
 
