@@ -41,15 +41,17 @@ def traffic(snapshot):
     ("charged", "expected"),
     [
         ({"dm0": 8, "md0": 8, "sda": 6, "sdb": 2}, {("vg-data", "sda"): 6, ("vg-data", "sdb"): 2}),
+        ({"dm0": 8, "md0": 8, "sda": 8, "sdb": 8}, {("vg-data", "sda"): 8, ("vg-data", "sdb"): 8}),
         ({"dm0": 8}, {("vg-data", "sda"): 4, ("vg-data", "sdb"): 4}),
         ({"sdb": 3}, {("sdb", "sdb"): 3}),
     ],
-    ids=["every layer is charged", "only the top layer is", "no layers"],
+    ids=["every layer is charged", "mirrored", "only the top layer is", "no layers"],
 )
 def test_each_request_counts_once_on_the_drive_that_served_it(disks, charged, expected):
     disks.charge(100, **dict.fromkeys(charged, 1))
     snapshot = after_a_second(disks, lambda: disks.charge(100, **{name: 1 + mib for name, mib in charged.items()}))
     assert traffic(snapshot) == expected
+    assert snapshot.guests[0].disk_bytes_per_s == max(charged.values()) * MIB
 
 
 def test_a_drives_throughput_wait_and_pressure(disks):

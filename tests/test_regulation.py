@@ -117,3 +117,14 @@ def test_an_allowance_from_one_drive_of_a_stripe_limits_the_whole_volume():
     hold = Hold("", "", "sda", "throttle", 0, 40, "")
     assert byte_limits(uses, [hold], 1) == {"9:0 rbps": 60, "9:0 wbps": 20}
     assert byte_limits(uses, [hold], 30) == {"9:0 rbps": 60, "9:0 wbps": 30}
+
+
+def test_an_allowance_from_one_half_of_a_mirror_is_that_of_the_volume():
+    uses = [DiskUse(drive, "md0", "9:0", 10, 0, 80, copies=2) for drive in ("sda", "sdb")]
+    assert byte_limits(uses, [Hold("", "", "sda", "throttle", 0, 40, "")], 1)["9:0 wbps"] == 40
+
+
+def test_a_wait_too_short_to_count_is_the_calmest():
+    learner = BoundLearner(None)
+    learner.observe(DriveLoad(Drive("sda"), 100, 1, 0, 0.01), None)
+    assert learner.observe(DriveLoad(Drive("sda"), 1000, 400, 10, 1), None).exceeded

@@ -30,16 +30,17 @@ def uses_of(
     }
     # Where the layer passes the charge on, a drive's own row tells how a mirror or a concatenation spread the traffic.
     own = {now.volume.name: rates[now.volume.number] for now in after if not now.volume.beneath}
+    used = (now.volume for now in after if now.requests >= LEAST_REQUESTS or now.volume.number in moving)
+    tops = [volume for volume in used if volume.number not in covered]
     uses = []
-    for now in after:
-        volume = now.volume
-        if volume.number in covered or (now.requests < LEAST_REQUESTS and volume.number not in moving):
-            continue
+    for volume in tops:
         weights = [sum(own.get(drive.name, (0, 0, 0))[1:]) for drive in volume.drives]
+        sent = sum(sum(rates[top.number][1:]) for top in tops if {*top.drives} & {*volume.drives})
+        copies = min(max(sum(weights) / sent, 1), len(weights)) if sent else 1
         for drive, weight in zip(volume.drives, weights, strict=True):
-            share = weight / sum(weights) if any(weights) else 1 / len(weights)
+            share = copies * (weight / sum(weights) if any(weights) else 1 / len(weights))
             requests, read, written = (rate * share for rate in rates[volume.number])
-            uses.append(DiskUse(drive.name, volume.name, volume.number, requests, read, written))
+            uses.append(DiskUse(drive.name, volume.name, volume.number, requests, read, written, copies))
     return tuple(uses)
 
 

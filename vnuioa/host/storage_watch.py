@@ -16,6 +16,7 @@ BlockStats = Callable[[str, str], tuple[int, int]]  # a guest's UUID and a disk'
 FIRST_POLL_S = 0.3  # a command that looks only twice must get a rate too
 POLL_S = 5.0
 STALE_S = 30.0
+UNASKED_S = 90.0  # longer than the longest tick
 RESOLVE_S = 60.0
 
 
@@ -68,7 +69,7 @@ class _Sample(NamedTuple):
 class StorageWatch:
     def __init__(self, block_stats: BlockStats | None) -> None:
         self._block_stats = block_stats
-        self._samples = _Background(self._sample, STALE_S)
+        self._samples = _Background(self._sample, UNASKED_S)
         self._addresses = _Background(_resolve, 5 * RESOLVE_S)
 
     def address(self, name: str) -> str | None:

@@ -60,6 +60,7 @@ class DiskUse(Struct, frozen=True):
     requests_per_s: float
     read_bytes_per_s: float
     written_bytes_per_s: float
+    copies: float = 1.0  # bytes on all drives for each byte sent to the volume: 2 for writes to a mirror
 
     @property
     def bytes_per_s(self) -> float:

@@ -153,7 +153,7 @@ class Guest(Struct, frozen=True):
 
     @property
     def disk_bytes_per_s(self) -> float | None:
-        return sum(use.bytes_per_s for use in self.disks) if self.disks_measured else None
+        return sum(use.bytes_per_s / use.copies for use in self.disks) if self.disks_measured else None
 
     def io_intensive(self, threshold: float) -> bool:
         if self.state == "starting" and any(link.attach != "virtio" for link in self.links):

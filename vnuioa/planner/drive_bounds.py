@@ -34,6 +34,7 @@ class BoundLearner:
 
     def _learn_wait(self, load: DriveLoad) -> float:
         if load.wait_ms is not None and load.requests_per_s >= LEAST_REQUESTS_PER_S:
-            self._calmest_ms = min(load.wait_ms, FORGETTING * (self._calmest_ms or load.wait_ms))
+            seen = max(load.wait_ms, LEAST_WAIT_MS / CALM_WAITS)  # a wait of 0 could never be forgotten
+            self._calmest_ms = min(seen, FORGETTING * (self._calmest_ms or seen))
         ceiling = ROTATING_WAIT_MS if load.drive.rotational else SOLID_STATE_WAIT_MS
-        return ceiling if self._calmest_ms is None else min(max(CALM_WAITS * self._calmest_ms, LEAST_WAIT_MS), ceiling)
+        return ceiling if self._calmest_ms is None else min(CALM_WAITS * self._calmest_ms, ceiling)

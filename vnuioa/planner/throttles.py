@@ -13,7 +13,7 @@ def byte_limits(uses: Sequence[DiskUse], holds: Iterable[Hold], floor: float) ->
     traffic: dict[str, float] = {}
     for use in uses:
         for key, rate in _directions(use):
-            traffic[key] = traffic.get(key, 0) + rate
+            traffic[key] = traffic.get(key, 0) + rate / use.copies
     limits: dict[str, int] = {}
     for hold in holds:
         own = [use for use in uses if use.drive == hold.drive]
