@@ -160,6 +160,41 @@ def test_a_vf_guest_with_no_room_beside_its_nic_is_no_fault(host):
     assert host.severities("vf-guest-wrong-node") == ["info"]
 
 
+def add_gpu(host, node):
+    host.add_function("0000:41:00.0", node, pci_class="0x030200")
+    return "<hostdev mode='subsystem' type='pci'><source><address bus='0x41' slot='0' function='0'/></source></hostdev>"
+
+
+def test_a_guest_away_from_its_gpu_needs_the_hook_and_a_restart(host):
+    uuid = host.add_guest("trainer", 5_000_000, devices=add_gpu(host, 1))
+    found = host.findings()["vf-guest-wrong-node"]
+    assert "but its GPU is on node 1" in found["message"]
+    assert found["remedy"] == f"vnuioa --config {host.config} setup"
+    install_hook(host)
+    assert host.findings()["vf-guest-wrong-node"]["remedy"] == f"virsh shutdown {uuid}"
+
+
+def test_a_guest_with_a_vf_and_a_gpu_is_not_told_to_rehome(host):
+    host.add_function("0000:02:10.0", 1, physfn="0000:02:00.0")
+    source = "<source><address type='pci' bus='2' slot='0x10' function='0'/></source>"
+    host.add_guest("both", 5_000_000, devices=f"<interface type='hostdev'>{source}</interface>{add_gpu(host, 1)}")
+    found = host.findings()["vf-guest-wrong-node"]
+    assert ("its VF and GPU are on node 1" in found["message"], "rehome" in found["remedy"]) == (True, False)
+
+
+def test_a_gpu_without_a_node(host):
+    host.add_guest("trainer", 5_000_000, devices=add_gpu(host, -1))
+    assert "GPU 0000:41:00.0" in host.findings()["device-node-unknown"]["message"]
+    host.settings['nic_nodes."0000:41:00.0"'] = 0
+    assert "device-node-unknown" not in host.findings()
+
+
+def test_network_storage_is_not_taken_for_a_port(host):
+    disk = "<disk type='network'><source protocol='rbd' name='a/b'/><target dev='vda'/></disk>"
+    host.add_guest("web", 5_000_000, devices=disk)
+    assert "The NIC of the network storage of web" in host.findings()["guest-nic-in-doubt"]["message"]
+
+
 def install_hook(host, config=""):
     host.program("python", "exit 0")
     host.write(HOOK[1:], hook_script(config, python="/usr/bin/python"))
@@ -235,6 +270,7 @@ def test_a_daemon_that_is_stopped_stale_dead_or_in_an_old_mode(host):
     assert publish(0) == ["daemon-dead"]
     host.write("proc/900/cmdline", "python\0-m\0vnuioa\0run\0")
     assert (publish(0), publish(300), publish(0, "observe")) == ([], ["daemon-stale"], ["daemon-old-mode"])
+    assert host.findings()["daemon-old-mode"]["remedy"] == "systemctl reload vnuioa"
 
 
 def test_a_bad_configuration_stops_no_other_check(host):

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from tests.hosts import GIB, Planned, host, scenario, vm, with_guest
+from tests.test_storage_placement import host as with_devices
 from vnuioa.model.definition import Interface
 from vnuioa.model.settings import Settings
 from vnuioa.planner.alternatives import alternatives
@@ -49,7 +50,7 @@ FAILOVER = (Interface("virtio", "bridge", alias="s", standby=True), Interface("v
     ("keys", "definition", "circumstances", "command"),
     [
         ({}, {}, {"daemon": True}, None),
-        ({}, {}, {"daemon": True, "mode": "observe"}, "systemctl restart vnuioa"),
+        ({}, {}, {"daemon": True, "mode": "observe"}, "systemctl reload vnuioa"),
         ({}, {}, {"pause": "paused"}, "vnuioa resume g"),
         ({}, {}, {"pause": "paused", "host_paused": True}, "vnuioa resume"),
         ({"operator_pinned": True}, {}, {}, "virsh edit g"),
@@ -81,3 +82,16 @@ def test_a_hostile_name_is_plain_text_and_stays_out_of_the_command(cli, tmp_path
     assert out.startswith("\\x1b[2J[red]'$(id)\\nx: Placement may be")
     assert out.endswith(f"  virsh edit {uuid}\n")
     assert cli("explain", "nobody", "--scenario", tmp_path / "s").status == 2
+
+
+def test_a_command_reads_the_configuration_that_explain_read(cli, tmp_path):
+    (config := tmp_path / "my config").write_text("")
+    assert cli("explain", "proxy", "--scenario", "demo", "--config", config).out.endswith(
+        f"  vnuioa --config '{config}' apply\n"
+    )
+
+
+def test_a_guest_away_from_its_gpu_is_badly_placed_although_no_rate_is_known():
+    said, _, cure = explained(with_devices(vm("g", nic=None, gpus=["gpu0"])))
+    assert ("pinned away from GPU gpu0" in said, cure.command) == (True, "virsh shutdown g")
+    assert explained(with_devices(vm("g", on=1, nic=None, gpus=["gpu0"])))[2] is None

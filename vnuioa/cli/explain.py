@@ -1,6 +1,7 @@
 """`explain`: one guest's placement, its alternatives, and the remedy."""
 
 import os
+import shlex
 
 import typer
 
@@ -33,13 +34,15 @@ def explain(
     if found is None:
         raise BadInput(f"no running guest is called {guest!r}")
     pauses = Pauses() if scenario else PauseFile(settings).read()
+    path = config_path(context, config)
     host = Circumstances(
         mode=state.mode if state else settings.mode,
         daemon=state is not None,
         hook=bool(scenario) or os.path.exists(HOOK),
-        config=config_path(context, config) or configuration.DEFAULT_PATH,
+        config=path or configuration.DEFAULT_PATH,
         pause=pauses.why(found.uuid, found.process),
         host_paused=pauses.why(HOST, None) is not None,
+        program=f"vnuioa --config {shlex.quote(path)}" if path else "vnuioa",
     )
     reason = next((target.reason for target in plan.vms if target.uuid == found.uuid), "It has only just appeared.")
     options = alternatives(snapshot, settings, plan, found)

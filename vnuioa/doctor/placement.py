@@ -1,4 +1,4 @@
-"""Checks for what keeps guests from their NICs: unknown nodes, skewed hugepage pools and pinned memory."""
+"""Checks for what keeps guests from their devices: unknown nodes, skewed hugepage pools and pinned memory."""
 
 from collections.abc import Iterator
 
@@ -8,12 +8,13 @@ from vnuioa.doctor.patient import Patient
 from vnuioa.host.nodes import node_directory
 from vnuioa.host.uplinks import UplinkFinder
 from vnuioa.managers.calibrations import CalibrationFile
-from vnuioa.model.snapshot import Guest, Link, Snapshot
-from vnuioa.planner.rehoming import why_impossible, why_unsafe
+from vnuioa.managers.installation import HOOK
+from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.planner.rehoming import why_unsafe
+from vnuioa.planner.remedies import Circumstances, for_pinned_memory, passed_through, stranded_memory, why_restart
 from vnuioa.planner.site import own_memory
-from vnuioa.text import node_names, size
+from vnuioa.text import listed, node_names, size
 
-ASTRAY_SHARE = 0.25  # of a guest's memory; a little spills from any node
 SKEW = 2  # a pool is short if another node's is more than this many times its size
 
 
@@ -24,20 +25,31 @@ def _nic_nodes(patient: Patient) -> dict[str, int | None]:
     return {nic.name: describe_nic(nic, topology, patient.settings, calibrations.get(pci)).node for pci, nic in pfs}
 
 
-def _nic_links(snapshot: Snapshot, guest: Guest) -> list[Link]:
-    return [link for link in guest.links if link.device is None or snapshot.devices[link.device].kind == "nic"]
-
-
-def _homes(snapshot: Snapshot, guest: Guest) -> set[int]:
-    """The nodes of its passed-through NICs or, if it has none, of the others."""
-    links = [link for link in _nic_links(snapshot, guest) if link.attach != "virtio"] or _nic_links(snapshot, guest)
-    nodes = (snapshot.devices[link.device].node for link in links if link.device and link.weight)
-    return {node for node in nodes if node is not None}
+def _homes(snapshot: Snapshot, guest: Guest) -> set[int | None]:
+    """The nodes of what is passed through to it or, if nothing is, of its ports' NICs."""
+    nics = [snapshot.devices[link.device] for link in guest.links if link.network and link.device and link.weight]
+    return {device.node for device in passed_through(snapshot, guest) or nics} - {None}
 
 
 def check_nics(patient: Patient) -> Iterator[Finding]:
+    yield from _unknown_nodes(patient)
+    for guest in patient.snapshot.guests:
+        if doubts := [link for link in guest.links if link.doubt]:
+            whose = guest.name if any(link.network for link in doubts) else f"the network storage of {guest.name}"
+            message = (
+                f"The NIC of {whose} is in doubt: {'; '.join(dict.fromkeys(str(link.doubt) for link in doubts))}. "
+                "If its traffic leaves the host, name the NIC under [uplinks]."
+            )
+            # On an isolated network there is no NIC to find.
+            lost = sum(link.events_per_s or 0 for link in doubts if "isolated network" not in str(link.doubt))
+            severity: Severity = "warning" if lost > patient.settings.io_threshold else "info"
+            yield Finding("guest-nic-in-doubt", severity, message, patient.edit_config, guest.uuid)
+
+
+def _unknown_nodes(patient: Patient) -> Iterator[Finding]:
     snapshot = patient.snapshot
-    used = {link.device for guest in snapshot.guests for link in guest.links}
+    links = [link for guest in snapshot.guests for link in guest.links]
+    used = {link.device for link in links}
     nodes = _nic_nodes(patient) | {name: nic.node for name, nic in snapshot.devices.items() if nic.kind == "nic"}
     for name in sorted(name for name, node in nodes.items() if node is None):
         message = (
@@ -46,16 +58,13 @@ def check_nics(patient: Patient) -> Iterator[Finding]:
         )
         severity: Severity = "warning" if name in used else "info"
         yield Finding("nic-node-unknown", severity, message, patient.vnuioa("calibrate", "--", name), name)
-    for guest in snapshot.guests:
-        if doubts := [link for link in _nic_links(snapshot, guest) if link.doubt]:
+    for name in sorted({link.device for link in links if link.device and link.passed_device}):
+        if (device := snapshot.devices[name]).node is None:
             message = (
-                f"The NIC of {guest.name} is in doubt: {'; '.join(dict.fromkeys(str(link.doubt) for link in doubts))}. "
-                "If its traffic leaves the host, name the NIC under [uplinks]."
+                f"The firmware gives {device.label} no node, so its guest cannot be placed beside it. "
+                "Name its node under [nic_nodes]."
             )
-            # On an isolated network there is no NIC to find.
-            lost = sum(link.events_per_s or 0 for link in doubts if "isolated network" not in str(link.doubt))
-            severity = "warning" if lost > patient.settings.io_threshold else "info"
-            yield Finding("guest-nic-in-doubt", severity, message, patient.edit_config, guest.uuid)
+            yield Finding("device-node-unknown", "warning", message, patient.edit_config, name)
 
 
 def check_hugepages(patient: Patient) -> Iterator[Finding]:
@@ -84,17 +93,14 @@ def check_hugepages(patient: Patient) -> Iterator[Finding]:
 def check_vf_guests(patient: Patient) -> Iterator[Finding]:
     snapshot = patient.snapshot
     for guest in snapshot.guests:
-        if not guest.memory_pinned or all(link.attach == "virtio" for link in _nic_links(snapshot, guest)):
-            continue
-        homes, memory = _homes(snapshot, guest), own_memory(guest)
-        away = {node: mib for node, mib in memory.items() if node not in homes}
-        # A guest with cells of its own is meant to span nodes.
-        spans = len(guest.definition.cells) > 1 and away != memory
-        if homes and not spans and sum(away.values()) > ASTRAY_SHARE * sum(memory.values()):
+        if away := stranded_memory(snapshot, guest):
+            devices = passed_through(snapshot, guest)
+            homes = {device.node for device in devices if device.node is not None}
+            nouns = dict.fromkeys("VF" if device.kind == "nic" else device.noun for device in devices)
             severity, advice, remedy = _way_home(patient, guest, homes, sum(away.values()))
             message = (
                 f"{guest.name} has {size(sum(away.values()))} pinned on {node_names(away)}, "
-                f"but its VF is on {node_names(homes)}. {advice}"
+                f"but its {listed(nouns)} {'is' if len(nouns) == 1 else 'are'} on {node_names(homes)}. {advice}"
             )
             yield Finding("vf-guest-wrong-node", severity, message, remedy, guest.uuid)
 
@@ -108,9 +114,19 @@ def _way_home(patient: Patient, guest: Guest, homes: set[int], away_mib: int) ->
         return "info", f"It is left alone, as {why}.", patient.edit_config
     pools = (patient.snapshot.nodes[node].pools.get(guest.page_kib) for node in homes)
     if sum(pool.available_mib for pool in pools if pool) < away_mib:
+        if any(link.passed_device for link in guest.links):
+            return "info", "There is no room for it there.", patient.vnuioa("explain", uuid)
         return "info", "There is no room for it there; a VF on another node may suit it.", patient.vnuioa("rails")
-    if why := why_impossible(definition):
-        return "warning", f"It must be shut down and started again, as {why}.", command("virsh", "shutdown", uuid)
-    if why := why_unsafe(definition):
+    restart = why_restart(guest)
+    if not restart and (why := why_unsafe(definition)):
         return "warning", f"Rehoming unplugs the VF, and {why}.", patient.vnuioa("rehome", "--force", uuid)
-    return "warning", "Its standby carries the traffic while it is rehomed.", patient.vnuioa("rehome", uuid)
+    host = Circumstances(
+        patient.settings.mode,
+        daemon=False,
+        hook=patient.has(HOOK),
+        config=patient.config_path,
+        program=patient.vnuioa(),
+    )
+    cure = for_pinned_memory(guest, command(uuid), host)
+    advice = f"It cannot be rehomed, as {restart}. {cure.advice}." if restart else f"{cure.advice}."
+    return "warning", advice, cure.command or patient.vnuioa("explain", uuid)

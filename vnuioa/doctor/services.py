@@ -83,7 +83,7 @@ def check_daemon(patient: Patient) -> Iterator[Finding]:
         yield Finding("daemon-stale", "error", message, RESTART)
     elif beat.mode != settings.mode and not patient.config_trouble:
         message = f"The daemon runs in mode {beat.mode}, but the configuration says {settings.mode}."
-        yield Finding("daemon-old-mode", "warning", message, RESTART)
+        yield Finding("daemon-old-mode", "warning", message, "systemctl reload vnuioa")
 
 
 def _is_daemon(patient: Patient, pid: str) -> bool:

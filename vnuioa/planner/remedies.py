@@ -6,14 +6,15 @@ from vnuioa.model.affinity import affinities, main_device, remote_events_per_s
 from vnuioa.model.plan import Plan
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
-from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.model.snapshot import Device, Guest, Snapshot
 from vnuioa.planner.alternatives import Alternative
-from vnuioa.planner.rehoming import has_other_device, why_impossible, why_unsafe
-from vnuioa.planner.site import QUIET_LOAD
+from vnuioa.planner.rehoming import OTHER_DEVICE, has_other_device, why_impossible, why_unsafe
+from vnuioa.planner.site import QUIET_LOAD, own_memory
 from vnuioa.planner.trials import WAIT_CPUS, WAIT_SHARE
 from vnuioa.text import is_plain_word, listed
 
 NEGLIGIBLE_SHARE = 0.1
+ASTRAY_SHARE = 0.25  # of a guest's memory; a little spills from any node
 
 
 class Circumstances(Struct, frozen=True):
@@ -25,6 +26,7 @@ class Circumstances(Struct, frozen=True):
     config: str  # its path
     pause: str | None = None  # why this guest is paused
     host_paused: bool = False
+    program: str = "vnuioa"  # as it must be typed to read the same configuration
 
 
 class Remedy(Struct, frozen=True):
@@ -33,13 +35,39 @@ class Remedy(Struct, frozen=True):
     command: str | None = None
 
 
+def passed_through(snapshot: Snapshot, guest: Guest) -> list[Device]:
+    """The devices behind its VFs, and the drives and GPUs that it drives itself, where their node is known."""
+    names = dict.fromkeys(link.device for link in guest.links if link.attach != "virtio" and link.weight)
+    return [snapshot.devices[name] for name in names if name and snapshot.devices[name].node is not None]
+
+
+def stranded_memory(snapshot: Snapshot, guest: Guest) -> dict[int, int]:
+    """By node, what is pinned away from all of those devices. Empty if that is too little to matter."""
+    homes, memory = {device.node for device in passed_through(snapshot, guest)}, own_memory(guest)
+    away = {node: mib for node, mib in memory.items() if node not in homes}
+    # A guest with cells of its own is meant to span nodes.
+    spans = len(guest.definition.cells) > 1 and away != memory
+    astray = guest.memory_pinned and homes and not spans and sum(away.values()) > ASTRAY_SHARE * sum(memory.values())
+    return away if astray else {}
+
+
+def io_trouble(snapshot: Snapshot, guest: Guest, *, intensive: bool) -> str | None:
+    """How it is too far from its I/O, if it is."""
+    share = (remote_events_per_s(guest, snapshot.devices) or 0) / (guest.events_per_s or 1)
+    if intensive and share > NEGLIGIBLE_SHARE:
+        return f"{share:.0%} of its I/O is remote"
+    # The host sees no traffic to a passed-through drive or GPU, so only the distance can be judged.
+    unseen = {link.device for link in guest.links if link.passed_device and link.events_per_s is None}
+    device = main_device(guest, snapshot.devices) if unseen else None
+    if device and device.name in unseen and stranded_memory(snapshot, guest):
+        return f"its memory is pinned away from {device.label}"
+    return None
+
+
 def troubles(snapshot: Snapshot, settings: Settings, guest: Guest) -> list[str]:
     """What is wrong with where it is."""
-    found = []
-    remote, local = remote_events_per_s(guest, snapshot.devices), affinities(guest, snapshot.devices).local
-    share = (remote or 0) / (guest.events_per_s or 1)
-    if guest.io_intensive(settings.io_threshold) and share > NEGLIGIBLE_SHARE:
-        found.append(f"{share:.0%} of its I/O is remote")
+    far = io_trouble(snapshot, guest, intensive=guest.io_intensive(settings.io_threshold))
+    found, local = [far] if far else [], affinities(guest, snapshot.devices).local
     if local is not None and 1 - local > NEGLIGIBLE_SHARE and guest.load >= QUIET_LOAD:
         found.append(f"{1 - local:.0%} of its memory accesses are remote")
     if (guest.cpu_wait or 0) > max(WAIT_CPUS, WAIT_SHARE * guest.load):
@@ -71,7 +99,7 @@ def remedy(
     there = next((option for option in options if nic and option.node == nic.node), None)
     astray = there is not None and guest.resident_mib.get(there.node or 0, 0) < sum(guest.resident_mib.values()) / 2
     if there and astray and guest.memory_pinned and not there.obstacle:
-        return _for_pinned_memory(guest, name, host)
+        return for_pinned_memory(guest, name, host)
     if pending:
         return _for_pending(host)
     if nic and there and astray and there.obstacle:
@@ -81,11 +109,12 @@ def remedy(
         )
         advice = f"Make room on node {there.node}, or {instead} a {nic.noun} on its own node"
         blocker = f"node {there.node} cannot take it, since {there.obstacle}"
-        return Remedy(blocker, advice, "vnuioa rails" if nic.kind == "nic" else None)
+        return Remedy(blocker, advice, f"{host.program} rails" if nic.kind == "nic" else None)
     priced = [option.cost.total for option in options if option.cost]
     if priced and min(priced) < priced[0] / 2:
         blocker = "vNUIOA is holding back, for the reason above, or the other guests would lose more than it gains"
-        return Remedy(blocker, "To end a rest after a move", f"vnuioa pause {name} && sleep 3 && vnuioa resume {name}")
+        command = f"{host.program} pause {name} && sleep 3 && {host.program} resume {name}"
+        return Remedy(blocker, "To end a rest after a move", command)
     return Remedy("no node would be clearly better", "Only less load on this host, or a smaller guest, would help")
 
 
@@ -98,7 +127,7 @@ def _unknown(snapshot: Snapshot, guest: Guest, host: Circumstances) -> Remedy | 
             blocker, advice = f"the node of {device.label} is not known", f"Name it under [nic_nodes] in {host.config}"
             if device.kind != "nic":
                 return Remedy(blocker, advice)
-            return Remedy(blocker, f"{advice}, or measure it", "vnuioa calibrate")
+            return Remedy(blocker, f"{advice}, or measure it", f"{host.program} calibrate")
     return None
 
 
@@ -112,18 +141,23 @@ def _not_ours(settings: Settings, guest: Guest, name: str, host: Circumstances) 
     if why := settings.why_excluded(definition):
         return Remedy(why, f"Include it in {host.config} or in its metadata")
     if host.pause:
-        return Remedy(host.pause, "Hand it back", "vnuioa resume" if host.host_paused else f"vnuioa resume {name}")
+        return Remedy(host.pause, "Hand it back", f"{host.program} resume" + f" {name}" * (not host.host_paused))
     if guest.state not in SETTLED_STATES and guest.process:
         return Remedy(f"it is {guest.state}", "It is placed once that is over")
     return None
 
 
-def _for_pinned_memory(guest: Guest, name: str, host: Circumstances) -> Remedy:
+def why_restart(guest: Guest) -> str | None:
+    """Why not even a forced `rehome` can move its pinned memory."""
+    return why_impossible(guest.definition) or (OTHER_DEVICE if has_other_device(guest) else None)
+
+
+def for_pinned_memory(guest: Guest, name: str, host: Circumstances) -> Remedy:
     blocker = "a device pins its RAM, and Linux cannot move pinned memory"
-    if not (why_impossible(guest.definition) or why_unsafe(guest.definition) or has_other_device(guest)):
-        return Remedy(blocker, "Its standby can carry the traffic while the VF is out", f"vnuioa rehome {name}")
+    if not (why_restart(guest) or why_unsafe(guest.definition)):
+        return Remedy(blocker, "Its standby can carry the traffic while the VF is out", f"{host.program} rehome {name}")
     if not host.hook:
-        return Remedy(blocker, "Install the hook, then stop and start the guest", "vnuioa setup")
+        return Remedy(blocker, "Install the hook, then stop and start the guest", f"{host.program} setup")
     if host.mode not in ("active", "start-only"):
         return Remedy(blocker, f'Set mode = "start-only" or "active" in {host.config}, then stop and start the guest')
     if manager := guest.definition.cloud_manager:
@@ -133,8 +167,8 @@ def _for_pinned_memory(guest: Guest, name: str, host: Circumstances) -> Remedy:
 
 def _for_pending(host: Circumstances) -> Remedy:
     if host.mode != "active":
-        restart = "systemctl restart vnuioa" if host.daemon else "vnuioa apply"
-        return Remedy(f"the mode is {host.mode}", f'Set mode = "active" in {host.config}, and then', restart)
+        then = "systemctl reload vnuioa" if host.daemon else f"{host.program} apply"
+        return Remedy(f"the mode is {host.mode}", f'Set mode = "active" in {host.config}, and then', then)
     if host.daemon:
         return Remedy(None, "The daemon is about to put it right")
-    return Remedy("no daemon is running", "Carry out the plan", "vnuioa apply")
+    return Remedy("no daemon is running", "Carry out the plan", f"{host.program} apply")

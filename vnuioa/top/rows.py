@@ -9,7 +9,7 @@ from vnuioa.model.plan import GuestPlan
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.snapshot import Device, Guest
 from vnuioa.planner.contention import Contention, Trouble
-from vnuioa.planner.remedies import NEGLIGIBLE_SHARE
+from vnuioa.planner.remedies import NEGLIGIBLE_SHARE, io_trouble
 from vnuioa.planner.site import QUIET_LOAD
 from vnuioa.top.frame import Frame
 
@@ -48,8 +48,8 @@ def rows_of(frame: Frame) -> list[Row]:
     for guest in snapshot.guests:
         target, remote = targets.get(guest.uuid), remote_events_per_s(guest, snapshot.devices)
         away = _share_away_from_vcpus(guest)
-        far = bool(target and target.io_intensive) and (remote or 0) > NEGLIGIBLE_SHARE * (guest.events_per_s or 0)
-        now, split = affinities(guest, snapshot.devices), away > NEGLIGIBLE_SHARE and guest.load > QUIET_LOAD
+        far = bool(io_trouble(snapshot, guest, intensive=bool(target and target.io_intensive)))
+        now, split = affinities(guest, snapshot.devices), away > NEGLIGIBLE_SHARE and guest.load >= QUIET_LOAD
         doing = "moving" if guest.uuid == frame.state.moving else _doing(guest, target, kinds[guest.uuid], frame.acting)
         status = doing or _verdict(guest, remote, far, split)
         disk = contention.trouble_of(guest)
