@@ -21,7 +21,7 @@ from vnuioa.bench.results import Results, Sample, blank_results
 from vnuioa.bench.schedule import EXPERIMENTS, estimate_s
 from vnuioa.bench.workloads import NETSERVER, WORKLOADS
 from vnuioa.cli.live import require_root
-from vnuioa.cli.options import Config, DryRun, Json, config_path, settings_from
+from vnuioa.cli.options import Config, DryRun, Json, check_names, config_path, settings_from
 from vnuioa.cli.output import print_json, say, warn
 from vnuioa.errors import BadInput, Failure
 from vnuioa.files import replace_file
@@ -100,9 +100,8 @@ def bench(
 
 
 def _chosen(what: str, names: Sequence[str] | None, known: Collection[str]) -> tuple[str, ...]:
-    wanted = {name.lower() for name in names or known}
-    if unknown := wanted.difference(known):
-        raise BadInput(f"there is no {what} {min(unknown)!r}; it may be {listed(known, 'or')}")
+    wanted = [name.lower() for name in names or known]
+    check_names(what, wanted, known)
     return tuple(name for name in known if name in wanted)
 
 

@@ -7,7 +7,7 @@ from vnuioa.cli.times import format_moment
 from vnuioa.model.disks import Hold
 from vnuioa.model.snapshot import Guest
 from vnuioa.planner.contention import Contention, how_held
-from vnuioa.text import byte_rate
+from vnuioa.top.words import bound_words, disk_path
 
 
 def holds_json(contention: Contention, holds: Iterable[Hold], written: float) -> list[dict[str, object]]:
@@ -38,7 +38,6 @@ def print_drives(contention: Contention, names: Iterable[str]) -> None:
     rows = []
     for name in names:
         load, bound = contention.snapshot.drives[name], contention.regulation.bounds.get(name)
-        limit = bound and (byte_rate(bound.bytes_per_s) if bound.bytes_per_s else f"{bound.wait_ms:.0f} ms")
         rows.append(
             (
                 name,
@@ -48,7 +47,7 @@ def print_drives(contention: Contention, names: Iterable[str]) -> None:
                 number(load.wait_ms, ",.1f"),
                 number(load.busy, ".0%"),
                 number(load.pressure, ".0%"),
-                bound and f"{limit} ({'set' if bound.configured else 'learned'})",
+                bound and bound_words(bound),
                 contention.state_of(name) or "ok",
             )
         )
@@ -61,9 +60,8 @@ def print_disk_traffic(guests: Sequence[Guest]) -> None:
     for guest in guests:
         own = (number(guest.io_pressure, ".0%"), number(guest.major_faults_per_s, ",.0f"))
         for use in (use for use in guest.disks if use.requests_per_s):
-            path = use.drive if use.volume == use.drive else f"{use.volume} > {use.drive}"
             rates = (_mib(use.read_bytes_per_s), _mib(use.written_bytes_per_s), number(use.requests_per_s, ",.0f"))
-            rows.append((guest.name, path, *rates, *own))
+            rows.append((guest.name, disk_path(use), *rates, *own))
         if not guest.disks_measured:
             rows.append((guest.name, "not counted", None, None, None, *own))
     print_table(

@@ -1,13 +1,15 @@
 """Options that several commands share."""
 
 import os
+from collections.abc import Collection, Iterable
 from typing import Annotated
 
 import typer
 
 from vnuioa.config import load_settings
+from vnuioa.errors import BadInput
 from vnuioa.model.settings import Settings
-from vnuioa.text import is_plain_word
+from vnuioa.text import is_plain_word, listed
 
 
 def _running_guests(incomplete: str) -> list[str]:
@@ -35,6 +37,11 @@ GuestName = Annotated[
 ScenarioFile = Annotated[
     str | None, typer.Option("--scenario", metavar="FILE", help="Take this described host, not this one.")
 ]
+
+
+def check_names(what: str, names: Iterable[str], known: Collection[str]) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise BadInput(f"there is no {what} {unknown[0]!r}; it may be {listed(known, 'or')}")
 
 
 def config_path(context: typer.Context, config: str | None) -> str | None:

@@ -4,10 +4,8 @@ from typing import Annotated
 
 import typer
 
-from vnuioa.cli.options import Config, Json, settings_from
+from vnuioa.cli.options import Config, Json, check_names, settings_from
 from vnuioa.cli.output import number, print_json, print_table, say
-from vnuioa.errors import BadInput
-from vnuioa.text import listed
 
 
 def simulate(
@@ -42,9 +40,8 @@ def simulate(
     from vnuioa.sim.strategies import STRATEGIES
     from vnuioa.sim.workloads import WORKLOADS, lives
 
-    for kind, names, known in (("workload", [workload], WORKLOADS), ("policy", policy or [], STRATEGIES)):
-        if unknown := [name for name in names if name not in known]:
-            raise BadInput(f"there is no {kind} {unknown[0]!r}; it may be {listed(known, 'or')}")
+    check_names("workload", [workload], WORKLOADS)
+    check_names("policy", policy or [], STRATEGIES)
     settings = replace(settings_from(context, config), mode="active", rehome=())
     host, chosen = load_scenario(scenario, settings), WORKLOADS[workload]
     guests = lives(host, chosen, 60 * minutes, seed)

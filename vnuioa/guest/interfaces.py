@@ -20,6 +20,19 @@ def has_device(name: str, root: str = "") -> bool:
     return os.path.islink(f"{root}{NET}/{name}/device")
 
 
+def lowers(name: str, root: str = "") -> list[str]:
+    """The interfaces directly below a bridge, a bond, a VLAN or a failover master."""
+    return _linked(name, "lower_", root)
+
+
+def uppers(name: str, root: str = "") -> list[str]:
+    return _linked(name, "upper_", root)
+
+
+def _linked(name: str, prefix: str, root: str) -> list[str]:
+    return [entry.removeprefix(prefix) for entry in entries(f"{root}{NET}/{name}") if entry.startswith(prefix)]
+
+
 def interface_irqs(name: str, root: str = "") -> list[int]:
     """Of the interface's own device. A virtio device lies one level below its PCI function."""
     device = f"{root}{NET}/{name}/device"

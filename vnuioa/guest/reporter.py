@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 
 from vnuioa.guest.feature import log
-from vnuioa.guest.interfaces import NET, has_device, interface_irqs, interface_names
+from vnuioa.guest.interfaces import NET, has_device, interface_irqs, interface_names, lowers, uppers
 from vnuioa.host.kernel_files import entries, read_int, read_text
 from vnuioa.model.agent_report import CHANNEL_NAME, MAX_NICS, VERSION
 
@@ -63,14 +63,13 @@ class Reporter:
         for name in interface_names(self._chosen, self._root):
             directory = f"{self._root}{NET}/{name}"
             # A failover's master shares its standby's device, and a bond overwrites its slaves' addresses.
-            if has_device(name, self._root) and not any(entry.startswith("lower_") for entry in entries(directory)):
+            if has_device(name, self._root) and not lowers(name, self._root):
                 mac = read_text(f"{directory}/bonding_slave/perm_hwaddr") or read_text(f"{directory}/address") or ""
                 nics[name] = mac.strip(), interface_irqs(name, self._root), self._uppers(name)
         return nics
 
     def _uppers(self, name: str) -> list[str]:
-        above = (entry[6:] for entry in entries(f"{self._root}{NET}/{name}") if entry.startswith("upper_"))
-        return [name, *(step for upper in above for step in self._uppers(upper))]
+        return [name, *(step for upper in uppers(name, self._root) for step in self._uppers(upper))]
 
     def _report(self, now: float) -> bytes:
         (then, before), counts = self._counted, self._count()
@@ -88,11 +87,11 @@ class Reporter:
         """By MAC address, which the two halves of a failover share."""
         totals = (read_text(f"{self._root}/proc/stat") or "").partition("\nintr ")[2].partition("\n")[0].split()[1:]
         requests, counts = dict(self._requests()), dict[str, Counter[str]]()
-        for name, (mac, irqs, uppers) in self._nics.items():
+        for name, (mac, irqs, carriers) in self._nics.items():
             nic = counts.setdefault(mac, Counter())
             for unit in ("packets", "bytes"):
                 paths = (f"{self._root}{NET}/{name}/statistics/{way}_{unit}" for way in ("rx", "tx"))
                 nic[unit] += sum(read_int(path) or 0 for path in paths)
             nic["interrupts"] += sum(int(totals[irq]) for irq in irqs if irq < len(totals))
-            nic["requests"] += sum(requests.pop(upper, 0) for upper in uppers)
+            nic["requests"] += sum(requests.pop(upper, 0) for upper in carriers)
         return counts

@@ -10,6 +10,7 @@ from vnuioa.planner.contention import Contention, how_held
 from vnuioa.text import byte_rate, duration
 from vnuioa.top.cells import UNKNOWN, cell, number, rate
 from vnuioa.top.frame import Frame
+from vnuioa.top.words import bound_words, disk_path
 
 
 def _wait(load: DriveLoad) -> str:
@@ -47,8 +48,7 @@ def drive_details(contention: Contention, name: str) -> Iterator[str]:
     )
     parts = [state] * bool(state) + [f"pressure {number(load.pressure, '.0%')}"]
     if bound:
-        limit = byte_rate(bound.bytes_per_s) if bound.bytes_per_s else f"{bound.wait_ms:.0f} ms"
-        parts.append(f"bound {limit} ({'set' if bound.configured else 'learned'})")
+        parts.append(f"bound {bound_words(bound)}")
     yield f"  {', '.join(parts)}"
 
 
@@ -63,9 +63,8 @@ def traffic_lines(contention: Contention, guest: Guest) -> Iterator[str]:
     if not (uses or guest.io_pressure or guest.major_faults_per_s):
         return
     for use in uses:
-        path = use.drive if use.volume == use.drive else f"{use.volume} > {use.drive}"
         moved = f"reads {byte_rate(use.read_bytes_per_s)}, writes {byte_rate(use.written_bytes_per_s)}"
-        yield f"{path}: {moved}, {rate(use.requests_per_s)} requests/s"
+        yield f"{disk_path(use)}: {moved}, {rate(use.requests_per_s)} requests/s"
     if not guest.disks_measured:
         yield "its cgroup does not count its traffic"
     faults = f"{rate(guest.major_faults_per_s)} major faults/s (swap and mapped files)"

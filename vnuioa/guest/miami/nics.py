@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from vnuioa.guest.interfaces import NET, interface_irqs
+from vnuioa.guest.interfaces import interface_irqs, lowers
 from vnuioa.host.irq_names import is_queue
-from vnuioa.host.kernel_files import entries, read_cpus, read_text
+from vnuioa.host.kernel_files import read_cpus, read_text
 
 SURVEY_S = 10.0
 
@@ -58,8 +58,7 @@ class Nics:
 
     def _stack(self, name: str) -> list[str]:
         """It, and all below it if it is a bridge, bond, VLAN or failover master."""
-        lowers = (entry[6:] for entry in entries(f"{self._root}{NET}/{name}") if entry.startswith("lower_"))
-        return [name, *(layer for lower in lowers for layer in self._stack(lower))]
+        return [name, *(layer for lower in lowers(name, self._root) for layer in self._stack(lower))]
 
     def _own_queues(self, name: str) -> list[int]:
         irqs = interface_irqs(name, self._root)

@@ -1,7 +1,7 @@
 """The interfaces on which replies may arrive."""
 
-from vnuioa.guest.interfaces import NET, has_device, interface_names
-from vnuioa.host.kernel_files import entries, numbered, read_int
+from vnuioa.guest.interfaces import NET, has_device, interface_names, lowers
+from vnuioa.host.kernel_files import numbered, read_int
 
 
 def receivers(chosen: tuple[str, ...] | None) -> dict[int, str]:
@@ -11,13 +11,9 @@ def receivers(chosen: tuple[str, ...] | None) -> dict[int, str]:
     """
     names = interface_names(chosen)
     if chosen is None:
-        names = [name for name in names if has_device(name) and not _is_stacked(name)]
+        names = [name for name in names if has_device(name) and not lowers(name)]
     return {index: name for name in names if (index := read_int(f"{NET}/{name}/ifindex"))}
 
 
 def receive_queues(name: str) -> list[str]:
     return [f"{NET}/{name}/queues/rx-{queue}" for queue in numbered(f"{NET}/{name}/queues", "rx-")]
-
-
-def _is_stacked(name: str) -> bool:
-    return any(entry.startswith("lower_") for entry in entries(f"{NET}/{name}"))
