@@ -4,6 +4,7 @@ import pytest
 
 from tests.hosts import GIB, Planned, host, scenario, vm, with_guest
 from tests.test_storage_placement import host as with_devices
+from vnuioa.cli.status import path_of
 from vnuioa.model.definition import Interface
 from vnuioa.model.settings import Settings
 from vnuioa.planner.alternatives import alternatives
@@ -95,3 +96,8 @@ def test_a_guest_away_from_its_gpu_is_badly_placed_although_no_rate_is_known():
     said, _, cure = explained(with_devices(vm("g", nic=None, gpus=["gpu0"])))
     assert ("pinned away from GPU gpu0" in said, cure.command) == (True, "virsh shutdown g")
     assert explained(with_devices(vm("g", on=1, nic=None, gpus=["gpu0"])))[2] is None
+
+
+def test_each_path_says_what_it_leads_to():
+    (guest,) = with_devices(vm("g", gpus=["gpu0"], disks=[{"name": "eth1"}])).guests
+    assert [path_of(link) for link in guest.links] == ["eth0", "disk0 > eth1 (storage)", "gpu0 (GPU)"]

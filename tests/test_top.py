@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from rich.cells import cell_len
 
 from tests.hosts import GIB, host, vm, with_guest
+from tests.test_storage_placement import host as with_devices
 from vnuioa.daemon.publisher import StateFiles
 from vnuioa.errors import Failure
 from vnuioa.managers.published import State
@@ -26,6 +27,7 @@ from vnuioa.sim.host import SimHost
 from vnuioa.top.app import Top
 from vnuioa.top.batch import as_json, as_text
 from vnuioa.top.frame import Trail
+from vnuioa.top.pages import guest_page
 from vnuioa.top.rows import chosen, rows_of
 from vnuioa.top.sources import Demo, Live, Replay
 
@@ -291,3 +293,18 @@ def test_the_picture_is_the_same_each_time_and_needs_nothing_from_the_web(tmp_pa
     assert svg == (tmp_path / "2").read_text()
     assert "moving" in svg
     assert svg.count("url(") == svg.count("url(#")
+
+
+def test_a_filter_does_not_hide_from_the_summary_that_guests_are_badly_placed():
+    frame = Fixed(mixed()).frame
+    assert "5 guests, 3 badly placed" in as_text(frame, chosen(rows_of(frame), "worst", "near"), 0.8)
+
+
+def test_passed_through_drives_and_gpus_are_shown_as_such():
+    drive = {"name": "nvme0n1", "passthrough": True}
+    frame = Fixed(with_devices(vm("far", nic=None, gpus=["gpu0"]), vm("near", 1, nic=None, disks=[drive]))).frame
+    far, near = rows = chosen(rows_of(frame), "worst", "")
+    assert (far.status, far.misplaced, near.misplaced) == ("stranded", True, False)
+    node_1 = next(line for line in as_text(frame, rows, 0.8).splitlines() if line.startswith("node 1"))
+    assert ("GPU gpu0" in node_1, "drive nvme0n1" in node_1) == (True, True)
+    assert any(line.plain.startswith("  GPU, gpu0 on node 1") for line in guest_page(frame, far))

@@ -11,7 +11,7 @@ from vnuioa.planner.contention import Contention
 from vnuioa.top import overview
 from vnuioa.top.disks import drive_lines
 from vnuioa.top.frame import Frame
-from vnuioa.top.rows import Row
+from vnuioa.top.rows import Row, rows_of
 from vnuioa.top.sources import Replay, Source
 
 DEEDS = 5
@@ -34,7 +34,7 @@ def as_text(frame: Frame, rows: Sequence[Row], overload: float) -> str:
     table = overview.Table(frame, rows, None)
     lines = [
         overview.title(frame, time.time()),
-        overview.summary(rows),
+        overview.summary(rows_of(frame)),  # of the host, whatever the filter, as in the view
         *(overview.node_lines(frame.state.snapshot, overload, overview.WIDE) if frame.state else ()),
         *drive_lines(frame),
         table.header(),

@@ -47,13 +47,14 @@ def node_lines(snapshot: Snapshot, overload: float, width: int, height: int | No
 
     def traffic(device: Device) -> str:
         carried = snapshot.traffic_of(device.name)
-        return device.name + ("" if carried is None else f" {bits(carried)}")
+        return device.label + ("" if carried is None else f" {bits(carried)}")
 
     nodes, bar_width = snapshot.nodes, 10 if width >= WIDE else 6
     # The screen's edge may cut the list, so the busiest come first.
-    # Drives have lines of their own.
+    # The host's own drives have lines of their own; one that is passed through has none.
+    passed = {link.device for guest in snapshot.guests for link in guest.links if link.passed_device}
     devices = sorted(
-        (device for device in snapshot.devices.values() if device.kind != "disk"),
+        (device for device in snapshot.devices.values() if device.kind != "disk" or device.name in passed),
         key=lambda device: -(snapshot.traffic_of(device.name) or 0),
     )
     if height is None or len(nodes) <= height:

@@ -108,7 +108,8 @@ def _links(snapshot: Snapshot, guest: Guest) -> Iterator[str]:
         node = snapshot.devices[link.device].node if link.device else None
         where = f"{link.device or 'no device found'} on node {'?' if node is None else node}"
         counter = f" ({link.provenance or 'no counter sees it'})"
-        kind, events, speed = ("storage", "requests", byte_rate) if link.storage else (link.attach, "events", bits)
+        kind = "GPU" if link.gpu else "storage" if link.storage else link.attach
+        events, speed = ("requests", byte_rate) if link.storage else ("events", bits)
         carried = "" if link.bytes_per_s is None else f", {speed(link.bytes_per_s)}"
         yield f"{kind}, {where}: {rate(link.events_per_s)} {events}/s{carried}{counter}"
         if own := link.reported:
