@@ -34,3 +34,18 @@ def test_a_name_that_a_shell_would_act_on_is_completed_as_its_uuid(tmp_path, mon
     uuid = tree.add_guest("w$(id) *", 2000)
     monkeypatch.setattr(status_files, "LIBVIRT_RUN", f"{tmp_path}{status_files.LIBVIRT_RUN}")
     assert {*options._running_guests("")} == {"web-1", uuid}
+
+
+def parsed(name, *arguments):
+    return get_command(build_app([name])).commands[name].make_context(name, list(arguments)).params
+
+
+@pytest.mark.parametrize("flag", ["--memory-mib", "--memory"])
+def test_bench_takes_its_memory_as_rails_does_and_by_its_alias(flag):
+    assert parsed("bench", "--peer", "192.0.2.1", "--rail", "br0=192.0.2.50/24", flag, "512")["memory_mib"] == 512
+
+
+@pytest.mark.parametrize("arguments", [("simulate", "--minutes", "nan"), ("rehome", "web", "--timeout", "nan")])
+def test_a_time_that_is_no_number_is_bad_usage(cli, arguments):
+    done = cli(*arguments)
+    assert (done.status, "not a finite number" in done.err) == (2, True)

@@ -66,5 +66,5 @@ def make_programme(
         needed = max(nodes.count(node) for nodes in homes) * options.footprint_mib
         room = max(pool.available_mib - settings.reserve_mib(pool.total_mib), 0)
         if needed > room:
-            raise Failure(f"node {node} has room for {size(room)}, and {size(needed)} is needed; lower --memory")
+            raise Failure(f"node {node} has room for {size(room)}, and {size(needed)} is needed; lower --memory-mib")
     return Programme(options, topology, cpus, rails, cases, schedule)

@@ -35,7 +35,7 @@ Rails = Annotated[
     typer.Option(
         "--rail",
         metavar="DEVICE=ADDRESS/PREFIX",
-        help="A bridge or a free VF's PCI address, and a free address for the guest on it. Repeat for more rails.",
+        help="A bridge or a free VF's PCI address, and a free address for the guest on it. May be repeated.",
     ),
 ]
 Peers = Annotated[
@@ -58,10 +58,14 @@ def bench(
     peer: Peers,
     experiment: Experiments = None,
     workload: Workloads = None,
-    repeats: Annotated[int, typer.Option(min=1, max=1000, help="How often to measure each case.")] = 8,
-    seconds: Annotated[int, typer.Option("--duration", min=1, max=3600, help="Seconds for each measurement.")] = 5,
-    vcpus: Annotated[int, typer.Option(min=1, max=64, help="Of each guest.")] = 2,
-    memory: Annotated[int, typer.Option(min=256, metavar="MIB", help="Of each guest.")] = 1024,
+    repeats: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="How often to measure each case.")] = 8,
+    seconds: Annotated[
+        int, typer.Option("--duration", min=1, max=3600, metavar="SECONDS", help="Of each measurement.")
+    ] = 5,
+    vcpus: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="The vCPUs of each guest.")] = 2,
+    memory_mib: Annotated[
+        int, typer.Option("--memory-mib", "--memory", min=256, metavar="N", help="The memory of each guest, in MiB.")
+    ] = 1024,
     output: Annotated[str | None, typer.Option(metavar="NAME", help="Write NAME.json and NAME.html.")] = None,
     dry_run: DryRun = False,
     config: Config = None,
@@ -76,7 +80,7 @@ def bench(
             raise BadInput("the experiment `rails` needs --rail at least twice")
         experiments = tuple(name for name in experiments if name != "rails")
     workloads = _chosen("workload", workload, WORKLOADS)
-    options = Options(experiments, workloads, repeats, seconds, vcpus, memory, random.getrandbits(32))
+    options = Options(experiments, workloads, repeats, seconds, vcpus, memory_mib, random.getrandbits(32))
     stem = _free_stem(output or time.strftime("vnuioa-bench-%Y%m%d-%H%M%S"))
     require_root("run the benchmark")
     for outcome in restore_abandoned(settings, dry_run=dry_run):

@@ -27,7 +27,7 @@ def calibrate(
     names: Annotated[
         list[str] | None, typer.Argument(metavar="[NIC]...", help="Names or PCI addresses. Without any, every PF.")
     ] = None,
-    repeats: Annotated[int, typer.Option(min=3, max=1000, help="Rounds of reads from each node.")] = 30,
+    repeats: Annotated[int, typer.Option(min=3, max=1000, metavar="N", help="Rounds of reads from each node.")] = 30,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Measure, and store nothing.")] = False,
     forget: Annotated[bool, typer.Option("--forget", help="Remove stored measurements instead.")] = False,
     config: Config = None,

@@ -69,7 +69,7 @@ def topology(
     rows += [("(no interface)", function.pci, function.node, None) for function in unnamed]
     print_table(
         "NICs",
-        ("NAME", "PCI", "NODE", "GB/S", "VFS"),
+        ("NAME", "PCI", "NODE", "GBIT/S", "VFS"),
         ((*row, sum(function.physfn == row[1] for function in host.functions)) for row in rows),
     )
     for label, cpus in (("Isolated", host.isolated), ("Offline", host.offline)):

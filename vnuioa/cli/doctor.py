@@ -70,7 +70,7 @@ def doctor(
             say(f"    {finding.remedy}")
         if target:
             say()
-            say(f"Wrote {target}. It names guests, their projects and their MAC addresses.")
+            say(f"Wrote {target}. It names guests, their projects, MAC addresses, image files and storage servers.")
     # Whoever asks for a bundle knows of a problem, and needs to hear whether it was written.
     if fails and not target:
         raise typer.Exit(1)

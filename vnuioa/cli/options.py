@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import math
 import os
 from collections.abc import Collection, Iterable
 from typing import Annotated
@@ -20,10 +21,17 @@ def _running_guests(incomplete: str) -> list[str]:
     return sorted(word for word in words if word.startswith(incomplete))
 
 
+def finite(value: float) -> float:
+    """For an option with a range, which NaN would pass."""
+    if not math.isfinite(value):
+        raise typer.BadParameter(f"{value} is not a finite number.")
+    return value
+
+
 Config = Annotated[
     str | None, typer.Option("--config", metavar="FILE", help="Read this instead of /etc/vnuioa/config.toml.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
 OptionalGuest = Annotated[
     str | None,

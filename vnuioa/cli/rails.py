@@ -16,8 +16,12 @@ _HOLDS = {True: "yes", False: "NO", None: None}
 
 def rails(
     context: typer.Context,
-    vcpus: Annotated[int, typer.Option(min=0, max=4096, help="The vCPUs of the new guest to advise on.")] = 0,
-    memory_mib: Annotated[int, typer.Option(min=0, max=1 << 32, help="Its memory.")] = 0,
+    vcpus: Annotated[
+        int, typer.Option(min=0, max=4096, metavar="N", help="The vCPUs of the new guest to advise on.")
+    ] = 0,
+    memory_mib: Annotated[
+        int, typer.Option(min=0, max=1 << 32, metavar="N", help="The memory of that guest, in MiB.")
+    ] = 0,
     scenario: ScenarioFile = None,
     config: Config = None,
     json: Json = False,
@@ -40,7 +44,7 @@ def rails(
 def _print(found: list[Rail]) -> None:
     print_table(
         "Rails: load is estimated, and the last three columns say whether each is on the NIC's node",
-        ("NIC", "NODE", "GB/S", "LOAD", "FREE VFS", "GUESTS", "INTERRUPTS", "THREADS", "MEMORY"),
+        ("NIC", "NODE", "GBIT/S", "LOAD", "FREE VFS", "GUESTS", "INTERRUPTS", "THREADS", "MEMORY"),
         (
             (
                 *(rail.name, rail.node, number(rail.gbps, "g"), number(rail.load, ".0%")),

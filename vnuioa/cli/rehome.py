@@ -8,7 +8,7 @@ import typer
 from msgspec.structs import replace
 
 from vnuioa.cli.live import require_root
-from vnuioa.cli.options import Config, DryRun, GuestName, Json, config_path, settings_from
+from vnuioa.cli.options import Config, DryRun, GuestName, Json, config_path, finite, settings_from
 from vnuioa.cli.output import print_json, say
 from vnuioa.cli.switches import find_guest
 from vnuioa.errors import Failure
@@ -28,7 +28,9 @@ def rehome(
     context: typer.Context,
     guest: GuestName,
     force: Annotated[bool, typer.Option("--force", help="Go ahead without a standby. Its traffic will stop.")] = False,
-    timeout: Annotated[float, typer.Option(min=1, help="Seconds for the guest to release its VF.")] = 60,
+    timeout: Annotated[
+        float, typer.Option(min=1, callback=finite, metavar="SECONDS", help="For the guest to release its VF.")
+    ] = 60,
     dry_run: DryRun = False,
     config: Config = None,
     json: Json = False,

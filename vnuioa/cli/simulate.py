@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from vnuioa.cli.options import Config, Json, check_names, settings_from
+from vnuioa.cli.options import Config, Json, check_names, finite, settings_from
 from vnuioa.cli.output import number, print_json, print_table, say
 
 
@@ -24,11 +24,13 @@ def simulate(
     policy: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="none, balancer, nic-node, at-start, paper or default. Repeatable; all if absent."
+            metavar="NAME", help="none, balancer, nic-node, at-start, paper or default. May be repeated. Default: all."
         ),
     ] = None,
-    minutes: Annotated[float, typer.Option(min=1, max=1440, help="Simulated time.")] = 20,
-    seed: Annotated[int, typer.Option(help="The same seed gives the same guests.")] = 1,
+    minutes: Annotated[
+        float, typer.Option(min=1, max=1440, callback=finite, metavar="N", help="The time to simulate, in minutes.")
+    ] = 20,
+    seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same guests.")] = 1,
     config: Config = None,
     json: Json = False,
 ) -> None:

@@ -104,7 +104,7 @@ def pause(
     context: typer.Context,
     guest: OptionalGuest = None,
     span: Annotated[
-        str | None, typer.Option("--for", metavar="TIME", help="Resume by itself after this long, such as 4h.")
+        str | None, typer.Option("--for", metavar="DURATION", help="Resume by itself after this long, such as 4h.")
     ] = None,
     config: Config = None,
 ) -> None:

@@ -24,7 +24,8 @@ def top(
     batch: Annotated[bool, typer.Option("--batch", "-b", help="Print plain text. The default in a pipe.")] = False,
     json: Annotated[bool, typer.Option("--json", help="Print each frame as a line of JSON.")] = False,
     iterations: Annotated[
-        int | None, typer.Option("--iterations", "-n", min=0, help="Print this many frames, not one; 0 for no end.")
+        int | None,
+        typer.Option("--iterations", "-n", min=0, metavar="N", help="Print this many frames, not one; 0 for no end."),
     ] = None,
     interval: Annotated[float, typer.Option("--interval", "-d", metavar="SECONDS", help="Between frames.")] = 1,
     order: Annotated[str, typer.Option("--sort", metavar="BY", help="worst, io, cpu, memory, name or disk.")] = "worst",

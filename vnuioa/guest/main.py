@@ -24,7 +24,7 @@ _STOP = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="vnuioa-agent", description="Keep network work on the CPU that needs it.")
-    parser.add_argument("--version", action="version", version=f"vnuioa-agent {__version__}")
+    parser.add_argument("--version", action="version", version=f"vnuioa-agent {__version__}", help="Print the version.")
     commands = parser.add_subparsers(dest="command", required=True)
     run, echo, undo = (
         commands.add_parser(name, help=job, description=job, epilog=f"Example: vnuioa-agent {name} {example}")
@@ -35,19 +35,20 @@ def _parser() -> argparse.ArgumentParser:
         )
     )
     for command in (run, echo):
-        ports = f"the file system's TCP ports: numbers, ranges, or {listed(PRESETS, 'or')}"
+        ports = f"The file system's TCP ports: numbers, ranges, or {listed(PRESETS, 'or')}"
         # An echo answers only the requests that are tagged, so it can afford to listen widely.
         default = ",".join(PRESETS) if command is echo else ""
-        ports += f"; by default {'all of those' if default else 'none'}"
+        ports += f". Default: {'all of those' if default else 'none'}."
         command.add_argument("--ports", metavar="LIST", default=default, help=ports)
-        command.add_argument("--interfaces", metavar="LIST", help="only these; by default all")
-        command.add_argument("--cgroup", metavar="DIR", help="only the processes in this cgroup v2 directory")
-    run.add_argument("--mode", choices=sais.MODES, default="auto", help="how replies reach the requesting CPU")
-    run.add_argument("--no-pinning", action="store_true", help="leave processes where the scheduler puts them")
-    run.add_argument("--channel", metavar="PATH", default=CHANNEL, help="the virtio-serial port to the host")
+        interfaces = "Has no effect: an echo answers on all." if command is echo else "Only these. Default: all."
+        command.add_argument("--interfaces", metavar="LIST", help=interfaces)
+        command.add_argument("--cgroup", metavar="DIR", help="Only the processes in this cgroup v2 directory.")
+    run.add_argument("--mode", choices=sais.MODES, default="auto", help="How replies reach the requesting CPU.")
+    run.add_argument("--no-pinning", action="store_true", help="Leave processes where the scheduler puts them.")
+    run.add_argument("--channel", metavar="PATH", default=CHANNEL, help="The virtio-serial port to the host.")
     undo.add_argument("--wait", action="store_true", help=argparse.SUPPRESS)
     for command in (run, undo):
-        command.add_argument("--state-dir", metavar="DIR", default=STATE_DIR, help="for the journal")
+        command.add_argument("--state-dir", metavar="DIR", default=STATE_DIR, help="Where the journal is kept.")
     return parser
 
 
