@@ -3,6 +3,8 @@ import json
 import pytest
 
 from tests.hosts import GIB, Planned, host, scenario, vm, with_guest
+from tests.test_storage_placement import host as with_devices
+from vnuioa.cli.status import path_of
 from vnuioa.model.definition import Interface
 from vnuioa.model.settings import Settings
 from vnuioa.planner.alternatives import alternatives
@@ -49,7 +51,7 @@ FAILOVER = (Interface("virtio", "bridge", alias="s", standby=True), Interface("v
     ("keys", "definition", "circumstances", "command"),
     [
         ({}, {}, {"daemon": True}, None),
-        ({}, {}, {"daemon": True, "mode": "observe"}, "systemctl restart vnuioa"),
+        ({}, {}, {"daemon": True, "mode": "observe"}, "systemctl reload vnuioa"),
         ({}, {}, {"pause": "paused"}, "vnuioa resume g"),
         ({}, {}, {"pause": "paused", "host_paused": True}, "vnuioa resume"),
         ({"operator_pinned": True}, {}, {}, "virsh edit g"),
@@ -81,3 +83,21 @@ def test_a_hostile_name_is_plain_text_and_stays_out_of_the_command(cli, tmp_path
     assert out.startswith("\\x1b[2J[red]'$(id)\\nx: Placement may be")
     assert out.endswith(f"  virsh edit {uuid}\n")
     assert cli("explain", "nobody", "--scenario", tmp_path / "s").status == 2
+
+
+def test_a_command_reads_the_configuration_that_explain_read(cli, tmp_path):
+    (config := tmp_path / "my config").write_text("")
+    assert cli("explain", "proxy", "--scenario", "demo", "--config", config).out.endswith(
+        f"  vnuioa --config '{config}' apply\n"
+    )
+
+
+def test_a_guest_away_from_its_gpu_is_badly_placed_although_no_rate_is_known():
+    said, _, cure = explained(with_devices(vm("g", nic=None, gpus=["gpu0"])))
+    assert ("pinned away from GPU gpu0" in said, cure.command) == (True, "virsh shutdown g")
+    assert explained(with_devices(vm("g", on=1, nic=None, gpus=["gpu0"])))[2] is None
+
+
+def test_each_path_says_what_it_leads_to():
+    (guest,) = with_devices(vm("g", gpus=["gpu0"], disks=[{"name": "eth1"}])).guests
+    assert [path_of(link) for link in guest.links] == ["eth0", "disk0 > eth1 (storage)", "gpu0 (GPU)"]

@@ -21,7 +21,7 @@ from vnuioa.bench.results import Results, Sample, blank_results
 from vnuioa.bench.schedule import EXPERIMENTS, estimate_s
 from vnuioa.bench.workloads import NETSERVER, WORKLOADS
 from vnuioa.cli.live import require_root
-from vnuioa.cli.options import Config, DryRun, Json, config_path, settings_from
+from vnuioa.cli.options import Config, DryRun, Json, check_names, config_path, settings_from
 from vnuioa.cli.output import print_json, say, warn
 from vnuioa.errors import BadInput, Failure
 from vnuioa.files import replace_file
@@ -35,7 +35,7 @@ Rails = Annotated[
     typer.Option(
         "--rail",
         metavar="DEVICE=ADDRESS/PREFIX",
-        help="A bridge or a free VF's PCI address, and a free address for the guest on it. Repeat for more rails.",
+        help="A bridge or a free VF's PCI address, and a free address for the guest on it. May be repeated.",
     ),
 ]
 Peers = Annotated[
@@ -58,10 +58,14 @@ def bench(
     peer: Peers,
     experiment: Experiments = None,
     workload: Workloads = None,
-    repeats: Annotated[int, typer.Option(min=1, max=1000, help="How often to measure each case.")] = 8,
-    seconds: Annotated[int, typer.Option("--duration", min=1, max=3600, help="Seconds for each measurement.")] = 5,
-    vcpus: Annotated[int, typer.Option(min=1, max=64, help="Of each guest.")] = 2,
-    memory: Annotated[int, typer.Option(min=256, metavar="MIB", help="Of each guest.")] = 1024,
+    repeats: Annotated[int, typer.Option(min=1, max=1000, metavar="N", help="How often to measure each case.")] = 8,
+    seconds: Annotated[
+        int, typer.Option("--duration", min=1, max=3600, metavar="SECONDS", help="Of each measurement.")
+    ] = 5,
+    vcpus: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="The vCPUs of each guest.")] = 2,
+    memory_mib: Annotated[
+        int, typer.Option("--memory-mib", "--memory", min=256, metavar="N", help="The memory of each guest, in MiB.")
+    ] = 1024,
     output: Annotated[str | None, typer.Option(metavar="NAME", help="Write NAME.json and NAME.html.")] = None,
     dry_run: DryRun = False,
     config: Config = None,
@@ -76,7 +80,7 @@ def bench(
             raise BadInput("the experiment `rails` needs --rail at least twice")
         experiments = tuple(name for name in experiments if name != "rails")
     workloads = _chosen("workload", workload, WORKLOADS)
-    options = Options(experiments, workloads, repeats, seconds, vcpus, memory, random.getrandbits(32))
+    options = Options(experiments, workloads, repeats, seconds, vcpus, memory_mib, random.getrandbits(32))
     stem = _free_stem(output or time.strftime("vnuioa-bench-%Y%m%d-%H%M%S"))
     require_root("run the benchmark")
     for outcome in restore_abandoned(settings, dry_run=dry_run):
@@ -100,9 +104,8 @@ def bench(
 
 
 def _chosen(what: str, names: Sequence[str] | None, known: Collection[str]) -> tuple[str, ...]:
-    wanted = {name.lower() for name in names or known}
-    if unknown := wanted.difference(known):
-        raise BadInput(f"there is no {what} {min(unknown)!r}; it may be {listed(known, 'or')}")
+    wanted = [name.lower() for name in names or known]
+    check_names(what, wanted, known)
     return tuple(name for name in known if name in wanted)
 
 

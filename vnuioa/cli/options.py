@@ -1,13 +1,16 @@
 """Options that several commands share."""
 
+import math
 import os
+from collections.abc import Collection, Iterable
 from typing import Annotated
 
 import typer
 
 from vnuioa.config import load_settings
+from vnuioa.errors import BadInput
 from vnuioa.model.settings import Settings
-from vnuioa.text import is_plain_word
+from vnuioa.text import is_plain_word, listed
 
 
 def _running_guests(incomplete: str) -> list[str]:
@@ -18,10 +21,17 @@ def _running_guests(incomplete: str) -> list[str]:
     return sorted(word for word in words if word.startswith(incomplete))
 
 
+def finite(value: float) -> float:
+    """For an option with a range, which NaN would pass."""
+    if not math.isfinite(value):
+        raise typer.BadParameter(f"{value} is not a finite number.")
+    return value
+
+
 Config = Annotated[
     str | None, typer.Option("--config", metavar="FILE", help="Read this instead of /etc/vnuioa/config.toml.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would be done, and change nothing.")]
 OptionalGuest = Annotated[
     str | None,
@@ -35,6 +45,11 @@ GuestName = Annotated[
 ScenarioFile = Annotated[
     str | None, typer.Option("--scenario", metavar="FILE", help="Take this described host, not this one.")
 ]
+
+
+def check_names(what: str, names: Iterable[str], known: Collection[str]) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise BadInput(f"there is no {what} {unknown[0]!r}; it may be {listed(known, 'or')}")
 
 
 def config_path(context: typer.Context, config: str | None) -> str | None:

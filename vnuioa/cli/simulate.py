@@ -4,10 +4,8 @@ from typing import Annotated
 
 import typer
 
-from vnuioa.cli.options import Config, Json, settings_from
+from vnuioa.cli.options import Config, Json, check_names, finite, settings_from
 from vnuioa.cli.output import number, print_json, print_table, say
-from vnuioa.errors import BadInput
-from vnuioa.text import listed
 
 
 def simulate(
@@ -26,11 +24,13 @@ def simulate(
     policy: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="none, balancer, nic-node, at-start, paper or default. Repeatable; all if absent."
+            metavar="NAME", help="none, balancer, nic-node, at-start, paper or default. May be repeated. Default: all."
         ),
     ] = None,
-    minutes: Annotated[float, typer.Option(min=1, max=1440, help="Simulated time.")] = 20,
-    seed: Annotated[int, typer.Option(help="The same seed gives the same guests.")] = 1,
+    minutes: Annotated[
+        float, typer.Option(min=1, max=1440, callback=finite, metavar="N", help="The time to simulate, in minutes.")
+    ] = 20,
+    seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same guests.")] = 1,
     config: Config = None,
     json: Json = False,
 ) -> None:
@@ -42,9 +42,8 @@ def simulate(
     from vnuioa.sim.strategies import STRATEGIES
     from vnuioa.sim.workloads import WORKLOADS, lives
 
-    for kind, names, known in (("workload", [workload], WORKLOADS), ("policy", policy or [], STRATEGIES)):
-        if unknown := [name for name in names if name not in known]:
-            raise BadInput(f"there is no {kind} {unknown[0]!r}; it may be {listed(known, 'or')}")
+    check_names("workload", [workload], WORKLOADS)
+    check_names("policy", policy or [], STRATEGIES)
     settings = replace(settings_from(context, config), mode="active", rehome=())
     host, chosen = load_scenario(scenario, settings), WORKLOADS[workload]
     guests = lives(host, chosen, 60 * minutes, seed)
