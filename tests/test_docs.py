@@ -1,17 +1,22 @@
 """The manual against the code."""
 
 import re
+import shlex
 from pathlib import Path
 
 import msgspec
+import pytest
+from typer.main import get_command
 
-from vnuioa.cli.main import COMMANDS, INTERNAL
+from vnuioa.cli.main import COMMANDS, INTERNAL, build_app
 from vnuioa.config import load_settings
 from vnuioa.files import tomllib
+from vnuioa.guest.main import _parser as agent_parser
 from vnuioa.model.settings import Settings
 from vnuioa.sim.scenario import load_scenario
 
 DOCS = Path(__file__).parents[1] / "docs"
+PAGES = [DOCS.parent / "README.md", *sorted(DOCS.glob("*.md"))]
 
 
 def example(page, tmp_path):
@@ -35,3 +40,39 @@ def test_every_command_is_documented():
 def test_the_examples_load(tmp_path):
     assert load_settings(example("configuration.md", tmp_path)).acl == {"eth0": {0: 620, 1: 910}}
     assert [guest.name for guest in load_scenario(example("scenarios.md", tmp_path), Settings()).guests] == ["proxy"]
+
+
+def shown_commands(page):
+    """Lines of shell blocks, and inline commands that have options."""
+    text = page.read_text()
+    lines = [
+        line
+        for block in re.findall(r"```(?:sh|console)\n(.*?)```", text, re.DOTALL)
+        for line in block.replace("\\\n", " ").splitlines()
+    ]
+    lines += [span for span in re.findall(r"`([^`\n]+)`", text) if " --" in span and "[" not in span]
+    found = (re.match(r"(?:\$ |sudo |\S*bin/)*(vnuioa(?:-agent)? [^|>&;]*)", line) for line in lines)
+    return [shlex.split(command[1], comments=True) for command in found if command]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_that_a_page_shows_parses(page):
+    for program, name, *arguments in shown_commands(page):
+        if program == "vnuioa-agent":
+            agent_parser().parse_args([name, *arguments])
+        elif not name.startswith("-"):
+            get_command(build_app([name])).commands[name].make_context(name, arguments)
+
+
+def test_commands_are_found_in_blocks_and_in_text():
+    assert ["vnuioa", "top"] in shown_commands(DOCS.parent / "README.md")
+    assert sum(len(shown_commands(page)) for page in PAGES) > 15
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else ()
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings]

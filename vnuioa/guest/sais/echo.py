@@ -10,6 +10,8 @@ class Echo:
     def __init__(self, scope: Scope) -> None:
         if not scope.ports:
             raise BadInput("the echo needs the file system's ports, as in --ports glusterfs")
+        if scope.interfaces is not None:
+            log.warning("The echo works on sockets, so --interfaces does not narrow it; --cgroup does")
         self._bpf = load(scope, ("echo_tags",))
         log.info("Echoing tags on %s, for connections that open from now on", counted(len(scope.ports), "port"))
 
