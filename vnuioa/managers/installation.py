@@ -8,6 +8,8 @@ from vnuioa.model.settings import Settings
 
 HOOK = "/etc/libvirt/hooks/qemu.d/vnuioa"
 UNIT = "/etc/systemd/system/vnuioa.service"
+PACKAGED_UNIT = "/usr/lib/systemd/system/vnuioa.service"
+PACKAGED_PREFIX = "/usr/lib/vnuioa"
 WITHOUT_HOOK = (
     "guests are not placed as they start, so one with a VF keeps whatever node its RAM lands on; "
     "the daemon still moves the others"
