@@ -6,7 +6,7 @@ RUNTIME_PACKAGES := python3-venv python3-dev gcc pkg-config libvirt-dev libnuma1
 BUILD_PACKAGES := clang libbpf-dev linux-libc-dev
 LAB_PACKAGES := mmdebstrap debian-archive-keyring e2fsprogs cpio xz-utils openssh-client
 
-.PHONY: install demo picture lint quick test bench bench-agent bench-batch bench-lab lab lab-down lab-packages pfs-packages clean
+.PHONY: install deb rpm wheel demo picture lint quick test bench bench-agent bench-batch bench-lab lab lab-down lab-packages pfs-packages clean
 
 install: .venv/installed
 
@@ -19,6 +19,15 @@ install: .venv/installed
 .venv/dev-installed: .venv/installed
 	$(INSTALL) '.[libvirt,dev]'
 	touch $@
+
+wheel: .venv/dev-installed
+	$(BIN)/python -m build
+
+deb: install
+	$(BIN)/python packaging/build-debs dist
+
+rpm: install
+	PYTHON="$(CURDIR)/$(BIN)/python" packaging/build-rpms dist
 
 demo: install
 	$(BIN)/vnuioa demo
@@ -33,7 +42,7 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports
 
 quick: lint
-	$(BIN)/pytest -q -n auto -m 'not lab'
+	$(BIN)/pytest -q -n auto -m 'not lab and not packages'
 
 # If these cannot be had, the lab tests say what is missing: they skip, or fail under CI.
 lab-packages:

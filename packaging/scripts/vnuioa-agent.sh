@@ -1,0 +1,38 @@
+package=vnuioa-agent
+private=/usr/lib/vnuioa-agent
+units="vnuioa-agent.service vnuioa-echo.service"
+
+# Importing writes the bytecode, which the services have no right to.
+compile() {
+    vnuioa_agent --version >/dev/null || warn "python3 cannot run the agent"
+}
+
+# By its path, since a wheel's may come first in PATH.
+vnuioa_agent() {
+    timeout -k 5 120 /usr/bin/vnuioa-agent "$@"
+}
+
+on_install() {
+    provide /usr/share/vnuioa-agent/defaults /etc/default/vnuioa-agent
+    compile
+    manage daemon-reload || true
+}
+
+on_upgrade() {
+    compile
+    restart_running
+}
+
+before_removal() {
+    stop_units
+    vnuioa_agent undo || warn "not everything was undone; the rest goes at the next boot"
+    drop_bytecode
+}
+
+after_removal() {
+    remove_files
+}
+
+on_purge() {
+    rm -rf /etc/default/vnuioa-agent /run/vnuioa-agent || warn "some files could not be removed"
+}

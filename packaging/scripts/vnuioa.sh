@@ -1,0 +1,74 @@
+package=vnuioa
+private=/usr/lib/vnuioa
+units=vnuioa.service
+python=$private/bin/python
+hook=/etc/libvirt/hooks/qemu.d/vnuioa
+own_unit=/etc/systemd/system/vnuioa.service
+
+# Importing writes the bytecode, which the hook has no time to write and the daemon no right to.
+compile() {
+    "$python" -I -c 'import vnuioa.hook.__main__, vnuioa.hook.start, vnuioa.hook.finish
+import vnuioa.cli.main, vnuioa.cli.placing, vnuioa.daemon.service' || warn "$python cannot run vNUIOA"
+}
+
+on_install() {
+    provide /usr/share/vnuioa/config.toml /etc/vnuioa/config.toml
+    compile
+    manage daemon-reload || true
+}
+
+on_upgrade() {
+    compile
+    if [ -e "$hook" ] || [ -e "$own_unit" ]; then
+        "$python" -I -m vnuioa setup --refresh || warn "the hook was not refreshed; run vnuioa setup"
+    fi
+    restart_running
+}
+
+# In shell, so that it works when Python does not.
+remove_hook() {
+    [ -e "$hook" ] || return 0
+    shim=$(cat "$hook")
+    rm -f "$hook"
+    # A guest that is starting now would keep its CPU limit. Told of a reconnection, the script lifts them all.
+    sh -c "$shim" hook - reconnect begin </dev/null || true
+}
+
+undo() {
+    timeout -k 5 300 "$python" -I -m vnuioa undo --config "$1"
+}
+
+before_removal() {
+    config=$(sed -n 's/^config=//p' "$hook" 2>/dev/null | xargs 2>/dev/null) || true
+    config=${config:-/etc/vnuioa/config.toml}
+    remove_hook
+    stop_units
+    status=2
+    if [ -e "$config" ]; then
+        undo "$config" && status=0 || status=$?
+    fi
+    if [ "$status" = 2 ]; then
+        # The configuration is missing or broken. Undoing needs only to know where things are.
+        status=0
+        grep -sE '^ *(state_dir|runtime_dir|libvirt_uri) *= *("[^"]*"|'"'[^']*'"') *(#.*)?$' "$config" |
+            undo /dev/stdin || status=$?
+    fi
+    [ "$status" = 0 ] || warn "not everything was undone; a guest keeps its pins until it stops"
+    drop_bytecode
+}
+
+after_removal() {
+    # Again, for a removal that skipped the step before. A hook that a wheel has installed since is not ours.
+    if grep -qs "^python=$python\$" "$hook"; then remove_hook; fi
+    if grep -qsF "\"$python\"" "$own_unit"; then rm -f "$own_unit"; fi
+    remove_files
+}
+
+on_purge() {
+    if [ -f /var/lib/vnuioa/made-directories ]; then
+        sort -r /var/lib/vnuioa/made-directories | while read -r directory; do
+            rmdir "$directory" 2>/dev/null || true
+        done
+    fi
+    rm -rf /etc/vnuioa /var/lib/vnuioa /run/vnuioa || warn "some files could not be removed"
+}
