@@ -27,7 +27,7 @@ deb: install
 	$(BIN)/python packaging/build-debs dist
 
 rpm: install
-	PYTHON="$(CURDIR)/$(BIN)/python" packaging/build-rpms dist
+	$(BIN)/python packaging/build-rpms dist
 
 demo: install
 	$(BIN)/vnuioa demo

@@ -14,6 +14,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 PROJECT = HERE.parent
 PYTHONS = ("3.10", "3.11", "3.12", "3.13", "3.14")
+TOO_NEW_PYTHON = "3.15"
 SOURCES = ("vnuioa", "hooks", "systemd", "setup.py", "setup.cfg", "pyproject.toml", "README.md", "LICENSE")
 BPF_OBJECT = "vnuioa/guest/sais/sais.bpf.o"
 SITE = "usr/lib/vnuioa/lib/site-packages"
@@ -117,6 +118,8 @@ def stage(work: Path) -> str:
     host, agent = work / "vnuioa", work / "vnuioa-agent"
     _stage_host(host, work)
     _stage_agent(agent, host / SITE)
+    describe = [sys.executable, "-BS", str(HERE / "describe.py"), str(host), str(agent)]
+    subprocess.run(describe, env=os.environ | {"PYTHONPATH": str(host / SITE)}, check=True)
     return next((host / SITE).glob("vnuioa-*.dist-info")).stem.partition("-")[2]
 
 

@@ -5,10 +5,14 @@ python=$private/bin/python
 hook=/etc/libvirt/hooks/qemu.d/vnuioa
 own_unit=/etc/systemd/system/vnuioa.service
 
-# Importing writes the bytecode, which the hook has no time to write and the daemon no right to.
+# Importing writes the bytecode of just what the hook and the daemon use. A guest's start should not wait for that.
 compile() {
-    "$python" -I -c 'import vnuioa.hook.__main__, vnuioa.hook.start, vnuioa.hook.finish
-import vnuioa.cli.main, vnuioa.cli.placing, vnuioa.daemon.service' || warn "$python cannot run vNUIOA"
+    "$python" -I - <<'EOF' || warn "$python cannot run vNUIOA"
+import vnuioa.hook.__main__, vnuioa.hook.start, vnuioa.hook.finish
+import vnuioa.host.libnuma, vnuioa.host.routes, vnuioa.managers.page_cache
+import vnuioa.cli.main, vnuioa.cli.placing, vnuioa.cli.release_holds
+import vnuioa.daemon.service, vnuioa.daemon.exporters, vnuioa.daemon.metrics, pyroute2
+EOF
 }
 
 on_install() {
