@@ -51,7 +51,7 @@ def _build_wheel(work: Path) -> Path:
         if (PROJECT / name).is_dir():
             ignore = shutil.ignore_patterns("__pycache__", "*.o")
             shutil.copytree(PROJECT / name, source / name, symlinks=True, ignore=ignore)
-        elif (PROJECT / name).exists():
+        else:
             shutil.copy(PROJECT / name, source)
     _pip("wheel", "--no-deps", "--wheel-dir", work, source)
     return next(work.glob("vnuioa-*.whl"))

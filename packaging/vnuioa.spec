@@ -42,6 +42,9 @@ vnuioa-echo.service on a storage server.
 %install
 cp -a %{staged}/vnuioa/. %{staged}/vnuioa-agent/. %{buildroot}
 mv %{buildroot}/usr/share/zsh/vendor-completions %{buildroot}/usr/share/zsh/site-functions
+for package in vnuioa vnuioa-agent; do
+    install -D -m 644 %{project}/LICENSE %{buildroot}/usr/share/licenses/$package/LICENSE
+done
 gzip -9n %{buildroot}/usr/share/man/man8/*
 
 %post -f %{staged}/vnuioa.post
@@ -55,6 +58,7 @@ gzip -9n %{buildroot}/usr/share/man/man8/*
 %posttrans agent -f %{staged}/vnuioa-agent.posttrans
 
 %files
+%license /usr/share/licenses/vnuioa
 /usr/bin/vnuioa
 /usr/lib/vnuioa
 /usr/lib/systemd/system/vnuioa.service
@@ -66,6 +70,7 @@ gzip -9n %{buildroot}/usr/share/man/man8/*
 %exclude /usr/share/man/man8/vnuioa-agent.8.gz
 
 %files agent
+%license /usr/share/licenses/vnuioa-agent
 /usr/bin/vnuioa-agent
 /usr/lib/vnuioa-agent
 /usr/lib/systemd/system/vnuioa-*.service

@@ -2,7 +2,7 @@ package=vnuioa-agent
 private=/usr/lib/vnuioa-agent
 units="vnuioa-agent.service vnuioa-echo.service"
 
-# Importing writes the bytecode, which the services have no right to.
+# Importing writes the bytecode; the services see /usr read-only.
 compile() {
     vnuioa_agent --version >/dev/null || warn "python3 cannot run the agent"
 }

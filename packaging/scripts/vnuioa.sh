@@ -5,13 +5,13 @@ python=$private/bin/python
 hook=/etc/libvirt/hooks/qemu.d/vnuioa
 own_unit=/etc/systemd/system/vnuioa.service
 
-# Importing writes the bytecode of just what the hook and the daemon use. A guest's start should not wait for that.
+# Importing writes the bytecode of just what the hook and the daemon start with. A guest should not wait for that.
 compile() {
     "$python" -I - <<'EOF' || warn "$python cannot run vNUIOA"
 import vnuioa.hook.__main__, vnuioa.hook.start, vnuioa.hook.finish
 import vnuioa.host.libnuma, vnuioa.host.routes, vnuioa.managers.page_cache
 import vnuioa.cli.main, vnuioa.cli.placing, vnuioa.cli.release_holds
-import vnuioa.daemon.service, vnuioa.daemon.exporters, vnuioa.daemon.metrics, pyroute2
+import vnuioa.daemon.service
 EOF
 }
 
