@@ -37,6 +37,7 @@ COMMANDS = {
     "resume": Command("switches", "web"),
     "rehome": Command("rehome", "firewall --dry-run"),
     "release-holds": Command("release_holds", "--wait"),
+    "reload": Command("reload", "$MAINPID"),
     "setup": Command("setup", "--remove"),
     "calibrate": Command("calibrate", "eth0 --dry-run"),
     "bench": Command("bench", "--peer 192.0.2.1 --rail br0=192.0.2.50/24"),
@@ -44,7 +45,7 @@ COMMANDS = {
     "simulate": Command("simulate", "--scenario xeon-2-socket"),
     "demo": Command("demo", "--json"),
 }
-INTERNAL = ("release-holds",)
+INTERNAL = ("release-holds", "reload")
 
 
 def _print_version(wanted: bool) -> None:

@@ -10,6 +10,7 @@ from typing import TextIO
 
 from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.loop import Daemon, log
+from vnuioa.daemon.notify import Notifier
 from vnuioa.daemon.publisher import Publisher
 from vnuioa.errors import Failure
 from vnuioa.files import open_lock, try_lock
@@ -91,6 +92,7 @@ def serve(settings: Settings, config: str | None, *, dry_run: bool) -> None:
     if not dry_run:
         become_the_only_one(settings)
     stop_on_signals()
+    Notifier().ready()
     try:
         if settings.mode == "off":
             log.info("The mode is off, so nothing is watched or changed")
