@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from vnuioa.errors import Failure
+from vnuioa.cli.output import warn
+from vnuioa.config import load_settings, salvage_settings
+from vnuioa.errors import BadInput, Failure
 from vnuioa.managers.published import State, read_fresh_state
 from vnuioa.model.plan import Plan
 from vnuioa.model.settings import Settings
@@ -19,6 +21,18 @@ if TYPE_CHECKING:
 def require_root(doing: str) -> None:
     if os.geteuid() != 0:
         raise Failure(f"no permission to {doing}; run this as root")
+
+
+def settings_in_force(path: str | None) -> Settings:
+    """A bad file does not hide a daemon that runs on with the earlier one."""
+    try:
+        return load_settings(path)
+    except BadInput as error:
+        places = salvage_settings(path)
+        if not os.path.exists(path or "/") or not read_fresh_state(places, irqs=False):
+            raise
+        warn(str(error))
+        return places
 
 
 def current(settings: Settings, scenario: str | None = None) -> tuple[Snapshot, Plan, State | None]:

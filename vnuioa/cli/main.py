@@ -37,7 +37,7 @@ COMMANDS = {
     "resume": Command("switches", "web"),
     "rehome": Command("rehome", "firewall --dry-run"),
     "release-holds": Command("release_holds", "--wait"),
-    "reload": Command("reload", "$MAINPID"),
+    "reload": Command("reload", "1234"),
     "setup": Command("setup", "--remove"),
     "calibrate": Command("calibrate", "eth0 --dry-run"),
     "bench": Command("bench", "--peer 192.0.2.1 --rail br0=192.0.2.50/24"),

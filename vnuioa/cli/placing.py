@@ -161,11 +161,19 @@ def apply(
 
 def run(context: typer.Context, dry_run: DryRun = False, policy: Policy = None, config: Config = None) -> None:
     """Run the daemon in the foreground."""
-    from vnuioa.daemon.service import serve
+    from vnuioa.daemon.notify import Notifier
+    from vnuioa.daemon.supervisor import serve
 
-    settings = _with_policy(settings_from(context, config), policy)
+    def load() -> Settings:
+        return _with_policy(settings_from(context, config), policy)
+
+    settings = load()
     if _one_node():
+        # To systemd, leaving before that is a failure, and it would try again for ever.
+        notifier = Notifier()
+        notifier.status(ONE_NODE)
+        notifier.ready()
         return
     if not dry_run:
         require_root("run the daemon")
-    serve(settings, config_path(context, config), dry_run=dry_run)
+    serve(settings, load, config_path(context, config), dry_run=dry_run)

@@ -6,13 +6,13 @@ from typing import Annotated
 import typer
 
 from vnuioa.cli.live import require_root
-from vnuioa.cli.options import Config, settings_from
+from vnuioa.cli.options import Config, config_path, settings_from
 from vnuioa.cli.output import say, warn
+from vnuioa.config import salvage_settings
 from vnuioa.errors import BadInput
 from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.managers.unplugging import LATE_UNPLUG_S, VfManager
-from vnuioa.model.settings import Settings
 
 RETRY_S = 2.0
 DYING_S = 5.0  # the owner that started us may not have quite gone yet
@@ -28,8 +28,8 @@ def release_holds(
     try:
         settings = settings_from(context, config)
     except BadInput as error:
-        warn(f"{error}; looking for holds in the default directories")
-        settings = Settings()
+        warn(f"{error}; looking for holds all the same")
+        settings = salvage_settings(config_path(context, config))
     disks, vfs = DiskHolds(settings), VfManager(settings, Hypervisor(settings.libvirt_uri))
     started = time.monotonic()
     while True:

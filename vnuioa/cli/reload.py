@@ -2,11 +2,18 @@
 
 import os
 import signal
+import time
 from typing import Annotated
 
 import typer
 
-from vnuioa.cli.options import Config, settings_from
+from vnuioa.cli.options import Config, config_path, settings_from
+from vnuioa.config import salvage_settings
+from vnuioa.daemon.reloading import await_answer
+from vnuioa.errors import BadInput
+from vnuioa.host.kernel_files import read_text
+
+ANSWER_S = 80.0  # systemd waits 90
 
 
 def reload(
@@ -14,7 +21,12 @@ def reload(
     pid: Annotated[int, typer.Argument(min=1, max=1 << 22, help="The daemon's process.")],
     config: Config = None,
 ) -> None:
-    """Make the daemon read its configuration again, and fail if the file is bad."""
-    # First, so that the daemon too says why it keeps what it has.
+    """Make the daemon read its configuration again, and fail if it refuses."""
+    places, asked = salvage_settings(config_path(context, config)), time.monotonic()
+    # Whatever the file holds, so that the daemon too says why it keeps what it has.
     os.kill(pid, signal.SIGHUP)
-    settings_from(context, config)
+    if read_text(f"{places.runtime_dir}/daemon.lock") != str(pid):
+        settings_from(context, config)
+        raise BadInput(f"process {pid} does not use {places.runtime_dir}; a change of runtime_dir needs a restart")
+    if refusal := await_answer(places, pid, asked, ANSWER_S).refusal:
+        raise BadInput(refusal)

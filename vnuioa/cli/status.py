@@ -3,8 +3,8 @@
 import typer
 
 from vnuioa.cli.disk_tables import disk_json, holds_json, print_disk_traffic, print_drives, print_holds
-from vnuioa.cli.live import current
-from vnuioa.cli.options import Config, Json, settings_from
+from vnuioa.cli.live import current, settings_in_force
+from vnuioa.cli.options import Config, Json, config_path
 from vnuioa.cli.output import by_node, number, print_json, print_table, say
 from vnuioa.model.affinity import affinities, main_device
 from vnuioa.model.cpusets import format_list
@@ -16,7 +16,7 @@ from vnuioa.planner.contention import Contention
 
 def status(context: typer.Context, config: Config = None, json: Json = False) -> None:
     """Show where each guest is, how much I/O it does, and why it is there."""
-    settings = settings_from(context, config)
+    settings = settings_in_force(config_path(context, config))
     snapshot, plan, state = current(settings)
     mode = state.mode if state else settings.mode
     contention = Contention(snapshot, state.regulation if state else Regulation())

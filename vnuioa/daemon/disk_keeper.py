@@ -12,12 +12,16 @@ from vnuioa.model.disks import Hold, Regulation
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.regulation import Party, Regulator, rules_from
+from vnuioa.planner.regulation import Party, Regulator, Rules, rules_from
 from vnuioa.planner.throttles import byte_limits
 
 BACK_OFF_S = 900.0
 SPELL_GAP_S = 10.0  # holds that follow each other more closely are reported as one spell
 AWAITED_S = 5.0  # how long a guest runs freely after libvirt was seen to wait for it
+
+
+def _rules(settings: Settings) -> Rules:
+    return rules_from(settings, "suspend" if settings.regulate_disks == "suspend" else "throttle")
 
 
 class DiskKeeper:
@@ -27,13 +31,19 @@ class DiskKeeper:
         """`is_awaited` says whether libvirt is at work on a guest, for which its vCPUs must be able to answer."""
         self._settings, self._config, self._is_awaited, self._root = settings, config, is_awaited, root
         self._holds = DiskHolds(settings, root)
-        self._rules = rules_from(settings, "suspend" if settings.regulate_disks == "suspend" else "throttle")
+        self._rules = _rules(settings)
         self._regulator: Regulator | None = None
         self._guardian: Guardian | None = None
         self._acted = False
         self._held: set[str] = set()
         self._spells: dict[str, tuple[str, float]] = {}  # each guest's name, and when it was last held
         self._spared_until: dict[str, float] = {}
+
+    def reconfigure(self, settings: Settings) -> None:
+        """The drives' learned bounds stay, unless the rules have changed."""
+        self._settings = settings
+        if _rules(settings) != self._rules:
+            self._rules, self._regulator = _rules(settings), None
 
     def tend(self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool) -> tuple[Regulation, list[Outcome]]:
         settings, now = self._settings, snapshot.time
@@ -48,7 +58,7 @@ class DiskKeeper:
         bounds = BlockDevices(self._root).bounds(settings.disk_bounds)
         regulation = self._regulator.decide(now, snapshot.drives, parties, bounds)
         if not act:
-            return replace(regulation, acting=False), []
+            return replace(regulation, acting=False), self.release_all() if self._held else []
         outcomes = self._release(self._held - {hold.key for hold in regulation.holds})
         for guest in snapshot.guests if regulation.holds else ():
             if holds := [hold for hold in regulation.holds if hold.key == guest.uuid]:

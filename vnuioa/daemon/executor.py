@@ -54,6 +54,9 @@ class Executor:
         self.steps: list[Step] = []
         self.moving: Moving | None = None
 
+    def reconfigure(self, settings: Settings) -> None:
+        self._settings = settings
+
     def check_move(self, snapshot: Snapshot, paused: Mapping[str, str]) -> Done | None:
         """Collects the move under way if it is over, or stops it if it should be."""
         if self.moving is None:

@@ -33,6 +33,9 @@ class Housekeeper:
         self._replugger = threading.Thread()
         self._replugged: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
 
+    def reconfigure(self, settings: Settings) -> None:
+        self._settings = settings
+
     def tidy(self, snapshot: Snapshot, now: float) -> list[Outcome]:
         undoer = Undoer(self._settings, self._inventory.hypervisor, snapshot.topology)
         outcomes: list[Outcome] = []

@@ -49,6 +49,9 @@ class IrqKeeper:
         self._failures: set[Outcome] = set()
         self._targets: tuple[IrqTarget, ...] = ()
 
+    def reconfigure(self, settings: Settings) -> None:
+        self._settings, self._facts, self._targets = settings, None, ()
+
     def tend(
         self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool
     ) -> tuple[tuple[IrqTarget, ...], list[Outcome]]:

@@ -46,6 +46,15 @@ class LiveHost:
         self._irqs = IrqKeeper(settings, root)
         self._disks = DiskKeeper(settings, config, inventory.hypervisor.is_at_work_on, root)
 
+    def reconfigure(self, settings: Settings) -> None:
+        """The directories are the same, so what only keeps files stays as it is."""
+        if (settings.perf, settings.uplinks) != (self._settings.perf, self._settings.uplinks):
+            self._sampler.reconfigure(perf=settings.perf, uplinks=settings.uplinks)
+        self._settings = settings
+        self._threads = ThreadManager(settings, self._inventory.hypervisor)
+        for keeper in (self._housekeeper, self._irqs, self._disks):
+            keeper.reconfigure(settings)
+
     def now(self) -> float:
         return time.monotonic()
 

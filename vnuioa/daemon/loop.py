@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from vnuioa.analyzer.snapshot import analyze
 from vnuioa.daemon.budget import MoveBudget
 from vnuioa.daemon.executor import Done, Executor, Step, steps_of, why_no_moves
+from vnuioa.daemon.lessons import Lessons
 from vnuioa.daemon.ports import Host
 from vnuioa.model.affinity import Affinities
 from vnuioa.model.disks import Regulation
@@ -30,22 +31,33 @@ log = logging.getLogger("vnuioa")
 log.addHandler(logging.NullHandler())  # a simulation logs nothing
 REPLAN_S = 60.0  # free memory drifts without any event
 DRIFT_REPLAN_S = 15.0  # on a large host some mean is always creeping
+MEANS_FRESH_S = 900.0  # by then a running daemon too would have forgotten them
 RECENT_OUTCOMES = 50
 REMIND_S = 3600.0
 REVERTING = "Its last move did harm, so it goes back."
 
 
 class Daemon:
-    def __init__(self, host: Host, settings: Settings, *, dry_run: bool = False, policy: Policy | None = None) -> None:
-        self._host, self._settings, self._policy = host, settings, policy
-        self._acts = settings.mode == "active" and not dry_run
-        self._tidies = settings.mode in ("active", "start-only") and not dry_run
+    def __init__(
+        self,
+        host: Host,
+        settings: Settings,
+        *,
+        dry_run: bool = False,
+        policy: Policy | None = None,
+        lessons: Lessons | None = None,
+    ) -> None:
+        self._host, self._settings, self._policy, self._dry_run = host, settings, policy, dry_run
         self._executor = Executor(host, settings, self._permit)
-        self._steadier = Steadier(settings.io_threshold)
-        self._restraint, self._trials = Restraint(), Trials()
-        self._budget = MoveBudget(settings.move_gib_per_hour)
+        lessons = lessons or Lessons(host.now(), (), (), ())
+        fresh = host.now() - lessons.at < MEANS_FRESH_S
+        self._steadier = Steadier(settings.io_threshold, lessons.means if fresh else ())
+        self._restraint, self._trials = Restraint(lessons.records), Trials()
+        self._budget = MoveBudget(settings.move_gib_per_hour, lessons.spent)
         self._reading = host.read()
-        self._settled_at = host.now() + settings.settle_s
+        self._began, self._observed_at = host.now(), lessons.at
+        self.has_ticked = False
+        self._remark = ""
         self._planned_for: object = None
         self._planned_at = 0.0
         self._drifted = self._over_budget = False
@@ -60,6 +72,18 @@ class Daemon:
         self.outcomes: list[Outcome] = []  # of the latest tick
 
     @property
+    def _acts(self) -> bool:
+        return self._settings.mode == "active" and not self._dry_run
+
+    @property
+    def _tidies(self) -> bool:
+        return self._settings.mode in ("active", "start-only") and not self._dry_run
+
+    @property
+    def _settled_at(self) -> float:
+        return self._began + self._settings.settle_s
+
+    @property
     def idle(self) -> bool:
         return not (self._executor.moving or self._executor.steps)
 
@@ -72,20 +96,59 @@ class Daemon:
         due = self._host.now()
         try:
             while True:
-                # After a slow tick the next still waits a little, since rates over no time are noise.
-                due = max(due + self._settings.interval_s, self._host.now() + self._settings.interval_s / 2)
+                due = self.next_due(due)
                 self._host.sleep(due - self._host.now())
                 self.tick()
                 if not keep_going(self):
                     return
         finally:
-            self.outcomes = []
-            for outcome in self._host.release_holds():
-                self._report(outcome)
-            self._record(self._executor.stop("the daemon is stopping"))
+            self.stop("the daemon is stopping")
+
+    def next_due(self, last: float) -> float:
+        """After a slow tick the next still waits a little, since rates over no time are noise."""
+        return max(last + self._settings.interval_s, self._host.now() + self._settings.interval_s / 2)
+
+    def stop(self, why: str) -> None:
+        self.outcomes, self.has_ticked = [], False
+        self._release_holds()
+        self._record(self._executor.stop(why))
+        self._trials.abandon()
+
+    def lessons(self) -> Lessons:
+        return Lessons(self._observed_at, self._restraint.records(), self._steadier.means(), self._budget.spent)
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Between ticks, or after `stop`. Back-offs, the budget, open trials and a revert under way all stay."""
+        old, self._settings, self.outcomes = self._settings, settings, []
+        self._executor.reconfigure(settings)
+        self._steadier.threshold = settings.io_threshold
+        self._budget = MoveBudget(settings.move_gib_per_hour, self._budget.spent)
+        self._release_holds()  # the next tick takes again those that the new settings want
+        if moving := self._executor.moving:
+            unwanted = moving.guest.memory_pinned and settings.rehome != old.rehome
+            if unwanted or not self._acts or settings.why_excluded(moving.guest.definition):
+                self._record(self._executor.stop("the configuration has changed"))
+        ours = {guest.uuid for guest in self.snapshot.guests if not settings.why_excluded(guest.definition)}
+        self._executor.steps = [step for step in self._executor.steps if step.revert and step.target.uuid in ours]
+        self._planned_for = None
+        self._reading = self._host.read()  # counters that were opened anew cannot be compared with the old
+        if not self.has_ticked:
+            self._began = self._host.now()
+            self.snapshot = analyze(self._reading, self._reading, settings)
+
+    def remark(self, note: str) -> None:
+        """A note that every snapshot carries from now on, in place of the last. The caller has logged it."""
+        others = (each for each in self.snapshot.notes if each != self._remark)
+        self.snapshot, self._remark = replace(self.snapshot, notes=tuple(filter(None, (*others, note)))), note
+        self._said.add(note)
+
+    def _release_holds(self) -> None:
+        for outcome in self._host.release_holds():
+            self._report(outcome)
+        self.regulation = replace(self.regulation, holds=())
 
     def tick(self) -> None:
-        self.outcomes = []
+        self.outcomes, self.has_ticked, self._observed_at = [], True, self._host.now()
         # Collected before the reading, so that the next plan sees where the pages ended.
         self._record(self._executor.check_move(self.snapshot, self._paused))
         before, self._reading = self._reading, self._host.read()
@@ -130,7 +193,7 @@ class Daemon:
             self._announce(snapshot)
 
     def _waiting_for(self) -> list[str]:
-        notes = []
+        notes = [self._remark] if self._remark else []
         if self._acts and self._host.now() < self._settled_at:
             notes.append(f"Nothing is changed in the daemon's first {self._settings.settle_s:g} s (settle_s)")
         if self._over_budget:
@@ -187,7 +250,7 @@ class Daemon:
         was, harmed, detail, back = verdict
         guest = next(guest for guest in self.snapshot.guests if guest.process == was.process)
         ours = guest.state in SETTLED_STATES and not guest.definition.operator_pinned and guest.uuid not in self._paused
-        reverted = harmed and ours
+        reverted = harmed and ours and self._acts and not self._settings.why_excluded(guest.definition)
         summary = "the move did harm, and is reverted" if reverted else "the move is kept"
         self._report(Outcome("check", guest.name, guest.uuid, True, f"{summary}: {detail}", reverted=reverted))
         if reverted:

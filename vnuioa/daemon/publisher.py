@@ -78,7 +78,8 @@ def metrics_observers(settings: Settings) -> list[Observer]:
 class Publisher:
     def __init__(self, settings: Settings, daemon: Daemon) -> None:
         self._settings, self._daemon = settings, daemon
-        self._observers: list[Observer] = [StateFiles(settings), Recorder(settings), *metrics_observers(settings)]
+        self._state_files = StateFiles(settings)
+        self._observers: list[Observer] = [self._state_files, Recorder(settings), *metrics_observers(settings)]
         self._warned_at: dict[Observer, float] = {}
 
     def __call__(self, daemon: Daemon) -> bool:
@@ -90,6 +91,16 @@ class Publisher:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def reconfigure(self, settings: Settings) -> None:
+        """The state file stays, since the hook may want it at any moment."""
+        self._observers.remove(self._state_files)
+        self._tell_each(lambda observer: observer.close())
+        self._settings, self._warned_at = settings, {}
+        self._observers = [self._state_files, Recorder(settings), *metrics_observers(settings)]
+
+    def close(self) -> None:
         if self._daemon.outcomes:  # a move that was cut short
             self(self._daemon)
         self._tell_each(lambda observer: observer.close())

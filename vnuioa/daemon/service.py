@@ -1,17 +1,13 @@
-"""Runs the loop as a process: one at most, logging a line per action, and quick to leave."""
+"""What a process that acts on the host needs: to be the only one, to log a line per action, and to leave quickly."""
 
 import logging
 import os
 import resource
 import signal
-import sys
 from contextlib import suppress
 from typing import TextIO
 
 from vnuioa.daemon.live import LiveHost
-from vnuioa.daemon.loop import Daemon, log
-from vnuioa.daemon.notify import Notifier
-from vnuioa.daemon.publisher import Publisher
 from vnuioa.errors import Failure
 from vnuioa.files import open_lock, try_lock
 from vnuioa.host.inventory import Inventory
@@ -84,27 +80,3 @@ def connect(settings: Settings, config: str | None = None) -> LiveHost:
     inventory.rescan()
     inventory.watch()
     return LiveHost(settings, inventory, config)
-
-
-def serve(settings: Settings, config: str | None, *, dry_run: bool) -> None:
-    log.addHandler(log_handler(sys.stderr))
-    log.setLevel(logging.INFO)
-    if not dry_run:
-        become_the_only_one(settings)
-    stop_on_signals()
-    Notifier().ready()
-    try:
-        if settings.mode == "off":
-            log.info("The mode is off, so nothing is watched or changed")
-            while True:
-                signal.pause()
-        daemon = Daemon(connect(settings, config), settings, dry_run=dry_run)
-        mode = "dry run" if dry_run else f"mode {settings.mode}"
-        log.info("Watching %d guests (%s, policy %s)", len(daemon.snapshot.guests), mode, settings.policy)
-        if dry_run:
-            daemon.run(lambda _: True)
-        else:
-            with Publisher(settings, daemon) as publisher:
-                daemon.run(publisher)
-    except Stop:
-        log.info("Stopped. Pins stay until `vnuioa undo`")

@@ -45,9 +45,17 @@ def bindings() -> Any:
 
 
 class Hypervisor:
-    def __init__(self, uri: str, on_change: Callable[[str | None], None] | None = None) -> None:
-        """`on_change` gets a guest's UUID, or None if the connection closed. It must only take note."""
-        self._uri, self._on_change = uri, on_change
+    def __init__(
+        self,
+        uri: str,
+        on_change: Callable[[str | None], None] | None = None,
+        on_call: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_change` gets a guest's UUID, or None if the connection closed. It must only take note.
+
+        `on_call` runs in the caller's thread before each call, so a watchdog can tell slow from stuck.
+        """
+        self._uri, self._on_change, self._on_call = uri, on_change, on_call
         self._connection: Any = None
         self._callbacks: list[int] = []
         self._connecting = threading.Lock()
@@ -138,11 +146,22 @@ class Hypervisor:
     def destroy(self, uuid: str) -> None:
         self.on_domain(uuid, lambda domain: domain.destroy(), SLOW_DEADLINE_S)
 
+    def close(self) -> None:
+        """A later call connects again."""
+
+        def disconnect() -> None:
+            with self._connecting:
+                self._disconnect()
+
+        with suppress(TimedOut):
+            self._deadlines.call("close", DEADLINE_S, disconnect)
+
     def on_domain(self, uuid: str, function: Callable[[Any], T], seconds: float = DEADLINE_S) -> T:
         return self._call(uuid, lambda connection: function(connection.lookupByUUIDString(uuid)), seconds)
 
     def _call(self, uuid: str | None, function: Callable[[Any], T], seconds: float = DEADLINE_S) -> T:
         libvirt = bindings()
+        self._on_call()
         try:
             return self._deadlines.call(uuid, seconds, lambda: function(self._connect()))
         except libvirt.libvirtError as error:

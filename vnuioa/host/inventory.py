@@ -3,6 +3,7 @@
 import queue
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from vnuioa.errors import Failure
@@ -19,11 +20,12 @@ RETRY_S = 1.0
 class Inventory:
     """`domains` is replaced, never changed in place, so a tick can read it while the watcher waits on libvirt."""
 
-    def __init__(self, uri: str, root: str = "") -> None:
+    def __init__(self, uri: str, root: str = "", on_call: Callable[[], None] = lambda: None) -> None:
         self._root = root
         self._changes: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         self._updating = threading.Lock()
-        self.hypervisor = Hypervisor(uri, self._changes.put)
+        self.hypervisor = Hypervisor(uri, self._changes.put, on_call)
+        self._closed = threading.Event()
         self.domains: dict[str, tuple[Definition, GuestState]] = {}
         self.trouble: str | None = None
 
@@ -59,9 +61,15 @@ class Inventory:
         return domain
 
     def watch(self) -> None:
-        threading.Thread(target=self._watch, name="inventory", daemon=True).start()
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, args=(self._closed,), name="inventory", daemon=True).start()
 
-    def _watch(self) -> None:
+    def close(self) -> None:
+        """Ends the watch, and with it the connection, so that libvirt may idle out."""
+        self._closed.set()
+        self._changes.put(None)
+
+    def _watch(self, closed: threading.Event) -> None:
         rescanned = time.monotonic()
         while True:
             changed: set[str | None] = set()
@@ -69,6 +77,12 @@ class Inventory:
                 changed.add(self._changes.get(timeout=RETRY_S))
                 while True:
                     changed.add(self._changes.get_nowait())
+            if closed.is_set():
+                if closed is self._closed:
+                    self.hypervisor.close()
+                else:  # those were the next watcher's changes
+                    self._changes.put(None)
+                return
             if None in changed or self.trouble or time.monotonic() - rescanned > RESCAN_S:
                 with suppress(Failure):
                     self.rescan()

@@ -51,6 +51,10 @@ class Sampler:
         self.interrupts = IrqReader(root)
         self.topology = read_topology(root, devices=False)
 
+    def reconfigure(self, *, perf: bool, uplinks: Mapping[str, str]) -> None:
+        self.let_go()
+        self._perf, self._named_uplinks, self._domains = PerfSupport(self._root, enabled=perf), uplinks, {}
+
     def forget(self, uuid: str) -> None:
         if reader := self._readers.get(uuid):
             reader.forget()

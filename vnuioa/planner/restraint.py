@@ -1,6 +1,6 @@
 """Remembers what was done to each guest and how it went, and holds the planner back accordingly."""
 
-import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -16,6 +16,7 @@ FORGIVE_S = 3600.0
 RETRY_PIN_S = 5.0  # doubles with each further failure
 AFTER_HARM_S = 1800.0  # doubles with each further revert
 RETRY_MOVE_S = 600.0
+FOREVER = 1e18  # records are stored, and JSON has no infinity
 TUG_PINS, TUG_WINDOW_S, TUG_PAUSE_S = 6, 120.0, 900.0
 
 
@@ -27,13 +28,16 @@ class Record:
     harms: int = 0
     shared_mib: int = 0
     pinned_at: list[float] = field(default_factory=list)
-    hands_off: tuple[float, str] = (-math.inf, "")  # until when, and why
-    keep_memory: tuple[float, str] = (-math.inf, "")
+    hands_off: tuple[float, str] = (-FOREVER, "")  # until when, and why
+    keep_memory: tuple[float, str] = (-FOREVER, "")
 
 
 class Restraint:
-    def __init__(self) -> None:
-        self._records: dict[Process | None, Record] = {}
+    def __init__(self, records: Iterable[tuple[Process | None, Record]] = ()) -> None:
+        self._records = dict(records)
+
+    def records(self) -> list[tuple[Process | None, Record]]:
+        return list(self._records.items())
 
     def note(self, guest: Guest, outcome: Outcome, now: float) -> None:
         record = self._records.setdefault(guest.process, Record())
@@ -76,7 +80,7 @@ class Restraint:
             record.keep_memory = now + wait, f"its memory was moved lately, and rests for {duration(wait)}"
             return
         record.failed_moves += 1
-        until = now + RETRY_MOVE_S if record.failed_moves == 1 else math.inf
+        until = now + RETRY_MOVE_S if record.failed_moves == 1 else FOREVER
         remedy = "restart the guest, or run `vnuioa pause` and `resume` on it to try again"
         record.keep_memory = until, f"its memory did not move ({outcome.detail}); {remedy}"
 

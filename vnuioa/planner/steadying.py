@@ -1,9 +1,11 @@
 """Smooths loads and I/O rates, so that plans follow lasting changes and ignore noise."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from vnuioa.model.reading import Process
 from vnuioa.model.snapshot import Guest, Link, Snapshot
 
 LASTING_TICKS = 3
@@ -13,6 +15,17 @@ IO_MEMORY_TICKS = 180
 DEADBAND = 0.15
 LOAD_FLOOR = 0.05  # CPUs
 LOAD_STEP = 0.5  # CPUs
+
+Key = int | Process | tuple[Process | None, str | None, tuple[str, ...]] | None  # a node, a guest, or a guest's link
+
+
+class Mean(NamedTuple):
+    """A signal, as it is handed to the next daemon."""
+
+    key: Key
+    value: float
+    mean: float
+    samples: int
 
 
 class Signal:
@@ -24,6 +37,15 @@ class Signal:
         self.value = self._mean = sample
         self._count = 1
         self._run: list[float] = []
+
+    @classmethod
+    def resumed(cls, stored: Mean) -> "Signal":
+        signal = cls(stored.value)
+        signal._mean, signal._count = stored.mean, max(stored.samples, 1)
+        return signal
+
+    def stored(self, key: Key) -> Mean:
+        return Mean(key, self.value, self._mean, self._count)
 
     def update(self, sample: float, *, memory: int, floor: float, step: float, falls: bool) -> bool:
         """Says whether there was a step: a doubling or, if it `falls`, a halving, by at least `step`."""
@@ -52,20 +74,29 @@ class Signal:
 
 
 class Steadier:
-    def __init__(self, io_threshold: float) -> None:
-        self._threshold = io_threshold
-        self._signals: dict[Hashable, Signal] = {}
+    def __init__(self, io_threshold: float, means: Iterable[Mean] = ()) -> None:
+        self.threshold = io_threshold
+        self._signals: dict[Key, Signal] = {}
         self._ages: dict[Hashable, int] = {}
+        # Kept through the warm-up, since a link to network storage is not found at the first tick.
+        self._inherited = {mean.key: Signal.resumed(mean) for mean in means}
+        self._ticks = 0
+
+    def means(self) -> list[Mean]:
+        return [signal.stored(key) for key, signal in (self._inherited | self._signals).items()]
 
     def observe(self, snapshot: Snapshot) -> tuple[bool, bool]:
         """Takes in one tick. Says whether any steadied value stepped, and whether any changed at all."""
         old, self._signals = self._signals, {}
         ages, self._ages = self._ages, {}
         stepped = changed = False
+        self._ticks += 1
+        if self._ticks == WARM_UP_TICKS:
+            self._inherited = {}
 
-        def feed(key: Hashable, sample: float | None, is_load: bool) -> None:
+        def feed(key: Key, sample: float | None, is_load: bool) -> None:
             nonlocal stepped, changed
-            signal = old.get(key)
+            signal = old.get(key) or self._inherited.pop(key, None)
             if signal is None:
                 if sample is not None:
                     self._signals[key], changed = Signal(sample), True
@@ -76,7 +107,7 @@ class Steadier:
                 stepped |= signal.update(sample, memory=LOAD_MEMORY_TICKS, floor=LOAD_FLOOR, step=LOAD_STEP, falls=True)
             elif not is_load:
                 # A guest keeps its claim on its NIC through a lull, so two that burst in turn do not trade places.
-                mark = self._threshold
+                mark = self.threshold
                 stepped |= signal.update(
                     sample or 0, memory=IO_MEMORY_TICKS, floor=mark / 20, step=mark / 2, falls=False
                 )
@@ -98,7 +129,7 @@ class Steadier:
     def steadied(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot that was observed last, with steadied values in place of that tick's."""
 
-        def value(key: Hashable) -> float | None:
+        def value(key: Key) -> float | None:
             return self._signals[key].value if key in self._signals else None
 
         guests = (
@@ -113,5 +144,5 @@ class Steadier:
         return replace(snapshot, guests=tuple(guests), nodes=nodes)
 
 
-def _link_key(guest: Guest, link: Link) -> Hashable:
+def _link_key(guest: Guest, link: Link) -> Key:
     return guest.process, link.device, link.path[:1]

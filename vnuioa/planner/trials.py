@@ -58,6 +58,10 @@ class Trials:
     def cancel(self, guest: Guest) -> None:
         self._open.pop(guest.process, None)
 
+    def abandon(self) -> None:
+        """After a gap in the readings, before and after cannot be compared."""
+        self._recent, self._open = {}, {}
+
     def observe(self, snapshot: Snapshot, *, acting: bool) -> list[Verdict]:
         """Moves are judged only once all have ended, since a plan may crowd a node on the way."""
         recent, self._recent = self._recent, {}

@@ -1,0 +1,54 @@
+"""What a daemon has learned about the guests, handed to the next so that a restart moves none of them."""
+
+import math
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+
+from vnuioa.files import store_json
+from vnuioa.host.processes import read_boot_id
+from vnuioa.model.reading import Process
+from vnuioa.model.settings import Settings
+from vnuioa.planner.restraint import Record
+from vnuioa.planner.steadying import Mean
+
+VERSION = 1
+STORE_S = 15.0
+
+
+class Lessons(Struct, frozen=True):
+    """Its times are on the monotonic clock, which all the processes of one boot share."""
+
+    at: float
+    records: Sequence[tuple[Process | None, Record]]
+    means: Sequence[Mean]
+    spent: Sequence[tuple[float, int]]
+
+
+class _Stored(Struct):
+    version: int
+    boot_id: str
+    lessons: Lessons
+
+
+class LessonsFile:
+    def __init__(self, settings: Settings) -> None:
+        self._path, self._boot_id = f"{settings.runtime_dir}/lessons.json", read_boot_id()
+        self._stored_at = -math.inf
+
+    def load(self) -> Lessons | None:
+        """None unless they are from this boot and in this format."""
+        try:
+            with open(self._path, "rb") as file:
+                stored = msgspec.json.decode(file.read(), type=_Stored)
+        except (OSError, msgspec.DecodeError):
+            return None
+        return stored.lessons if (stored.version, stored.boot_id) == (VERSION, self._boot_id) else None
+
+    def is_due(self, now: float) -> bool:
+        return now - self._stored_at >= STORE_S
+
+    def store(self, lessons: Lessons) -> None:
+        self._stored_at = lessons.at
+        store_json(self._path, _Stored(VERSION, self._boot_id, lessons))

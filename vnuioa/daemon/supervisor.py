@@ -1,0 +1,202 @@
+"""The daemon's life: it ticks, reloads on SIGHUP between two ticks, and keeps systemd informed."""
+
+import faulthandler
+import logging
+import math
+import os
+import select
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from vnuioa.daemon.lessons import LessonsFile
+from vnuioa.daemon.live import LiveHost
+from vnuioa.daemon.loop import Daemon, log
+from vnuioa.daemon.notify import Notifier
+from vnuioa.daemon.publisher import Publisher
+from vnuioa.daemon.reloading import REFUSED, check_change, store_answer
+from vnuioa.daemon.service import Stop, allow_many_files, become_the_only_one, log_handler, stop_on_signals
+from vnuioa.errors import Failure
+from vnuioa.host.hypervisor import bindings
+from vnuioa.host.inventory import Inventory
+from vnuioa.model.settings import Settings
+from vnuioa.text import counted
+
+OFF = "The mode is off, so nothing is watched or changed"
+LONGEST_WAIT_S = 3600.0
+
+
+class _Hangups:
+    """SIGHUP only leaves a mark, so that no tick sees two configurations."""
+
+    def __init__(self) -> None:
+        self._marks, self._pen = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGHUP, self._mark)
+
+    def wait(self, seconds: float) -> bool:
+        return bool(select.select([self._marks], [], [], max(seconds, 0))[0] and os.read(self._marks, 1 << 16))
+
+    def _mark(self, *_: object) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._pen, b".")
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, load: Callable[[], Settings], config: str | None, *, dry_run: bool) -> None:
+        """`load` reads the settings again."""
+        self._settings, self._load, self._config, self._dry_run = settings, load, config, dry_run
+        self._notifier, self._hangups, self._lessons = Notifier(), _Hangups(), LessonsFile(settings)
+        self._inventory = Inventory(settings.libvirt_uri, on_call=self._notifier.alive)
+        self._host: LiveHost | None = None
+        self._daemon: Daemon | None = None  # kept while the mode is off, for what it has learned
+        self._publisher: Publisher | None = None
+        self._refusal = ""
+
+    @property
+    def _watching(self) -> Daemon | None:
+        return None if self._settings.mode == "off" else self._daemon
+
+    def run(self) -> None:
+        """Ends only by an exception, such as Stop."""
+        try:
+            if self._settings.mode == "off":
+                log.info(OFF)
+            else:
+                self._wake()
+            self._report_status()
+            self._notifier.ready()
+            due = time.monotonic()
+            while True:
+                due = self._watching.next_due(due) if self._watching else math.inf
+                if self._hung_up_before(due):
+                    self._reload()
+                    due = time.monotonic()
+                elif self._watching:
+                    self._watching.tick()
+                    self._publish(self._watching)
+                    self._report_status()
+        finally:
+            self._notifier.stopping()
+            self._rest("the daemon is stopping")
+
+    def _hung_up_before(self, due: float) -> bool:
+        while True:
+            self._notifier.alive()
+            if self._hangups.wait(min(due - time.monotonic(), self._notifier.beat_s, LONGEST_WAIT_S)):
+                return True
+            if time.monotonic() >= due:
+                return False
+
+    def _wake(self) -> None:
+        settings = self._settings
+        bindings()  # libvirt may come later, but these will not
+        try:
+            self._inventory.rescan()
+        except Failure:
+            if self._dry_run and not self._daemon:  # somebody is waiting at a terminal
+                raise
+        self._inventory.watch()
+        if self._daemon:
+            self._reconfigure(self._daemon)
+        else:
+            self._host = LiveHost(settings, self._inventory, self._config)
+            self._daemon = Daemon(self._host, settings, dry_run=self._dry_run, lessons=self._lessons.load())
+        self._publisher = None if self._dry_run else Publisher(settings, self._daemon)
+        log.info("%s", self._describe(self._daemon))
+
+    def _rest(self, why: str) -> None:
+        if daemon := self._watching:
+            daemon.stop(why)
+            self._store_lessons(daemon)
+        if publisher := self._publisher:
+            self._publisher = None
+            publisher.close()
+
+    def _reconfigure(self, daemon: Daemon) -> None:
+        assert self._host
+        self._host.reconfigure(self._settings)
+        daemon.reconfigure(self._settings)
+
+    def _reload(self) -> None:
+        began = time.monotonic()
+        self._notifier.reloading()
+        try:
+            settings = self._load()
+            check_change(self._settings, settings)
+            if settings.mode != "off":
+                bindings()
+        except Failure as error:
+            self._refusal = str(error)
+            log.error("%s: %s", REFUSED, error)
+        else:
+            self._refusal = ""
+            log.info("Reloaded the configuration%s", ", which has not changed" * (settings == self._settings))
+            if settings != self._settings:
+                self._adopt(settings)
+        if self._daemon:
+            self._daemon.remark(f"{REFUSED}: {self._refusal}" if self._refusal else "")
+        if self._watching and self._watching.has_ticked:  # so that `status` is right by the time that we answer
+            self._publish(self._watching)
+        self._report_status()
+        if not self._dry_run:
+            store_answer(self._settings, os.getpid(), began, self._refusal)
+        self._notifier.ready()
+
+    def _adopt(self, settings: Settings) -> None:
+        running = self._watching
+        if running and settings.mode == "off":
+            self._rest("the mode is now off")
+            self._inventory.close()
+            assert self._host
+            self._host.let_go()
+        self._settings = settings
+        if settings.mode == "off":
+            log.info(OFF)
+        elif running:
+            self._reconfigure(running)
+            if self._publisher:
+                self._publisher.reconfigure(settings)
+            log.info("%s", self._describe(running))
+        else:
+            self._wake()
+
+    def _publish(self, daemon: Daemon) -> None:
+        if daemon.outcomes or self._lessons.is_due(time.monotonic()):
+            self._store_lessons(daemon)
+        if self._publisher:
+            self._publisher(daemon)
+        daemon.outcomes = []  # or a reload would publish them again
+
+    def _store_lessons(self, daemon: Daemon) -> None:
+        if not self._dry_run:
+            with suppress(Failure):  # the state file is beside it, and its failure is logged
+                self._lessons.store(daemon.lessons())
+
+    def _describe(self, daemon: Daemon) -> str:
+        mode = "dry run" if self._dry_run else f"mode {self._settings.mode}"
+        return f"Watching {counted(len(daemon.snapshot.guests), 'guest')} ({mode}, policy {self._settings.policy})"
+
+    def _report_status(self) -> None:
+        parts = [self._describe(self._watching) if self._watching else OFF]
+        if self._refusal:
+            parts.append(f"{REFUSED}: {self._refusal}")
+        if self._watching and self._inventory.trouble:
+            parts.append(f"Waiting for libvirt: {self._inventory.trouble}")
+        self._notifier.status(". ".join(parts))
+
+
+def serve(settings: Settings, load: Callable[[], Settings], config: str | None, *, dry_run: bool) -> None:
+    log.addHandler(log_handler(sys.stderr))
+    log.setLevel(logging.INFO)
+    faulthandler.enable(2)  # the watchdog's SIGABRT then logs where the loop was stuck
+    supervisor = Supervisor(settings, load, config, dry_run=dry_run)
+    if not dry_run:
+        become_the_only_one(settings)
+    allow_many_files()
+    stop_on_signals()
+    try:
+        supervisor.run()
+    except Stop:
+        log.info("Stopped. Pins stay until `vnuioa undo`")
