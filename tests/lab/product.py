@@ -1,13 +1,29 @@
 """vNUIOA as installed in a lab host, driven through its commands."""
 
 import json
+import uuid
 from contextlib import contextmanager
+from pathlib import Path
 
 from tests.waiting import wait_for
 
 CONFIG = "/etc/vnuioa/config.toml"
 LOG = "/tmp/vnuioa.log"
-UNIT = "/run/systemd/system/vnuioa.service"
+UNITS = "/run/systemd/system"
+UNIT = f"{UNITS}/vnuioa.service"
+LESSONS = "/run/vnuioa/lessons.json"
+TEMPLATE = Path(__file__).parents[2] / "systemd/vnuioa.service"
+# Tests that kill the daemon look at what it left, so nothing may tidy up or start another.
+FOR_TESTS = """
+[Unit]
+CollectMode=inactive-or-failed
+[Service]
+ExecStart=
+ExecStart=@VNUIOA@ run {arguments}
+ExecStopPost=
+Restart=no
+StandardOutput=append:{log}
+"""
 # netperf makes only a few hundred packets a second under emulation.
 LAB_SETTINGS = {"io_threshold": 50, "settle_s": 0}
 
@@ -21,7 +37,7 @@ def toml(value):
 class Vnuioa:
     def __init__(self, host):
         self.host = host
-        self.pid = None
+        self.pid = self.service = None
 
     def __call__(self, arguments, **options):
         return self.host.run(f"vnuioa {arguments}", **options)
@@ -36,9 +52,14 @@ class Vnuioa:
         lines = (f"{key} = {toml(value)}\n" for key, value in (LAB_SETTINGS | settings).items())
         self.host.put(CONFIG, "".join(lines))
 
-    def start(self, arguments="", command="vnuioa run"):
-        self.pid = self.host.spawn(f"{command} {arguments}", LOG)
-        self.wait_for_log("Watching")
+    def start(self, arguments="", *, afresh=True, overrides=""):
+        """Under a copy of the real unit, so that every test tries its sandbox. A new name needs no daemon-reload."""
+        self.service = f"vnuioa-lab-{uuid.uuid4().hex[:8]}.service"
+        unit = TEMPLATE.read_text() + FOR_TESTS.format(arguments=arguments, log=LOG) + overrides
+        script = f"""rm -f {LOG} {LESSONS * afresh}; cat >{UNITS}/{self.service}
+            systemctl start {self.service} || {{ cat {LOG}; exit 1; }}; systemctl show -P MainPID {self.service}"""
+        self.pid = int(self.host.out(script, stdin=unit.replace("@VNUIOA@", "/opt/vnuioa/bin/vnuioa")))
+        assert self.pid, self.log()
 
     @contextmanager
     def unit(self):
@@ -82,5 +103,5 @@ class Vnuioa:
 
     def reset(self):
         self.stop("KILL")
-        self.host.run(f"rm -rf /var/lib/vnuioa /run/vnuioa {LOG}")
+        self.host.run(f"rm -rf /var/lib/vnuioa /run/vnuioa {LOG} {UNITS}/vnuioa-lab-*")
         self.configure()
