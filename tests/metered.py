@@ -82,7 +82,7 @@ class Metered:
 
     def __exit__(self, *_):
         self.daemon.outcomes = []
-        self.publisher.__exit__()
+        self.publisher.close()
 
     def ticks(self, count, write_s=10):
         for _ in range(count):

@@ -87,12 +87,6 @@ class Publisher:
         self._tell_each(lambda observer: observer(state, daemon.outcomes))
         return True
 
-    def __enter__(self) -> "Publisher":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def reconfigure(self, settings: Settings) -> None:
         """The state file stays, since the hook may want it at any moment."""
         self._observers.remove(self._state_files)
