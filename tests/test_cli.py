@@ -113,6 +113,14 @@ def test_a_one_node_host_gets_one_message(cli):
     assert_one_message(cli("run", "--dry-run"), 0, "one NUMA node")
 
 
+def test_the_daemon_regulates_disks_on_any_host(cli, tmp_path, monkeypatch):
+    served = []
+    monkeypatch.setattr("vnuioa.daemon.supervisor.serve", lambda settings, *_, **__: served.append(settings))
+    (tmp_path / "config").write_text('regulate_disks = "throttle"')
+    assert cli("run", "--dry-run", "--config", tmp_path / "config").status == 0
+    assert [settings.regulate_disks for settings in served] == ["throttle"]
+
+
 @pytest.mark.parametrize(("text", "seconds"), [("4h", 14400), ("90s", 90), ("1h 30m", 5400), ("1.5 days", 129600)])
 def test_durations(text, seconds):
     assert parse_duration(text) == seconds

@@ -105,6 +105,9 @@ class Guest:
 
     def start_with_ram_on(self, node):
         """Plugs the VF in while the threads are held on a node, so that it pins the RAM there."""
+        free_kib = int(self.host.out(f"grep MemFree /sys/devices/system/node/node{node}/meminfo").split()[3])
+        if free_kib >> 10 < self.mib + 300:  # first touch would spill rather than evict page cache
+            self.host.run("sync; echo 1 >/proc/sys/vm/drop_caches")
         self.write(with_vf=False)
         self.host.run(f"virsh -q create {self.file} --paused")
         self.drag_to(node, then_float=False)

@@ -168,7 +168,7 @@ def run(context: typer.Context, dry_run: DryRun = False, policy: Policy = None, 
         return _with_policy(settings_from(context, config), policy)
 
     settings = load()
-    if _one_node():
+    if settings.regulate_disks == "off" and _one_node():
         # To systemd, leaving before that is a failure, and it would try again for ever.
         notifier = Notifier()
         notifier.status(ONE_NODE)
