@@ -9,11 +9,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from benchmarks.report import HERE, Row
+from tests.fake_disks import FakeDisks
 from tests.fake_tree import FakeTree
 from tests.random_hosts import random_scenario
 from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.loop import Daemon
 from vnuioa.daemon.publisher import Publisher
+from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.model.settings import Settings
 from vnuioa.sim.export import as_toml
 
@@ -63,13 +65,16 @@ class _GeneratedHost(LiveHost):
 def tick_time() -> list[Row]:
     with tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as directory:
         tree = FakeTree(directory, cpus=64, node_mib=1 << 20)
+        disks = FakeDisks(tree)
+        for node in (0, 1):
+            disks.add_drive(f"drive{node}", f"8:{16 * node}", node)
         pids = [1000 * number for number in range(1, GUESTS + 1)]
         for number, pid in enumerate(pids):
             node = number % 2
             cpus = range(64 * node, 64 * node + 64)
             tree.add_guest(f"guest{number}", pid, vcpus=4, resident={node: 4096}, bridge=f"br{node}", cpus=cpus)
         settings = Settings(state_dir=f"{directory}/state", runtime_dir=f"{directory}/run", settle_s=0)
-        inventory = SimpleNamespace(domains=tree.domains, trouble=None, hypervisor=None)
+        inventory = SimpleNamespace(domains=tree.domains, trouble=None, hypervisor=Hypervisor("test:///default"))
         host = _GeneratedHost(settings, inventory, root=tree.root)
         daemon = Daemon(host, settings)
         publish = Publisher(settings, daemon)
@@ -78,6 +83,8 @@ def tick_time() -> list[Row]:
             host.clock = tick
             for number, pid in enumerate(pids):
                 tree.run_guest(pid, tick * 0.2, vcpus=4, threads=8, cpu=64 * (number % 2))
+                disks.charge(pid, **{f"drive{number % 2}": tick})
+                tree.write(f"{disks.scope(pid)}/io.pressure", f"some avg10=0.00 total={tick}\n")
             tree.set_packets({f"vnet{pid}": tick * 5000 for pid in pids})
             began = time.process_time()
             daemon.tick()
@@ -86,7 +93,7 @@ def tick_time() -> list[Row]:
     if daemon.recent or sum(target.io_intensive for target in daemon.plan.vms) != GUESTS:
         sys.exit("the generated host was not read as steady and busy, so its time would mean nothing")
     mean, median = statistics.mean(times[20:]), statistics.median(times[20:])
-    method = f"{TICKS} ticks over a generated /proc and /sys, 4 vCPUs a guest, with replanning and recording"
+    method = f"{TICKS} ticks over a generated /proc and /sys, 4 vCPUs, a NIC and a disk a guest, with replanning and recording"
     return [
         Row(
             "CPU for a steady tick with 100 guests",
