@@ -6,7 +6,7 @@ from vnuioa.cli.disk_tables import disk_json, holds_json, print_disk_traffic, pr
 from vnuioa.cli.live import current, settings_in_force
 from vnuioa.cli.options import Config, Json, config_path
 from vnuioa.cli.output import by_node, number, print_json, print_table, say
-from vnuioa.model.affinity import affinities, main_device
+from vnuioa.model.affinity import affinities, main_device, remote_events_per_s
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.disks import Regulation
 from vnuioa.model.plan import GuestPlan, Plan
@@ -69,6 +69,7 @@ def _guest_json(snapshot: Snapshot, guest: Guest, target: GuestPlan) -> dict[str
     return {
         "name": guest.name,
         "uuid": guest.uuid,
+        "tenancy": guest.definition.tenancy,
         "state": guest.state,
         "pid": guest.process and guest.process.pid,
         "io_intensive": target.io_intensive,
@@ -79,7 +80,11 @@ def _guest_json(snapshot: Snapshot, guest: Guest, target: GuestPlan) -> dict[str
         "threads": [{"tid": t.tid, "role": t.role, "cpus": format_list(t.cpus)} for t in guest.threads],
         "now": affinities(guest, snapshot.devices),
         "vmd": {"mib": guest.resident_mib, "source": guest.resident_source, "measured": guest.resident_measured},
-        "vior": {"events_per_s": guest.events_per_s, "links": guest.links},
+        "vior": {
+            "events_per_s": guest.events_per_s,
+            "remote_events_per_s": remote_events_per_s(guest, snapshot.devices),
+            "links": guest.links,
+        },
         "vna": guest.vna,
         "reason": target.reason,
         "start_reason": guest.start_reason or None,
