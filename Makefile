@@ -40,6 +40,7 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	cd ansible && PATH="$(CURDIR)/$(BIN):$$PATH" ansible-lint --offline --profile production
 
 quick: lint
 	$(BIN)/pytest -q -n auto -m 'not lab and not packages'

@@ -1,0 +1,83 @@
+"""The questions about packages that `apt` and `dnf` do not answer, for deb and rpm alike."""
+
+from __future__ import annotations
+
+import glob
+import os
+from typing import Any
+
+from .command import CommandFailed, run
+
+CACHE = "/var/cache/{}-packages"  # as in the role vnuioa_package
+
+
+class Deb:
+    manager = "apt"
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def installed(self, name: str) -> tuple[str | None, bool]:
+        """The version, and whether there is anything to purge."""
+        status, out, _ = self._module.run_command(["dpkg-query", "-Wf", "${db:Status-Status} ${Version}", name])
+        state, _, version = out.partition(" ")
+        return (version if state == "installed" else None), not status and state != "not-installed"
+
+    def version_in(self, file: str) -> str:
+        return run(self._module, "dpkg-deb", "--field", file, "Version").strip()
+
+    def offers(self, name: str, version: str) -> bool:
+        lines = run(self._module, "apt-cache", "madison", name).splitlines()
+        return any(line.split("|")[1].strip() == version for line in lines)
+
+    def download(self, name: str, directory: str) -> None:
+        run(self._module, "apt-get", "download", name, cwd=directory)
+
+    def unpack(self, file: str, directory: str) -> None:
+        run(self._module, "dpkg-deb", "--extract", file, directory)
+
+
+class Rpm:
+    manager = "dnf"
+    _VERSION = ("--queryformat", "%{VERSION}-%{RELEASE}")
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def installed(self, name: str) -> tuple[str | None, bool]:
+        status, out, _ = self._module.run_command(["rpm", "--query", *self._VERSION, name])
+        return (None, False) if status else (out, True)
+
+    def version_in(self, file: str) -> str:
+        return run(self._module, "rpm", "--query", *self._VERSION, "--package", file)
+
+    def offers(self, name: str, version: str) -> bool:
+        return bool(run(self._module, "dnf", "--quiet", "repoquery", f"{name}-{version}").strip())
+
+    def download(self, name: str, directory: str) -> None:
+        run(self._module, "dnf", "--quiet", "download", name, cwd=directory)
+
+    def unpack(self, file: str, directory: str) -> None:
+        script = 'rpm2cpio "$0" | cpio --quiet --extract --make-directories'
+        run(self._module, "sh", "-c", script, file, cwd=directory)
+
+
+def packages_of(module: Any) -> Deb | Rpm:
+    if module.get_bin_path("apt-get"):
+        return Deb(module)
+    if module.get_bin_path("dnf"):
+        return Rpm(module)
+    raise CommandFailed("this host has neither apt nor dnf")
+
+
+def kept_files(module: Any, packages: Deb | Rpm, name: str) -> list[dict[str, str | None]]:
+    """The package files that earlier runs copied here."""
+
+    def version(path: str) -> str | None:
+        try:
+            return packages.version_in(path)
+        except CommandFailed:
+            return None
+
+    paths = sorted(glob.glob(os.path.join(CACHE.format(name), "*", "*")))
+    return [{"path": path, "version": version(path), "checksum": module.sha1(path)} for path in paths]

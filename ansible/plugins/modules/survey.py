@@ -1,0 +1,92 @@
+"""Asks one host about its remote I/O, whether or not vNUIOA is installed there."""
+
+from __future__ import annotations
+
+import glob
+import os
+import tempfile
+from typing import Any
+
+from ansible.module_utils.basic import AnsibleModule
+
+from ..module_utils.command import CommandFailed, ask
+from ..module_utils.packages import packages_of
+
+DOCUMENTATION = """
+module: survey
+short_description: Read how much of a host's I/O is remote, and what vNUIOA would change
+description:
+  - Takes the daemon's recording where there is one, and otherwise a sample.
+  - Without an installed vNUIOA, the package is unpacked in Ansible's temporary directory, which is deleted afterwards.
+author: The vNUIOA project
+options:
+  installed: {description: Whether the host has the package., type: bool, required: true}
+  package:
+    description: The package file on the controller, for a host without it. By default it comes from the repositories.
+    type: str
+  config: {description: The text of the configuration for such a host., type: str, default: ""}
+  since: {description: How far back to read a recording., type: str, default: 24h}
+"""
+
+EXAMPLES = """
+- name: Survey a host that has no vNUIOA
+  vnuioa.vnuioa.survey:
+    installed: false
+    package: dist/vnuioa_0.1.0-1_amd64.deb
+"""
+
+RETURN = """
+recording: {description: The output of vnuioa report., type: dict, returned: if there is a recording}
+sample: {description: The guests and the actions of vnuioa status., type: dict, returned: otherwise}
+"""
+
+GUEST_KEYS = ("name", "uuid", "tenancy", "vior", "reason", "operator_pinned", "memory_pinned")
+
+
+def sample_of(status: dict[str, Any]) -> dict[str, Any]:
+    """Without the threads and the access tables, which for a whole cloud would fill the controller's memory."""
+    return {"vms": [{key: guest[key] for key in GUEST_KEYS} for guest in status["vms"]], "actions": status["actions"]}
+
+
+def ask_installed(module: AnsibleModule) -> dict[str, Any]:
+    try:
+        return {"recording": ask(module, "report", "--since", module.params["since"])}
+    except CommandFailed as error:
+        if "nothing is recorded" not in str(error):
+            raise
+    return {"sample": sample_of(ask(module, "status"))}
+
+
+def ask_unpacked(module: AnsibleModule, directory: str) -> dict[str, Any]:
+    packages, file = packages_of(module), module.params["package"]
+    if not file:
+        packages.download("vnuioa", directory)
+        file = glob.glob(os.path.join(directory, "vnuioa*"))[0]
+    packages.unpack(file, directory)
+    with open(config := os.path.join(directory, "survey.toml"), "w", encoding="utf-8") as text:
+        text.write(module.params["config"])
+    program = (os.path.join(directory, "usr/lib/vnuioa/bin/python"), "-I", "-B", "-m", "vnuioa")
+    return {"sample": sample_of(ask(module, "status", "--config", config, program=program))}
+
+
+def main() -> None:
+    arguments = {
+        "installed": {"type": "bool", "required": True},
+        "package": {},
+        "config": {"default": ""},
+        "since": {"default": "24h"},
+    }
+    module = AnsibleModule(arguments, supports_check_mode=True)
+    try:
+        if module.params["installed"]:
+            answer = ask_installed(module)
+        else:
+            with tempfile.TemporaryDirectory(dir=module.tmpdir) as directory:
+                answer = ask_unpacked(module, directory)
+    except (CommandFailed, OSError) as error:
+        module.fail_json(msg=str(error))
+    module.exit_json(changed=False, **answer)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""The merged survey as Markdown."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+Record = dict[str, Any]
+RATES = ("Events/s", "Remote/s", "Remote")
+NOTE = (
+    "Events are measured. How many were remote is estimated from where each guest was, and says nothing of speed. "
+    "A sample is a moment's rate; a recording is a mean."
+)
+
+
+def escaped(text: str) -> str:
+    """Guests' names, and the reasons and errors that quote them, must not become markup, links or control codes."""
+    visible = "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
+    return re.sub(r"[\\`*_{}\[\]<>|&~!$@#]|:(?=/)|(?<=www)\.", r"\\\g<0>", visible, flags=re.IGNORECASE)
+
+
+def render(survey: Record, top: int) -> str:
+    totals = survey["totals"]
+    remote = [guest for guest in survey["guests"] if guest["remote_events_per_s"]]
+    changing = [guest for guest in survey["guests"] if guest["would_change"]]
+    parts = (
+        "# vNUIOA survey",
+        _table(
+            ("Hosts", "Left out", "Guests", "Would change", *RATES),
+            [(totals["hosts"], len(survey["left_out"]), totals["guests"], totals["would_change"], *_rates(totals))],
+        ),
+        NOTE,
+        "## Hosts, by remote I/O",
+        _table(
+            ("Host", *RATES, "Guests", "Would change", "Source"),
+            [(h["host"], *_rates(h), h["guests"], h["would_change"], _source(h)) for h in survey["hosts"]],
+        ),
+        "## Guests with the most remote I/O",
+        _table(
+            ("Guest", "Host", *RATES, "Would change", "Pinned by"),
+            [(_name(g), g["host"], *_rates(g), _yes(g["would_change"]), g["pinned_by"] or "") for g in remote],
+            top,
+        ),
+        "## What would change",
+        _table(("Guest", "Host", "Plan"), [(_name(g), g["host"], g["reason"]) for g in changing], top),
+        "## Hosts left out",
+        _table(("Host", "Reason"), [(host["host"], host["reason"]) for host in survey["left_out"]]),
+    )
+    return "\n\n".join(parts) + "\n"
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]], limit: int | None = None) -> str:
+    def line(cells: Iterable[object]) -> str:
+        return f"| {' | '.join(escaped(str(cell)) for cell in cells)} |"
+
+    if not rows:
+        return "None."
+    shown = rows[:limit]
+    more = [f"\nThe JSON has {len(rows) - len(shown)} more."] if len(shown) < len(rows) else []
+    return "\n".join([line(header), "|---" * len(header) + "|", *map(line, shown), *more])
+
+
+def _rates(row: Record) -> list[str]:
+    formats = {"events_per_s": ",.0f", "remote_events_per_s": ",.0f", "remote_share": ".0%"}
+    return ["-" if row[key] is None else format(row[key], spec) for key, spec in formats.items()]
+
+
+def _name(guest: Record) -> str:
+    nova = ", ".join(filter(None, map((guest["tenancy"] or {}).get, ("instance", "project"))))
+    return f"{guest['name']} ({nova})" if nova else guest["name"]
+
+
+def _yes(value: bool) -> str:
+    return "yes" if value else "no"
+
+
+def _source(host: Record) -> str:
+    seconds = host["observed_s"]
+    if seconds is None:
+        return "sample"
+    return f"recording of {seconds / 3600:.1f} h" if seconds >= 3600 else f"recording of {seconds} s"

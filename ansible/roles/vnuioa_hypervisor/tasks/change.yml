@@ -1,0 +1,56 @@
+---
+- name: Install the package
+  ansible.builtin.include_role:
+    name: vnuioa.vnuioa.vnuioa_package
+  vars:
+    vnuioa_package_name: vnuioa
+    vnuioa_package_found: "{{ __vnuioa_hypervisor_found }}"
+    vnuioa_package_file: "{{ vnuioa_hypervisor_package }}"
+    vnuioa_package_version: "{{ vnuioa_hypervisor_version or ('latest' if __vnuioa_hypervisor_upgrading else '') }}"
+
+# On an upgrade the package's own scripts refresh the hook and restart a running daemon.
+- name: Configure and start
+  when: not __vnuioa_hypervisor_upgrading
+  vars:
+    __vnuioa_hypervisor_imagined: "{{ ansible_check_mode and not __vnuioa_hypervisor_found.version }}"
+    __vnuioa_hypervisor_restart: "{{ __vnuioa_hypervisor_unit.running and __vnuioa_hypervisor_written is changed }}"
+  block:
+    - name: Write the configuration, once vNUIOA accepts it
+      ansible.builtin.copy:
+        content: "{{ __vnuioa_hypervisor_config }}"
+        dest: /etc/vnuioa/config.toml
+        mode: "0644"
+        # The lightest command that loads a configuration.
+        validate: /usr/bin/vnuioa history --since 1s --json --config %s
+      register: __vnuioa_hypervisor_written
+      when: __vnuioa_hypervisor_found.config != __vnuioa_hypervisor_config
+
+    - name: Install the libvirt hook
+      ansible.builtin.command: /usr/bin/vnuioa setup --json {{ '--dry-run' if ansible_check_mode else '' }}
+      check_mode: false
+      register: __vnuioa_hypervisor_setup
+      changed_when: __vnuioa_hypervisor_setup.rc == 0 and (__vnuioa_hypervisor_setup.stdout | from_json).changed
+      when: not __vnuioa_hypervisor_imagined
+
+    # A reload cannot change every key, and a restart moves no guest.
+    - name: Run the daemon with this configuration
+      ansible.builtin.systemd_service:
+        name: vnuioa
+        enabled: true
+        state: "{{ 'restarted' if __vnuioa_hypervisor_restart else 'started' }}"
+      register: __vnuioa_hypervisor_service
+      when:
+        - not __vnuioa_hypervisor_imagined
+        - __vnuioa_hypervisor_restart or not (__vnuioa_hypervisor_unit.running and __vnuioa_hypervisor_unit.enabled)
+
+    - name: Say what would follow the installation
+      ansible.builtin.debug:
+        msg: Would install the hook, and enable and start the daemon in mode {{ vnuioa_hypervisor_mode }}
+      changed_when: true
+      when: __vnuioa_hypervisor_imagined
+
+- name: Note whether the host changed
+  ansible.builtin.set_fact:
+    __vnuioa_hypervisor_changed: >-
+      {{ vnuioa_package_changed
+         or [__vnuioa_hypervisor_written, __vnuioa_hypervisor_setup, __vnuioa_hypervisor_service] | select('changed') | length > 0 }}

@@ -1,0 +1,17 @@
+---
+- name: Assume that the package stays as it is
+  ansible.builtin.set_fact:
+    vnuioa_package_changed: false
+
+- name: Install from a file
+  ansible.builtin.include_tasks: file.yml
+  when: vnuioa_package_file != ''
+
+- name: Install from the repositories
+  ansible.builtin.include_tasks: install.yml
+  vars:
+    __vnuioa_package_path: ""
+    __vnuioa_package_version: "{{ vnuioa_package_version }}"
+  when:
+    - vnuioa_package_file == ''
+    - not vnuioa_package_found.version or vnuioa_package_version not in ['', vnuioa_package_found.version]
