@@ -21,9 +21,15 @@
     - name: Note the failure
       ansible.builtin.import_tasks: note_failure.yml
 
+- name: See whether every host took the change
+  ansible.builtin.import_tasks: gather_troubles.yml
+
 - name: Judge the batch
   ansible.builtin.include_tasks: judge.yml
   when: not ansible_check_mode and not __vnuioa_hypervisor_troubles
+
+- name: See whether every host is healthy
+  ansible.builtin.import_tasks: gather_troubles.yml
 
 - name: Roll the whole batch back
   ansible.builtin.include_tasks: roll_back.yml
@@ -34,5 +40,5 @@
   ansible.builtin.fail:
     msg: >-
       Stopped{{ '' if ansible_check_mode else ', and rolled ' ~ inventory_hostname ~ ' back' }}.
-      {% for host, trouble in __vnuioa_hypervisor_troubles %}{{ host }}: {{ trouble }}. {% endfor %}
+      {{ __vnuioa_hypervisor_troubles | join('. ') }}
   when: __vnuioa_hypervisor_troubles | length > 0

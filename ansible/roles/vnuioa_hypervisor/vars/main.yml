@@ -9,7 +9,3 @@ __vnuioa_hypervisor_skip: >-
      else 'it has no vNUIOA package to upgrade' if __vnuioa_hypervisor_upgrading and not __vnuioa_hypervisor_found.version
      else '' }}
 __vnuioa_hypervisor_acting_modes: [start-only, active]
-# The batch's hosts that are in trouble, each with the reason.
-__vnuioa_hypervisor_troubles: >-
-  {{ __vnuioa_hypervisor_batch | zip(__vnuioa_hypervisor_batch | map('extract', hostvars, '__vnuioa_hypervisor_trouble'))
-     | selectattr(1) | list }}
