@@ -175,6 +175,8 @@ def _probe(settings: Settings, hypervisor: Hypervisor) -> bool:
         return not os.path.exists(path)
     finally:
         remove_file(path)
+        with suppress(OSError):  # libvirt keeps every domain's log
+            os.unlink(f"/var/log/libvirt/qemu/vnuioa-probe-{identity[:8]}.log")
 
 
 def remove_hook(*, dry_run: bool = False) -> bool:
