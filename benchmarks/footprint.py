@@ -93,7 +93,8 @@ def tick_time() -> list[Row]:
     if daemon.recent or sum(target.io_intensive for target in daemon.plan.vms) != GUESTS:
         sys.exit("the generated host was not read as steady and busy, so its time would mean nothing")
     mean, median = statistics.mean(times[20:]), statistics.median(times[20:])
-    method = f"{TICKS} ticks over a generated /proc and /sys, 4 vCPUs, a NIC and a disk a guest, with replanning and recording"
+    method = f"{TICKS} ticks over a generated /proc and /sys, 4 vCPUs, a NIC and a disk a guest"
+    method += ", with replanning and recording"
     return [
         Row(
             "CPU for a steady tick with 100 guests",
