@@ -4,6 +4,8 @@ import base64
 import json
 import tarfile
 
+import pytest
+
 from vnuioa.managers.installation import HOOK
 from vnuioa.managers.installer import hook_script
 
@@ -15,6 +17,15 @@ VNC = "<graphics type='vnc' passwd='hunter22'><listen type='none'/></graphics><v
 
 def by_id(done):
     return {finding["id"]: finding for finding in json.loads(done.stdout)["findings"]}
+
+
+def assert_same_plan(bundled, live):
+    """They are from two moments, between which khugepaged may add a few MiB to QEMU's own memory."""
+    for ours, theirs in zip(bundled["vms"], live["vms"], strict=True):
+        amounts = [vm.pop("memory_mib") for vm in (ours, theirs)]
+        assert max(abs(amounts[0].get(node, 0) - amounts[1].get(node, 0)) for node in "01") <= 16
+        assert ours.pop("now") == pytest.approx(theirs.pop("now"), abs=0.1)
+    assert bundled == live
 
 
 def test_findings_appear_and_clear_and_a_bundle_reproduces_the_host(lab, vnuioa, guests, cli, tmp_path):
@@ -47,7 +58,7 @@ def test_findings_appear_and_clear_and_a_bundle_reproduces_the_host(lab, vnuioa,
             assert not any(b"hunter22" in tar.extractfile(member).read() for member in tar if member.isreg())
         assert json.loads(cli("topology", "--bundle", bundle, "--json").out) == topology
         assert json.loads(cli("topology", "--root", tmp_path / "vnuioa-bundle", "--json").out) == topology
-        assert json.loads(cli("plan", "--bundle", bundle, "--json").out) == plan
+        assert_same_plan(json.loads(cli("plan", "--bundle", bundle, "--json").out), plan)
 
         lab.run("; ".join(found[name]["remedy"] for name in sorted(expected - {"vf-guest-wrong-node"})))
         guest.virsh("destroy")
