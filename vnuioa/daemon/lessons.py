@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 
-import msgspec
 from msgspec import Struct
 
+from vnuioa.errors import Failure
 from vnuioa.files import store_json
 from vnuioa.host.processes import read_boot_id
+from vnuioa.managers.stored import load_json
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 from vnuioa.planner.restraint import Record
@@ -40,11 +41,10 @@ class LessonsFile:
     def load(self) -> Lessons | None:
         """None unless they are from this boot and in this format."""
         try:
-            with open(self._path, "rb") as file:
-                stored = msgspec.json.decode(file.read(), type=_Stored)
-        except (OSError, msgspec.DecodeError):
+            stored = load_json(self._path, _Stored)
+        except Failure:
             return None
-        return stored.lessons if (stored.version, stored.boot_id) == (VERSION, self._boot_id) else None
+        return stored.lessons if stored and (stored.version, stored.boot_id) == (VERSION, self._boot_id) else None
 
     def is_due(self, now: float) -> bool:
         return now - self._stored_at >= STORE_S

@@ -3,11 +3,11 @@
 import time
 from contextlib import suppress
 
-import msgspec
 from msgspec import Struct
 
 from vnuioa.errors import BadInput, Failure
 from vnuioa.files import store_json
+from vnuioa.managers.stored import load_json
 from vnuioa.model.settings import Settings
 from vnuioa.text import listed
 
@@ -36,9 +36,9 @@ def store_answer(settings: Settings, pid: int, began: float, refusal: str) -> No
 
 def await_answer(settings: Settings, pid: int, asked: float, seconds: float) -> Answer:
     while time.monotonic() < asked + seconds:
-        with suppress(OSError, msgspec.DecodeError), open(_path(settings), "rb") as file:
-            answer = msgspec.json.decode(file.read(), type=Answer)
-            if (answer.version, answer.pid) == (VERSION, pid) and answer.began >= asked:
+        with suppress(Failure):
+            answer = load_json(_path(settings), Answer)
+            if answer and (answer.version, answer.pid) == (VERSION, pid) and answer.began >= asked:
                 return answer
         time.sleep(0.05)
     raise Failure(f"the daemon has not reloaded within {seconds:.0f} s; it will once its tick is over")
