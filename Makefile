@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=compat --editable
 RUNTIME_PACKAGES := python3-venv python3-dev gcc pkg-config libvirt-dev libnuma1
 BUILD_PACKAGES := clang libbpf-dev linux-libc-dev
-LAB_PACKAGES := mmdebstrap debian-archive-keyring e2fsprogs cpio xz-utils openssh-client
+LAB_PACKAGES := mmdebstrap debian-archive-keyring e2fsprogs binutils cpio xz-utils openssh-client
 
 .PHONY: install deb rpm wheel demo picture lint quick test bench bench-agent bench-batch bench-lab lab lab-down lab-packages pfs-packages clean
 

@@ -17,7 +17,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "lab" in item.fixturenames:
             item.add_marker(pytest.mark.lab)
-            item.add_marker(pytest.mark.flaky(reruns=1, only_rerun="^EmulatorDied"))  # never a failed assertion
     items.sort(key=lambda item: "lab" in item.fixturenames)  # quick tests first
 
 
@@ -36,18 +35,6 @@ def booting(config):
     return config.stash[BOOT]
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_teardown(item):
-    """A dead emulator has nothing to clean up, and an error here would keep the test from being repeated."""
-    host = item.funcargs.get("lab")
-    try:
-        return (yield)
-    except Exception:
-        if host is None or host.is_running():
-            raise
-        return None
-
-
 @pytest.fixture(scope="session")
 def emulator(pytestconfig):
     """The two-socket host, booted once, with the wheel installed."""
@@ -59,7 +46,7 @@ def emulator(pytestconfig):
 
 @pytest.fixture
 def lab(emulator):
-    emulator.revive()
+    emulator.revive()  # a test that lost the emulator has failed, and the others need not
     return emulator
 
 

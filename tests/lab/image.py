@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ PROJECT = HERE.parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vnuioa-lab"
 RUNNING = CACHE / "running"  # the lab that `make lab` leaves
 LAB_PYTHON = "3.13"
+X86_RET = b"\xc3"
 
 
 class LabUnavailable(Exception):
@@ -43,6 +45,8 @@ def build_image():
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (directory / "disk.img").exists():
             _build(directory)
+        if not (directory / "emulator").exists():
+            _mend_emulator(directory)
     return directory
 
 
@@ -61,10 +65,30 @@ def _build(directory):
     _step(*sudo, HERE / "build-image", directory, str(os.getuid()))
 
 
+def _mend_emulator(directory):
+    """A copy of the image's QEMU in which cpu_clear_ignne returns at once.
+
+    Whenever any CPU restores its FPU state, that function rewrites a word of the first CPU's state without a lock.
+    The word also says whether nested paging and interrupts are on, so a guest on CPU 0 now and then crashes, stalls
+    or resets the host. The bit that it clears serves only MS-DOS's way of handling FPU errors.
+    """
+    qemu, draft = directory / "rootfs/usr/bin/qemu-system-x86_64", directory / "emulator.partial"
+    listing = _step("objdump", "--file-offsets", "--disassemble=cpu_clear_ignne", qemu)
+    found = re.search(r"<cpu_clear_ignne\S*> \(File Offset: (0x\w+)\):", listing)
+    if found is None:
+        raise LabUnavailable(f"{qemu} has no cpu_clear_ignne to mend")
+    shutil.copy(qemu, draft)
+    with open(draft, "r+b") as program:
+        program.seek(int(found[1], 16))
+        program.write(X86_RET)
+    draft.rename(directory / "emulator")
+
+
 def _step(*command):
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise LabUnavailable(f"cannot build the lab's image: {done.stderr.strip()[-2000:]}")
+    return done.stdout
 
 
 def build_wheel(directory):

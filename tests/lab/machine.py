@@ -11,6 +11,7 @@ import signal
 import socket
 import subprocess
 import time
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,7 +35,7 @@ fi
 
 
 class EmulatorDied(Exception):
-    """Now and then the emulated CPU resets while nested guests boot. It says nothing about vNUIOA."""
+    pass
 
 
 def pf_bus(node):
@@ -72,7 +73,7 @@ class LabHost:
             check=False,
         )
         if done.returncode == 255 and self._has_died():
-            raise EmulatorDied(self.name)
+            raise EmulatorDied(f"{self.name}: {self.console.read_text(errors='replace')[-3000:]}")
         done.stdout, done.stderr = done.stdout.decode(errors="replace"), done.stderr.decode(errors="replace")
         assert not (check and done.returncode), f"{script}\nexit {done.returncode}\n{done.stdout}{done.stderr}"
         return done
@@ -125,6 +126,7 @@ class LabHost:
                 if self._reach():
                     self._wire()
                     return
+            warnings.warn(f"{self.name} stalled while booting: {self.console.read_bytes()[-2000:]}", stacklevel=1)
         self.stop()
         raise LabUnavailable(f"{self.name} did not boot: {self.console.read_text(errors='replace')[-1000:]}")
 
@@ -170,7 +172,7 @@ class LabHost:
         libraries = root / "usr/lib/x86_64-linux-gnu"
         # The image's own QEMU is the emulator, since igb VFs pass no traffic in older ones.
         emulator = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries]
-        emulator += [root / "usr/bin/qemu-system-x86_64", "-nodefaults", "-no-reboot", "-daemonize"]
+        emulator += [self.image / "emulator", "-nodefaults", "-no-reboot", "-daemonize"]
         options = [word for name, value in self._options(root, port) for word in (f"-{name}", value)]
         environment = os.environ | {"QEMU_MODULE_DIR": str(libraries / "qemu")}
         with open(self.work / f"{self.name}.log", "w+") as log:
