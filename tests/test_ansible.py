@@ -174,6 +174,7 @@ def one_node(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_rollout_skips_a_one_node_host_and_says_why(one_node):
     played = one_node.play("rollout", "--check", "--limit", "here")
     assert (played.status, played.count("changed")) == (0, {"here": 0})
@@ -181,6 +182,7 @@ def test_a_rollout_skips_a_one_node_host_and_says_why(one_node):
     assert "Note who is in the batch" not in played.out
 
 
+@pytest.mark.slow
 def test_the_survey_names_the_hosts_that_it_leaves_out(one_node):
     assert one_node.play("survey").status == 0
     reasons = {host["host"]: host["reason"] for host in json.loads(one_node.survey_file("survey.json"))["left_out"]}

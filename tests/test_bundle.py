@@ -64,6 +64,7 @@ def test_topology_and_plan_come_back_exactly(host, path, cli):
 
 
 @pytest.mark.parametrize("machine", sorted(SHARED.glob("corpus/machines/*.tar.xz")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_the_copy_of_a_real_machines_tree_has_its_topology(machine, tmp_path, path):
     (root := tmp_path / "machine").mkdir()
     subprocess.run(["tar", "xf", machine, "-C", root], check=True)

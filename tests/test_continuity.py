@@ -86,6 +86,27 @@ def test_a_move_that_spans_reloads_is_still_judged_and_reverted():
     assert (run["a"].cpu_nodes, run["a"].resident) == ((0,), {0: 8 * GIB})
 
 
+@pytest.mark.parametrize("second", [5, 12, 25, 33, 36, 45], ids=lambda second: f"after {second} s")
+def test_so_is_one_that_spans_a_restart_at_any_stage(restart, second):
+    run = Run(host(vm("a", io=BUSY), vm("neighbour", 1)))
+    run.host.unseen_load = {1: 20}
+    run.seconds(second)
+    run.settings = replace(run.settings, settle_s=20)
+    restart(run)
+    run.seconds(150)
+    assert [outcome.reverted for outcome in run.outcomes if outcome.kind == "check"] == [True]
+    assert (run["a"].cpu_nodes, run["a"].resident) == ((0,), {0: 8 * GIB})
+
+
+def test_a_trial_is_stored_before_its_pin():
+    run, stored = Run(host(vm("a", io=BUSY))), []
+    run.daemon = Daemon(
+        run.host, run.settings, store=lambda it: stored.append((len(it.lessons().trials), run["a"].cpu_nodes))
+    )
+    run.seconds(6)
+    assert stored == [(1, (0,))]
+
+
 @pytest.mark.parametrize("change", [{"mode": "observe"}, {"exclude": ("a",)}])
 def test_a_reload_that_forbids_a_move_stops_it(change):
     run = Run(host(vm("a", io=BUSY)))

@@ -81,6 +81,29 @@ def test_what_another_froze_is_not_thawed(cgroup, holds):
     assert cgroup.frozen() == ["0", "1"]
 
 
+@pytest.mark.parametrize("mishap", [Path.unlink, lambda record: record.write_text('{"ver')], ids=["lost", "damaged"])
+def test_a_guest_is_let_go_without_its_record(cgroup, holds, settings, mishap):
+    cgroup.set(None, "8:0 rbps", "900")
+    holds.throttle(UUID, "a", PROCESS, {"8:0 rbps": 500})
+    holds.suspend(UUID, "a", PROCESS)
+    if not os.listxattr(cgroup.path):
+        pytest.skip("this file system takes no extended attributes")
+    mishap(Path(settings.runtime_dir, f"held/{UUID}.json"))
+    assert [outcome.ok for outcome in holds.release_each(holds.uuids())] == [True]
+    assert (cgroup.frozen(), cgroup.limits, holds.uuids()) == (["0", "0"], {"8:0 rbps": "900"}, [])
+
+
+def test_a_damaged_record_with_no_copy_still_thaws_its_guest_and_goes(cgroup, holds, settings):
+    holds.suspend(UUID, "a", PROCESS)
+    cgroup_controls.remove_mark(str(cgroup.path))
+    for identity in (UUID, OTHER):
+        Path(settings.runtime_dir, f"held/{identity}.json").write_text("{")
+    cgroup.tree.add_task(PROCESS.pid, PROCESS.pid, "qemu")
+    cgroup.tree.write(f"proc/{PROCESS.pid}/cmdline", f"qemu\0-uuid\0{UUID}\0")
+    (outcome,) = holds.release_each(holds.abandoned())
+    assert (cgroup.frozen(), holds.uuids(), "damaged" in outcome.detail) == (["0", "0"], [], True)
+
+
 def test_a_hold_that_is_made_during_the_search_for_abandoned_ones_is_not_among_them(holds, monkeypatch):
     def listing_then_a_hold():
         listed = DiskHolds.uuids(holds)

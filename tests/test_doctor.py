@@ -11,12 +11,14 @@ import pytest
 
 from tests.fake_irqbalance import FakeIrqbalance
 from tests.sick_host import SickHost
+from vnuioa.config import load_settings
 from vnuioa.doctor import checkup
 from vnuioa.doctor.findings import Finding
 from vnuioa.doctor.services import ENABLED
 from vnuioa.host.nodes import CLOCK_TICKS
 from vnuioa.managers.installation import HOOK
 from vnuioa.managers.installer import hook_script
+from vnuioa.managers.pauses import HOST, Pause, PauseFile
 
 KSM = "sys/kernel/mm/ksm"
 
@@ -43,7 +45,7 @@ def test_a_default_host_passes_and_nothing_is_written(host):
     }
     before = {path: path.lstat().st_mtime_ns for path in Path(host.root).rglob("*")}
     done = host.doctor()
-    assert (done.status, done.out.splitlines()[0]) == (0, "OK: 0 errors, 0 warnings, 5 info; 16 checks done")
+    assert (done.status, done.out.splitlines()[0]) == (0, "OK: 0 errors, 0 warnings, 5 info; 21 checks done")
     assert {path: path.lstat().st_mtime_ns for path in Path(host.root).rglob("*")} == before
     assert host.doctor("--fail-on", "info").status == 1
     assert host.doctor("--fail-on", "never").status == host.doctor("stray").status == 2
@@ -307,4 +309,61 @@ def test_a_check_that_hangs_crashes_or_is_forbidden_stops_no_other(host, monkeyp
     incomplete = {f["subject"]: f["severity"] for f in report["findings"] if f["id"] == "check-incomplete"}
     assert incomplete == {"cgroups": "info", "balancing": "warning", "tuned": "warning"}
     assert "early" in [finding["id"] for finding in report["findings"]]
-    assert report["summary"].endswith("13 checks done, 3 incomplete")
+    assert report["summary"].endswith("18 checks done, 3 incomplete")
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "said"),
+    [
+        ("reserved_cpus", "0,64", "CPUs 64, which this host does not have"),
+        ("reserved_cpus", "1-7", "leaves 1 of 8 CPUs"),
+        ("exclude", ["*"], "no guest is placed"),
+        ("io_threshold", 1e10, "no guest counts"),
+        ("overload_percent", 10, "nearly idle"),
+        ("metrics_address", "::", "without metrics_port"),
+        ("pin_via", "libvirt", "travel with a migration"),
+    ],
+)
+def test_a_setting_that_makes_no_sense_is_a_warning(host, key, value, said):
+    host.settings[key] = value
+    found = host.findings()["setting-senseless"]
+    assert (found["subject"], found["severity"], said in found["message"]) == (key, "warning", True)
+
+
+@pytest.mark.parametrize(("table", "said"), [("pf0 = 5", "node 5"), ("eht0 = 1", "eht0")])
+def test_so_is_a_nic_or_a_node_that_the_host_lacks(host, cli, table, said):
+    host.prepare()
+    host.config.write_text(f"{host.config.read_text()}[nic_nodes]\n{table}\n")
+    assert f"nic_nodes names {said}, which" in cli("doctor", "--root", host.root, "--config", host.config).out
+
+
+def test_guests_that_cannot_be_given_enough_cpus_are_named(host):
+    host.add_guest("wide", 5_000_000, vcpus=8)
+    host.settings["reserved_cpus"] = "0"
+    assert "wide is left alone, since it has 8 vCPUs" in host.findings()["guest-short-of-cpus"]["message"]
+    host.write("sys/devices/system/cpu/nohz_full", "1-7")
+    assert (host.severities("cpus-mostly-isolated"), host.doctor().status) == (["warning"], 1)
+
+
+def test_a_pause_is_a_warning_unless_it_ends_by_itself(host):
+    host.prepare()
+    pauses = PauseFile(load_settings(str(host.config)))
+    pauses.pause("11111111-2222-4333-8444-555555555555", Pause("web"))
+    for until, severity in ((time.time() + 600, "info"), (None, "warning")):
+        pauses.pause(HOST, Pause("all guests", until))
+        assert host.severities("paused", "guest-paused") == [severity, "info"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "mode", "expected"),
+    [
+        ("vnuioa.2026", hook_script(""), 0o755, {"stray-hook"}),
+        ("network.dpkg-old", "", 0o755, {"stray-hook"}),
+        ("network~", "", 0o644, set()),
+        ("network", "", 0o755, {"other-hook"}),
+    ],
+)
+def test_other_executables_beside_the_hook(host, name, text, mode, expected):
+    host.write(path := f"etc/libvirt/hooks/qemu.d/{name}", text)
+    Path(host.root, path).chmod(mode)
+    assert host.findings().keys() & {"stray-hook", "other-hook"} == expected

@@ -22,6 +22,7 @@ from vnuioa.model.reading import Promise
 from vnuioa.model.settings import Settings
 
 UUID = "11111111-2222-4333-8444-555555555555"
+NAME = "g $(touch x)"
 XML = f"<domain id='7'><name>g</name><uuid>{UUID}</uuid><memory>65536</memory></domain>"
 
 
@@ -45,7 +46,7 @@ class Shim:
             hook_script(config, python=python, units=self.limit.units, deadline=1 if config == "" else 30)
         )
         environment = os.environ | {"PATH": f"{self.directory}:{os.environ['PATH']}"}
-        command = ["/bin/sh", script, "g $(touch x)", *operation.split(), "-"]
+        command = ["/bin/sh", script, NAME, *operation.split(), "-"]
         done = subprocess.run(command, input=XML, capture_output=True, text=True, env=environment, timeout=60)
         assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
@@ -71,7 +72,7 @@ def test_python_starts_only_where_it_is_needed(shim):
 
 @pytest.mark.parametrize("body", [None, "echo noise; echo more >&2; exit 3", "kill -9 $$"], ids=str)
 def test_when_python_fails_the_script_lifts_the_limit_itself(shim, body):
-    shim.limit.impose(frozenset({0}))
+    shim.limit.impose(frozenset({0}), NAME)
     shim.run("started begin", shim.program("python", body) if body else "/no/such/python")
     assert not shim.has_limit()
     assert r"set-property --runtime -- machine-qemu\x2d7\x2dg.scope AllowedCPUs=0" in shim.calls.read_text()
@@ -85,7 +86,7 @@ def test_a_hung_python_is_killed_with_its_children(shim):
 
 @pytest.mark.parametrize("config", ["mode = ", 'mode = "off"'], ids=["broken", "off"])
 def test_a_stale_limit_never_reaches_a_later_guest_with_the_same_id(shim, config):
-    shim.limit.impose(frozenset({0}))
+    shim.limit.impose(frozenset({0}), NAME)
     (shim.directory / "config").write_text(config)
     shim.run("start begin", sys.executable, str(shim.directory / "config"))
     assert not shim.has_limit()
@@ -104,11 +105,33 @@ def test_scope_names(name, machine):
     assert scope_name(7, name) == "machine-" + machine.replace("-", r"\x2d") + ".scope"
 
 
-def test_an_operators_own_limit_on_the_scope_is_noticed(shim):
-    shim.limit.impose(frozenset({0}))
-    assert not shim.limit.someone_elses()
-    Path(shim.limit.units, f"{shim.limit.scope}.d/10-theirs.conf").write_text("[Scope]\nAllowedCPUs=1\n")
-    assert shim.limit.someone_elses()
+@pytest.mark.parametrize("operation", ["start begin", "started begin", "release end", "reconnect begin"])
+def test_a_failing_hook_lifts_only_its_own_limit_and_only_to_the_operators_fence(shim, operation):
+    others = ScopeLimit(scope_name(8, "g"), shim.limit.units)
+    others.impose(frozenset({0}), f"{NAME} ")
+    replace(shim.limit, fence="0,2-3").impose(frozenset({0}), NAME)
+    shim.run(operation, "/no/such/python")
+    assert (shim.limit.is_imposed(), others.is_imposed()) == (False, True)
+    assert shim.calls.read_text().endswith(f"{shim.limit.scope} AllowedCPUs=0,2-3")
+
+
+@pytest.mark.parametrize(
+    ("files", "cpus"),
+    [
+        ({}, None),
+        ({r"machine-qemu\x2d7\x2dg.scope.d/10-theirs.conf": "AllowedCPUs=1"}, "1"),
+        ({"machine-.scope.d/a.conf": " AllowedCPUs = 1 4-5\r", "scope.d/b.conf": "AllowedCPUs=7"}, "1,4-5,7"),
+        ({"machine-.scope.d/a.conf": "AllowedCPUs=1\nAllowedCPUs=\nAllowedCPUs=2,\\\n3"}, "2,3"),
+        ({"machine-.scope.d/a.conf": "#AllowedCPUs=1", "scope.d/a.conf": "AllowedCPUs=2"}, None),
+        ({"machine-.scope.d/a.conf.off": "AllowedCPUs=1", "session-.scope.d/a.conf": "AllowedCPUs=2"}, None),
+    ],
+)
+def test_an_operators_own_limit_on_the_scope_is_noticed(shim, files, cpus):
+    shim.limit.impose(frozenset({0}), NAME)
+    for path, line in files.items():
+        Path(shim.limit.units, path).parent.mkdir(exist_ok=True)
+        Path(shim.limit.units, path).write_text(f"[Scope]\n{line}\n")
+    assert shim.limit.operators_settings().get("AllowedCPUs") == cpus
 
 
 def test_the_limit_of_a_start_whose_libvirt_died_is_swept(shim, settings):
@@ -125,7 +148,7 @@ def test_the_limit_of_a_start_whose_libvirt_died_is_swept(shim, settings):
         cpu_load={},
         reason="",
     )
-    shim.limit.impose(frozenset({0}))
+    shim.limit.impose(frozenset({0}), NAME)
     for process, kept in ((alive, True), (replace(alive, start_time=1), False)):
         ledger.write(replace(start, process=process))
         ledger.sweep()

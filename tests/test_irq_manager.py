@@ -37,7 +37,7 @@ class TreeHost(LiveHost):
     def sleep(self, seconds):
         self.clock += seconds
 
-    def tidy(self, snapshot):
+    def tidy(self, snapshot, squeezed):
         return []
 
     def pin(self, *_, **__):

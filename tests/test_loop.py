@@ -1,11 +1,15 @@
 """The real loop on a simulated host."""
 
+from types import SimpleNamespace
+
 import pytest
 from msgspec.structs import replace
 
 from tests.hosts import GIB, host, vm, with_guest
 from vnuioa.daemon import once
 from vnuioa.daemon.loop import Daemon
+from vnuioa.daemon.ports import REHOMING
+from vnuioa.model.definition import Interface
 from vnuioa.model.plan import CpuTarget, Outcome, Placement
 from vnuioa.model.settings import Settings
 from vnuioa.planner.planning import make_plan
@@ -99,7 +103,8 @@ def test_two_guests_too_large_to_share_a_node_swap_in_turns():
 def test_apply_swaps_them_too():
     settings = Settings()
     simulated = SimHost(crossed(), settings)
-    outcomes = list(once.carry_out(simulated, settings, make_plan(once.sample(simulated, settings), settings)))
+    snapshot = once.sample(simulated, settings)
+    outcomes = list(once.carry_out(simulated, settings, snapshot, make_plan(snapshot, settings)))
     assert all(outcome.ok or outcome.partial for outcome in outcomes)
     assert [guest.resident for guest in simulated.guests.values()] == [{1: 40 * GIB}, {0: 40 * GIB}]
 
@@ -153,3 +158,40 @@ def test_a_neighbours_drops_count_as_harm(drops, harmed):
     trials.observe(before, acting=False)
     trials.begin(before, before.guests[0], Placement(CpuTarget(before.topology.cpus_of([1])), {}))
     assert [verdict.harmed for _ in range(20) for verdict in trials.observe(after, acting=False)] == [harmed]
+
+
+def test_apply_takes_back_a_move_that_hurts():
+    settings = Settings()
+    simulated = SimHost(host(vm("a", io=BUSY), vm("neighbour", 1)), settings)
+    simulated.unseen_load = {1: 20}
+    snapshot = once.sample(simulated, settings)
+    outcomes = list(once.carry_out(simulated, settings, snapshot, make_plan(snapshot, settings)))
+    assert [outcome.reverted for outcome in outcomes if outcome.kind == "check"] == [True]
+    assert [(guest.cpu_nodes, *guest.resident) for guest in simulated.guests.values()] == [((0,), 0), ((1,), 1)]
+
+
+@pytest.mark.parametrize(("interrupted", "tries"), [(False, 2), (True, 6)])
+def test_a_rehome_that_fails_rests_until_the_operator_resumes(interrupted, tries):
+    class FailingRehome(SimHost):
+        ends, tries = 0, 0
+
+        def rehome(self, guest):
+            self.ends, self.tries = self.now() + 4, self.tries + 1
+            failed = Outcome("rehome", guest.name, guest.uuid, False, "it kept its VF", interrupted=interrupted)
+            return SimpleNamespace(poll=lambda: failed if self.now() >= self.ends else None)
+
+        def paused(self, snapshot):
+            return {snapshot.guests[0].uuid: REHOMING} if self.now() < self.ends else super().paused(snapshot)
+
+    pair = Interface("vf", "hostdev", standby_alias="s"), Interface("virtio", "bridge", alias="s", standby=True)
+    run = Run(
+        with_guest(host(vm("fw", io=BUSY, attach="vf")), "fw", definition={"interfaces": pair}),
+        FailingRehome,
+        rehome=("fw",),
+    )
+    run.seconds(3500)
+    assert run.host.tries == tries
+    for pauses in ({"host": "paused"}, {}):
+        run.host.pauses = pauses
+        run.seconds(2)
+    assert run.host.tries == tries + 1

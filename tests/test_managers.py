@@ -14,10 +14,11 @@ from vnuioa.errors import Failure
 from vnuioa.host.processes import identify, read_threads
 from vnuioa.host.topology import read_topology
 from vnuioa.managers.journal import Journal
+from vnuioa.managers.masks import Withdrawn
 from vnuioa.managers.memory import PageMove, misplaced_mib, plan_transfers
 from vnuioa.managers.page_mover import Transfer
 from vnuioa.managers.pauses import HOST, Pause, PauseFile
-from vnuioa.managers.threads import ThreadManager, Withdrawn
+from vnuioa.managers.threads import ThreadManager
 from vnuioa.managers.undo import Undoer
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import CpuTarget
@@ -58,7 +59,7 @@ class StandIn:
         return manager.pin(UUID, self.definition, self.process, CpuTarget(cpus), self.topology)
 
     def undo(self):
-        return list(Undoer(self.settings, None, self.topology).undo([UUID], {UUID: self.definition}, dry_run=False))
+        return list(Undoer(self.settings, None, self.topology).undo([UUID], {UUID: self.definition}.get, dry_run=False))
 
 
 @pytest.fixture

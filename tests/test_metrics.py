@@ -69,6 +69,16 @@ def test_an_action_stays_pending_in_observe_mode(tmp_path):
     assert page("guest_managed", name="web") == 1
 
 
+def test_a_pause_shows_for_the_host_and_for_each_guest(run):
+    def paused(pauses):
+        run.host.pauses = pauses
+        page = run.ticks(1).scrape()
+        return page("paused"), page("guest_paused", name="web"), page("guest_paused", name="firewall")
+
+    web = next(uuid for uuid, guest in run.host.guests.items() if guest.guest.name == "web")
+    assert [paused(pauses) for pauses in ({}, {web: "undone"}, {"host": "paused"})] == [(0, 0, 0), (0, 1, 0), (1, 1, 1)]
+
+
 def test_what_is_unknown_is_left_out(run):
     page = run.ticks(1).scrape()
     assert page("guest_vcpus", name="offline") == 8

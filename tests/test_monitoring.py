@@ -78,6 +78,7 @@ def test_each_alert_uses_real_metrics_and_is_documented_and_tested_both_ways():
     assert set(re.findall(r"alertname: (\w+),.*exp_alerts: \[\]", tests)) == alerts
 
 
+@pytest.mark.slow
 def test_prometheus_answers_every_query_of_the_dashboard(tmp_path):
     with (
         Metered(tmp_path / "active", metrics_port=free_port()).ticks(1) as active,

@@ -14,10 +14,12 @@ from vnuioa.model.settings import Settings
 BUSY = 100_000
 
 
-def test_the_reference_scenarios():
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["scenarios", "cases/harm"])
+def test_the_reference_scenarios(folder):
     if not (SHARED / "check-plans").exists() or sys.version_info < (3, 11):
         pytest.skip("check-plans is not beside this checkout, or needs a newer Python")
-    command = [sys.executable, SHARED / "check-plans", Path(sys.executable).with_name("vnuioa")]
+    command = [sys.executable, SHARED / "check-plans", Path(sys.executable).with_name("vnuioa"), SHARED / folder]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout
 

@@ -5,12 +5,15 @@ from msgspec.structs import replace
 
 from tests.hosts import GIB, host, vm, with_guest
 from vnuioa.errors import Failure
+from vnuioa.host import forwarding
 from vnuioa.host.domain_xml import parse_domain
 from vnuioa.host.processes import identify
+from vnuioa.host.uplinks import Uplink, UplinkFinder
 from vnuioa.managers.unplugging import VfManager
 from vnuioa.model.definition import Interface
 from vnuioa.model.plan import History
 from vnuioa.model.settings import Settings
+from vnuioa.model.topology import Nic
 from vnuioa.planner.rehoming import next_to_rehome
 
 UUID = "11111111-2222-4333-8444-555555555555"
@@ -70,3 +73,20 @@ def test_a_vf_that_is_released_late_still_goes_back(settings):
     libvirt.devices = ""
     assert [outcome.ok for outcome in vfs.release_abandoned()] == [True]
     assert (libvirt.devices, vfs.uuids()) == (VF, [])
+
+
+@pytest.mark.parametrize("operators", [False, True])
+def test_a_forwarding_entry_is_journalled_before_it_is_added_unless_it_is_the_operators(
+    settings, monkeypatch, operators
+):
+    libvirt, journalled = SlowGuest(), []
+    libvirt.devices += (
+        "<interface type='bridge'><mac address='52:54:00:00:00:01'/><teaming type='persistent'/></interface>"
+    )
+    vfs, definition = VfManager(settings, libvirt), libvirt.describe(UUID)[0]
+    monkeypatch.setattr(UplinkFinder, "find", lambda *_: Uplink((Nic("pf1", None, 1),)))
+    monkeypatch.setattr(forwarding, "is_accepted", lambda *_: operators)
+    monkeypatch.setattr(forwarding, "accept", lambda *_: journalled.append(vfs.load(UUID).forwarding))
+    with pytest.raises(Failure, match="did not release"):
+        vfs.unplug(vfs.take(UUID, definition, identify("", os.getpid())), definition, 0)
+    assert journalled == [[] if operators else [("pf1", "52:54:00:00:00:01")]]

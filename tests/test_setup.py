@@ -70,7 +70,7 @@ def host(tmp_path, monkeypatch, cli):
 
 
 def test_a_dry_run_and_a_second_run_touch_nothing(host, tmp_path):
-    answer = {"changed": True, "hook": str(host.hook), "unit": str(host.unit)}
+    answer = {"changed": True, "hook": str(host.hook), "unit": str(host.unit), "mode": "active"}
     assert host.setup("--dry-run") == (answer, [])
     assert not host.hook.exists()
     assert not host.unit.exists()
@@ -84,7 +84,12 @@ def test_a_dry_run_and_a_second_run_touch_nothing(host, tmp_path):
 def test_the_packaged_unit_serves_unless_the_configuration_is_elsewhere(host):
     host.package()
     assert host.setup("--config", host.config)[0]["unit"] == str(host.unit)
-    assert host.setup()[0] == {"changed": True, "hook": str(host.hook), "unit": installer.PACKAGED_UNIT}
+    assert host.setup()[0] == {
+        "changed": True,
+        "hook": str(host.hook),
+        "unit": installer.PACKAGED_UNIT,
+        "mode": "active",
+    }
     assert not host.unit.exists()
     host.unit.write_text("ExecStart=/usr/bin/vnuioa run --policy paper\n")
     assert not host.setup()[0]["changed"]
@@ -95,7 +100,7 @@ def test_removal_stops_the_packaged_unit_and_keeps_its_file(host, tmp_path):
     host.package()
     host.setup()
     (tmp_path / "enabled").touch()
-    answer = {"changed": True, "hook": None, "unit": None}
+    answer = {"changed": True, "hook": None, "unit": None, "mode": None}
     assert host.setup("--remove", "--dry-run") == (answer, [])
     assert host.hook.exists()
     assert "disable --now vnuioa.service" in host.setup("--remove")[1]
@@ -136,3 +141,34 @@ def test_a_packages_removal_takes_the_hook_and_its_limits_away_without_python(ho
     assert done.stdout == "stop vnuioa.service\n"
     assert "not everything was undone" in done.stderr
     assert not limit.parent.exists()
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("# mine\n{places}[acl]\n", 'mode = "observe"\n# mine\n{places}[acl]\n'),
+        ("{places}# mode = 'off'\n mode='actvie' # why\n", "{places}# mode = 'off'\n mode=\"observe\" # why\n"),
+    ],
+)
+def test_the_mode_is_written_and_all_else_stays(host, before, after):
+    places = host.config.read_text()
+    host.config.write_text(before.format(places=places))
+    host.config.chmod(0o600)
+    assert host.setup("--mode", "observe", "--dry-run")[0]["mode"] == "observe"
+    assert host.config.read_text() == before.format(places=places)
+    assert [host.setup("--mode", "observe")[0]["changed"] for _ in range(2)] == [True, False]
+    assert (host.config.read_text(), host.config.stat().st_mode & 0o777) == (after.format(places=places), 0o600)
+    assert host.setup("--mode", "active")[0] == host.setup()[0] | {"changed": True}
+
+
+def test_setup_says_that_without_a_configuration_it_acts(host, cli):
+    host.config.unlink()
+    said = cli("setup", "--dry-run").out
+    assert "The mode is active: guests are placed" in said
+    assert "vnuioa setup --mode observe" in said
+
+
+@pytest.mark.parametrize("text", ["mdoe = 1", "[uplinks]\nmode = 'eth0'", "mode = 3"])
+def test_a_file_that_the_mode_cannot_be_put_in_is_left_whole(host, cli, text):
+    host.config.write_text(text)
+    assert (cli("setup", "--mode", "off").status, host.config.read_text(), host.hook.exists()) == (2, text, False)

@@ -10,8 +10,9 @@ from vnuioa.errors import BadInput
 from vnuioa.host.sampler import Sampler
 from vnuioa.model.settings import Settings
 from vnuioa.sim.export import as_toml, scenario_of
-from vnuioa.sim.performance import GuestState, Parameters, schedule, throughput
+from vnuioa.sim.performance import GuestState, Parameters, throughput
 from vnuioa.sim.scenario import MAX_GUESTS, load_scenario
+from vnuioa.sim.scheduler import schedule
 from vnuioa.sim.simulation import Simulation, score
 from vnuioa.sim.strategies import STRATEGIES
 from vnuioa.sim.workloads import WORKLOADS, lives
@@ -25,7 +26,7 @@ def speed(*guests):
 
 
 def on(node, demand=2, gbps=0):
-    return GuestState(demand, (node,), {node: 1}, ((0, gbps),) if gbps else ())
+    return GuestState(demand, PAPER.cpus_of([node]), {node: 1}, ((0, gbps),) if gbps else ())
 
 
 @pytest.mark.parametrize(("gbps", "gain"), [(40, 0.351), (10, 0.03)])
@@ -52,11 +53,23 @@ def test_a_crowded_node_can_cost_more_than_a_remote_one():
     assert speed(on(0, 9), on(0, 2, 10)) < speed(on(0, 9), on(1, 2, 10)) < speed(on(0, 1), on(0, 2, 10))
 
 
+def test_guests_on_one_cpu_get_one_cpus_work_done():
+    def run(**where):
+        start = host(*(vm(f"g{n}", load=3, **where) for n in range(4)))
+        simulation = Simulation(start, (), STRATEGIES["none"], Settings())
+        frames = simulation.run(10)
+        return score(start.topology, frames).throughput, sum(guest.cpu_s for guest in simulation.host.guests.values())
+
+    assert run(cpus="0") == (pytest.approx(1 / 12, rel=0.15), pytest.approx(10))
+    assert run() == (pytest.approx(1, rel=0.1), pytest.approx(120))
+
+
 def test_floating_guests_fill_the_emptiest_nodes():
     times, use = schedule({0: 10, 1: 10, 2: 10}, [(6, (0, 1, 2)), (9, (0,)), (2, (1,))])
     assert (times[0], use) == (pytest.approx({1: 1 / 3, 2: 2 / 3}), pytest.approx({0: 0.9, 1: 0.4, 2: 0.4}))
 
 
+@pytest.mark.slow
 def test_simulate_is_repeatable_and_ranks_placement_above_none(cli):
     arguments = ("simulate", "--workload", "churn", "--minutes", "4", "--json")
     first = cli(*arguments)

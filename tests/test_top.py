@@ -20,7 +20,7 @@ from vnuioa.errors import Failure
 from vnuioa.managers.published import State
 from vnuioa.managers.recording import Event, Recording
 from vnuioa.model.irqs import Irq
-from vnuioa.model.plan import Outcome, Plan
+from vnuioa.model.plan import History, Outcome, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.planner.planning import make_plan
 from vnuioa.sim.host import SimHost
@@ -308,3 +308,19 @@ def test_passed_through_drives_and_gpus_are_shown_as_such():
     node_1 = next(line for line in as_text(frame, rows, 0.8).splitlines() if line.startswith("node 1"))
     assert ("GPU gpu0" in node_1, "drive nvme0n1" in node_1) == (True, True)
     assert any(line.plain.startswith("  GPU, gpu0 on node 1") for line in guest_page(frame, far))
+
+
+def test_a_pause_is_in_the_title_and_in_each_status():
+    snapshot = replace(mixed(), pauses={"host": "vNUIOA is paused"})
+    plan = make_plan(snapshot, Settings(), History({guest.uuid: "vNUIOA is paused" for guest in snapshot.guests}))
+    frame = Fixed(snapshot, plan=plan).frame
+    assert "PLACEMENT PAUSED" in as_text(frame, rows_of(frame), 0.8).splitlines()[0]
+    assert {row.status for row in rows_of(frame)} == {"paused", "own pins"}
+    assert "PAUSED" not in as_text(Fixed(mixed()).frame, [], 0.8)
+
+
+def test_a_mistake_in_the_configuration_does_not_hide_the_daemon(cli, settings, tmp_path):
+    StateFiles(settings)(state(mixed()), ())
+    (tmp_path / "config").write_text(f'runtime_dir = "{settings.runtime_dir}"\nmdoe = 1\n')
+    ran = cli("top", "--config", tmp_path / "config")
+    assert (ran.status, "far" in ran.out, "did you mean `mode`" in ran.out) == (0, True, True)

@@ -42,11 +42,16 @@ def read_input(path: str) -> str:
         raise BadInput(f"{path}: line {line} is not UTF-8 text") from error
 
 
-def read_toml(path: str, shape: type[T]) -> T:
+def parse_toml(text: str, path: str) -> dict[str, Any]:
     try:
-        table = tomllib.loads(read_input(path))
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not valid TOML: {error}") from error
+
+
+def read_toml(path: str, shape: type[T], text: str | None = None) -> T:
+    """`text` stands in for what the file holds."""
+    table = parse_toml(read_input(path) if text is None else text, path)
     try:
         return msgspec.convert(table, shape, str_keys=True)
     except msgspec.ValidationError as error:
@@ -119,11 +124,12 @@ def locked(path: str, wait_s: float = LOCK_WAIT_S) -> Iterator[None]:
     """A lock between processes. It gives up rather than hang behind a holder that is stopped."""
     descriptor = open_lock(path)
     try:
-        deadline = time.monotonic() + wait_s
+        deadline, pause = time.monotonic() + wait_s, 0.001
         while not try_lock(descriptor):
             if time.monotonic() > deadline:
                 raise Failure(f"another process has held {path} for {wait_s:.0f} s")
-            time.sleep(0.005)
+            time.sleep(pause)
+            pause = min(2 * pause, 0.05)  # or a crowd of waiters would keep the holder off the CPU
         yield
     finally:
         os.close(descriptor)

@@ -34,12 +34,8 @@ remove_hook() {
     [ -e "$hook" ] || return 0
     shim=$(cat "$hook")
     rm -f "$hook"
-    # A guest that is starting now would keep its CPU limit. Told of a reconnection, the script lifts them all.
-    sh -c "$shim" hook - reconnect begin </dev/null || true
-}
-
-undo() {
-    timeout -k 5 300 "$python" -I -m vnuioa undo --config "$1"
+    # A guest that is starting now would keep its CPU limit. Told that "/" reconnects, the script lifts them all.
+    sh -c "$shim" hook / reconnect begin </dev/null || true
 }
 
 before_removal() {
@@ -47,17 +43,9 @@ before_removal() {
     config=${config:-/etc/vnuioa/config.toml}
     remove_hook
     stop_units
-    status=2
-    if [ -e "$config" ]; then
-        undo "$config" && status=0 || status=$?
-    fi
-    if [ "$status" = 2 ]; then
-        # The configuration is missing or broken. Undoing needs only to know where things are.
-        status=0
-        grep -sE '^ *(state_dir|runtime_dir|libvirt_uri) *= *("[^"]*"|'"'[^']*'"') *(#.*)?$' "$config" |
-            undo /dev/stdin || status=$?
-    fi
-    [ "$status" = 0 ] || warn "not everything was undone; a guest keeps its pins until it stops"
+    [ -e "$config" ] || config=/dev/null
+    timeout -k 5 300 "$python" -I -m vnuioa undo --config "$config" ||
+        warn "not everything was undone; a guest keeps its pins until it stops"
     drop_bytecode
 }
 

@@ -2,11 +2,14 @@
 
 import re
 
+import pytest
+
 from tests.waiting import wait_for
 
 EVERYWHERE = {0, 1, 2, 3}
 
 
+@pytest.mark.core
 def test_busy_virtio_guest_moves_to_its_nic_then_rests_and_is_undone_after_a_crash(lab, vnuioa, web):
     definition = lab.out("sha256sum /etc/libvirt/qemu/web.xml; virsh dumpxml --inactive web")
     web.set_cpus({0, 1})
@@ -106,7 +109,9 @@ def test_observing_modes_and_dry_runs_change_nothing_and_apply_does(lab, vnuioa,
         assert not lab.succeeds("ls /var/lib/vnuioa/journal/*")
         vnuioa.configure(io_threshold=5, policy="paper", overload_percent=100)
         outcomes = vnuioa.json("apply")["outcomes"]
-        assert [(outcome["kind"], outcome["ok"]) for outcome in outcomes] == [("pin", True), ("migrate_memory", True)]
+        assert [(outcome["kind"], outcome["ok"]) for outcome in outcomes] == [
+            (kind, True) for kind in ("pin", "migrate_memory", "check")
+        ]
         assert web.is_on(1)
 
 

@@ -63,6 +63,7 @@ def test_ten_of_ten_vf_guests_start_beside_their_nic_whatever_their_name(lab, ho
     assert not lab.succeeds("systemctl is-active vnuioa || pgrep -f '[v]nuioa.hook'")
 
 
+@pytest.mark.core
 def test_three_guests_start_at_once_and_a_fourth_is_not_promised_their_room(hook, guests):
     for guest in start_together([guests(f"g{slot}", "vf", slot=slot, mib=128) for slot in range(3)]):
         assert_placed(guest, 1)
@@ -76,6 +77,7 @@ def free_mib(lab, node):
     return int(lab.out(f"grep MemFree /sys/devices/system/node/node{node}/meminfo").split()[3]) >> 10
 
 
+@pytest.mark.core
 def test_page_cache_on_the_nics_node_is_freed(lab, hook, guests):
     lab.run("truncate -s 2200M /root/filler; numactl --membind=1 dd if=/root/filler of=/dev/null bs=4M")
     try:
@@ -214,3 +216,44 @@ def test_a_failover_guest_starts_beside_its_nic(hook, guests):
     guest = guests("failover", "failover", node=0, mib=160).start().wait_until_up()
     wait_for(guest.has_vf, "the guest to take its VF")
     assert_placed(guest, 0)
+
+
+def test_an_operators_limit_on_every_scope_is_a_fence_and_stays(lab, hook, guests):
+    directory = "/etc/systemd/system/machine-.scope.d"
+    lab.put(f"{directory}/override.conf", "[Scope]\nAllowedCPUs=1 2\n")
+    try:
+        lab.run("systemctl daemon-reload")
+        guest = guests("fenced", "vf", mib=64).start(paused=True)
+        assert (guest.share_on(1) >= 0.99, guest.runs_on({2})) == (True, True)
+        hook("undo")
+        assert (guest.runs_on({1, 2}), limits(lab)) == (True, "")
+        lab.run("systemctl daemon-reload")
+        assert guest.runs_on({1, 2})
+    finally:
+        lab.run(f"rm -r {directory}; systemctl daemon-reload")
+
+
+def test_a_stopped_guests_hugepages_stay_free_for_it(hugepages, hook, guests):
+    bound = guests("bound", slot=1, extra=f"{hugepages}<numatune><memory mode='strict' nodeset='1'/></numatune>")
+    bound.write()
+    bound.host.run(f"virsh -q define {bound.file}")
+    early = guests("early", extra=hugepages).start(paused=True)
+    assert_placed(early, 0)
+    assert "256 MiB is kept for guests that are bound there" in hook.status_of(early)["reason"]
+    bound.virsh("start", "--paused")
+    assert bound.share_on(1) == 1
+
+
+def test_a_guest_wider_than_a_node_keeps_its_cpus(hook, guests):
+    assert guests("wide", mib=64, vcpu="<vcpu>3</vcpu>").start(paused=True).runs_on(EVERYWHERE)
+
+
+def test_the_hook_takes_our_pins_out_of_a_managed_save(lab, hook, guests):
+    guest = guests("dormant", mib=32).start(paused=True, persistent=True)
+    mark = "<pins><pin group='vcpu0' cpuset='2-3'/></pins>"
+    guest.virsh("metadata", f'--live --uri urn:vnuioa:pins:1 --key vnuioa-pins --set "{mark}"')
+    guest.virsh("vcpupin", "0 2-3 --live")
+    guest.virsh("emulatorpin", "0-1 --live")
+    guest.virsh("managedsave")
+    saved = guest.virsh("managedsave-dumpxml").stdout
+    assert (re.findall(r"<(\w+pin) ", saved), "vnuioa" in saved) == (["emulatorpin"], False)

@@ -56,6 +56,7 @@ def irqbalance(lab):
     lab.run("; ".join(f"{write} || true" for write in writes))
 
 
+@pytest.mark.core
 def test_interrupts_hold_for_a_minute_beside_irqbalance_and_are_undone_after_a_crash(lab, irqbalance, vnuioa, guests):
     def masks(irqs):
         return {irq: cpus for irq, cpus in masks_in(lab.out(READ_MASKS)).items() if irq in irqs}

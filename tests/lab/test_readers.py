@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
 
+
+@pytest.mark.core
 def test_topology_has_both_nodes_with_their_pfs_and_vfs(vnuioa):
     topology = vnuioa.json("topology")
     assert [(node["id"], node["cpus"]) for node in topology["nodes"]] == [(0, [0, 1]), (1, [2, 3])]

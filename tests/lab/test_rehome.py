@@ -35,6 +35,7 @@ def leftovers(guest):
     return guest.host.out(f"{fdb} || true; pgrep -af '[r]elease-holds' || true; ls /var/lib/vnuioa/unplugged")
 
 
+@pytest.mark.core
 def test_rehome_under_ping(vnuioa, astray):
     said = []
     lost = astray.pings_lost(lambda: said.extend(vnuioa("rehome astray").stdout.splitlines()))
@@ -44,6 +45,16 @@ def test_rehome_under_ping(vnuioa, astray):
     # The benchmark holds this to its target. Here it shows that the standby carried the traffic.
     assert lost <= 10
     assert "pin " not in astray.live_xml()
+
+
+def test_only_the_forwarding_entry_that_is_missing_counts_as_ours(lab):
+    ask = "from vnuioa.host.forwarding import is_accepted\n"
+    ask += "print(*(is_accepted(pf, '52:54:00:AB:00:01') for pf in ('pf1', 'pf0')))"
+    try:
+        lab.run("bridge fdb add 52:54:00:ab:00:01 dev pf1 self")
+        assert lab.out(f'/opt/vnuioa/bin/python -c "{ask}"') == "True False"
+    finally:
+        lab.run("bridge fdb del 52:54:00:ab:00:01 dev pf1 self")
 
 
 def test_the_vf_comes_back_when_rehome_is_killed_halfway(lab, vnuioa, astray):

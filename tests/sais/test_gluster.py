@@ -4,6 +4,7 @@ from tests.sais.gluster import start_volume
 from tests.sais.rig import RigUnavailable
 
 
+@pytest.mark.slow
 def test_glusterfs_replies_are_processed_on_the_cpu_of_fio(rig):
     try:
         volume = start_volume(rig)

@@ -10,11 +10,13 @@ from vnuioa.analyzer.io_rate import links_of, rate
 from vnuioa.analyzer.latency import describe_drive, describe_nic, describe_passed
 from vnuioa.analyzer.storage_links import passed_links, remote_links
 from vnuioa.model.affinity import shares
+from vnuioa.model.bindings import with_bindings
 from vnuioa.model.cpusets import CpuSet
-from vnuioa.model.promises import with_promises
+from vnuioa.model.promises import promised_uuids, with_promises
 from vnuioa.model.reading import GuestReading, NodeReading, Reading
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, NodeLoad, Snapshot
+from vnuioa.model.topology import Topology
 
 STRAY_SHARE = 0.02
 
@@ -26,13 +28,16 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
     nics = {nic.name: nic for nic in after.irq_nics}
     nics |= {nic.name: nic for guest in after.guests for nic in guest.nics}
     nics |= {nic.name: nic for nic in topology.nics}
-    guests = [_guest(earlier.get(now.process), now, seconds, topology.node_of) for now in after.guests]
+    guests = [_guest(earlier.get(now.process), now, seconds, topology) for now in after.guests]
     nodes = {node: _node_load(before.nodes.get(node), now, seconds) for node, now in after.nodes.items()}
     if after.promises:
         resident = {guest.uuid: guest.resident_mib for guest in guests}
         nodes = with_promises(nodes, after.promises, resident, counted=resident)
         reasons = {promise.uuid: promise.reason for promise in after.promises}
         guests = [replace(guest, start_reason=reasons.get(guest.uuid, "")) for guest in guests]
+    promised = promised_uuids(after.promises)
+    bound = [(g.definition, g.resident_mib) for g in guests if g.definition.bindings and g.uuid not in promised]
+    nodes = with_bindings(nodes, bound, (guest for guest in after.stopped if guest.uuid not in promised))
     devices = {
         name: describe_nic(nic, topology, settings, after.calibrations.get(nic.pci or ""))
         for name, nic in sorted(nics.items())
@@ -58,6 +63,7 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
             if name in before.nic_bytes
         },
         drives=drive_loads(before.drives, after.drives, seconds, guests),
+        pauses=after.pauses,
     )
 
 
@@ -68,7 +74,8 @@ def _node_load(before: NodeReading | None, after: NodeReading, seconds: float) -
     return NodeLoad(after.pools, busy, min(rate(before.bound_s, after.bound_s, seconds) or 0, busy or 0))
 
 
-def _guest(before: GuestReading | None, after: GuestReading, seconds: float, node_of: Mapping[int, int]) -> Guest:
+def _guest(before: GuestReading | None, after: GuestReading, seconds: float, topology: Topology) -> Guest:
+    node_of = topology.node_of
     cpu_share, waited = _vcpu_time(before, after, node_of)
     running = rate(before.cpu_s if before else None, after.cpu_s, seconds)
     earlier = {port.path: port for port in before.ports} if before else {}
@@ -103,6 +110,7 @@ def _guest(before: GuestReading | None, after: GuestReading, seconds: float, nod
         disks_measured=measured is not None,
         io_pressure=stalled and min(stalled, 1),
         major_faults_per_s=rate(before.major_faults if before else None, after.major_faults, seconds),
+        demoted=topology.without_cpus(resident),
     )
 
 

@@ -10,10 +10,11 @@ import msgspec
 from msgspec import Struct
 
 from vnuioa.errors import Failure
-from vnuioa.files import open_lock, remove_file, store_json, try_lock
+from vnuioa.files import open_lock, try_lock
 from vnuioa.host import forwarding
 from vnuioa.host.irq_affinity import function_irqs, read_affinity, write_affinity
 from vnuioa.host.processes import read_boot_id
+from vnuioa.managers.lasting import LastingFile
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
@@ -43,7 +44,8 @@ class HostChanges:
     """There is one at a time. The kernel drops its lock when the process ends, however it ends."""
 
     def __init__(self, settings: Settings, root: str = "") -> None:
-        self._root, self._path = root, _record_path(settings)
+        self._root, self._file = root, _record_file(settings)
+        self._path = self._file.path
         self.scratch = _scratch(settings)
         self._lock = open_lock(f"{settings.runtime_dir}/bench.lock")
         try:
@@ -80,14 +82,15 @@ class HostChanges:
                 if (now := read_affinity(self._root, irq)) and now != cpus:
                     self.record.masks.setdefault(irq, Mask(function, now, [])).ours.append(cpus)
                     wanted[irq] = cpus
-        store_json(self._path, self.record)
+        self._file.store(self.record)
         for irq, cpus in wanted.items():
             with suppress(OSError):  # the kernel manages it, which the read-back will show
                 write_affinity(self._root, irq, cpus)
 
     def accept(self, nic: str, mac: str) -> None:
-        self.record.forwarding.append((nic, mac))
-        store_json(self._path, self.record)
+        if not forwarding.is_accepted(nic, mac):
+            self.record.forwarding.append((nic, mac))
+            self._file.store(self.record)
         forwarding.accept(nic, mac)
 
     def restore(self) -> int:
@@ -97,9 +100,9 @@ class HostChanges:
             forwarding.stop_accepting(*self.record.forwarding.pop())
         shutil.rmtree(self.scratch, ignore_errors=True)
         if self.record.masks:
-            store_json(self._path, self.record)
+            self._file.store(self.record, anyhow=True)
             raise Failure(f"the mask of IRQ {min(self.record.masks)} could not be restored; `vnuioa undo` tries again")
-        remove_file(self._path)
+        self._file.remove()
         return restored
 
     def _restore_masks(self) -> int:
@@ -115,8 +118,8 @@ class HostChanges:
         return restored
 
 
-def _record_path(settings: Settings) -> str:
-    return f"{settings.state_dir}/bench.json"
+def _record_file(settings: Settings) -> LastingFile:
+    return LastingFile(f"{settings.state_dir}/bench.json", f"{settings.runtime_dir}/unwritten/bench.json")
 
 
 def _scratch(settings: Settings) -> str:
@@ -125,7 +128,7 @@ def _scratch(settings: Settings) -> str:
 
 def restore_abandoned(settings: Settings, *, dry_run: bool = False, root: str = "") -> list[Outcome]:
     """Puts back what a benchmark that was killed left behind. One that still runs is left alone."""
-    if not any(map(os.path.exists, (_record_path(settings), _scratch(settings)))):
+    if not any(map(os.path.exists, (_record_file(settings).path, _scratch(settings)))):
         return []
     try:
         changes = HostChanges(settings, root)
@@ -135,7 +138,7 @@ def restore_abandoned(settings: Settings, *, dry_run: bool = False, root: str = 
             changes.unlock()
     except Busy:
         return []
-    except Failure as error:
+    except (Failure, OSError) as error:
         return [Outcome("release", OWNER, "", False, str(error))]
     detail = f"would restore up to {count} IRQ masks" if dry_run else f"restored {count} IRQ masks"
     return [Outcome("release", OWNER, "", True, f"{detail} after a run that was killed")]

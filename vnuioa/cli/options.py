@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from vnuioa.config import load_settings
+from vnuioa.cli.output import warn
+from vnuioa.config import load_settings, salvage_settings
 from vnuioa.errors import BadInput
 from vnuioa.model.settings import Settings
 from vnuioa.text import is_plain_word, listed
@@ -60,3 +61,16 @@ def config_path(context: typer.Context, config: str | None) -> str | None:
 
 def settings_from(context: typer.Context, config: str | None) -> Settings:
     return load_settings(config_path(context, config))
+
+
+def settings_anyhow(context: typer.Context, config: str | None) -> tuple[Settings, str]:
+    """For the ways out, and for looking, which a mistake in the file must not bar. With the mistake, if any."""
+    path = config_path(context, config)
+    try:
+        return load_settings(path), ""
+    except BadInput as error:
+        if path and not os.path.lexists(path):
+            raise
+        places = salvage_settings(path)
+        warn(trouble := f"{error}; going on with the defaults, in {places.state_dir} and {places.runtime_dir}")
+        return places, trouble

@@ -9,11 +9,12 @@ import msgspec
 import typer
 
 from vnuioa.analyzer.gain import gain_of
-from vnuioa.cli.options import Config, Json, OptionalGuest, settings_from
+from vnuioa.cli.options import Config, Json, OptionalGuest, settings_anyhow, settings_from
 from vnuioa.cli.output import number, print_json, print_table, say
 from vnuioa.cli.times import format_moment, parse_moment
 from vnuioa.errors import BadInput, Failure
 from vnuioa.managers.recording import Event, Recording
+from vnuioa.model.plan import Outcome
 from vnuioa.model.usage import GuestUsage, Usage
 from vnuioa.planner.contention import HOLD_KINDS
 from vnuioa.text import duration, listed
@@ -40,8 +41,8 @@ def history(
 ) -> None:
     """List each action with its reason and its measured result. The guest may have stopped since."""
     start, end = _period(since, until)
-    events = Recording(settings_from(context, config)).events(start, end)
-    events = [event for event in events if guest in (None, event.outcome.vm, event.outcome.uuid)]
+    events = Recording(settings_anyhow(context, config)[0]).events(start, end)
+    events = [event for event in events if _concerns(event.outcome, guest)]
     if json:
         actions = (
             {"time": e.time, "by": e.by, **msgspec.structs.asdict(e.outcome), "before": e.before, "after": e.after}
@@ -56,6 +57,10 @@ def history(
         # Holds come and go with every burst, and would bury the rest.
         _print_actions([e for e in events if not (e.outcome.ok and e.outcome.kind in HOLD_KINDS)])
         _print_holds([e for e in events if e.outcome.ok and e.outcome.kind == "hold"])
+
+
+def _concerns(outcome: Outcome, guest: str | None) -> bool:
+    return guest in (None, outcome.vm, outcome.uuid) or (outcome.kind in ("pause", "resume") and not outcome.uuid)
 
 
 def _print_holds(holds: list[Event]) -> None:

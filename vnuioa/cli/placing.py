@@ -119,7 +119,7 @@ def _print_plan(result: Plan) -> None:
 def apply(
     context: typer.Context, dry_run: DryRun = False, policy: Policy = None, config: Config = None, json: Json = False
 ) -> None:
-    """Make one plan and carry it out."""
+    """Make one plan and carry it out. A move that turns out to do harm is taken back."""
     from vnuioa.daemon.once import carry_out
     from vnuioa.daemon.service import Stop, become_the_only_one, stop_on_signals
 
@@ -137,13 +137,13 @@ def apply(
         # Undo keeps the daemon away. It should not thwart an operator who asks for a placement again.
         PauseFile(settings).resume(lambda _, pause: pause.undone is not None)
         IrqJournal(settings).resume()
-    host, _, result = look(settings)
+    host, snapshot, result = look(settings)
     if not json:
         _print_plan(result)
     outcomes: list[Outcome] = []
     stop_on_signals()
     try:
-        for outcome in () if dry_run else carry_out(host, settings, result):
+        for outcome in () if dry_run else carry_out(host, settings, snapshot, result):
             outcomes.append(outcome)
             reasons = (target.reason for target in result.vms if target.uuid == outcome.uuid)
             Recording(settings).add_outcomes(time.time(), [replace(outcome, reason=next(reasons, ""))], "apply")

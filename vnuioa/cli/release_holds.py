@@ -6,10 +6,9 @@ from typing import Annotated
 import typer
 
 from vnuioa.cli.live import require_root
-from vnuioa.cli.options import Config, config_path, settings_from
+from vnuioa.cli.options import Config, config_path
 from vnuioa.cli.output import say, warn
 from vnuioa.config import salvage_settings
-from vnuioa.errors import BadInput
 from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.managers.unplugging import LATE_UNPLUG_S, VfManager
@@ -25,11 +24,7 @@ def release_holds(
 ) -> None:
     """Lift the throttles and suspensions of a daemon that died, and plug back the VFs of a `rehome` that did."""
     require_root("release holds")
-    try:
-        settings = settings_from(context, config)
-    except BadInput as error:
-        warn(f"{error}; looking for holds all the same")
-        settings = salvage_settings(config_path(context, config))
+    settings = salvage_settings(config_path(context, config))
     disks, vfs = DiskHolds(settings), VfManager(settings, Hypervisor(settings.libvirt_uri))
     started = time.monotonic()
     while True:

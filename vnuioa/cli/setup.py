@@ -1,21 +1,39 @@
 """`setup`: installs the hook and the unit, or takes them away."""
 
 import os
+from enum import Enum
 from typing import Annotated, NamedTuple
 
 import typer
 
+from vnuioa import config as configuration
 from vnuioa.cli.live import require_root
-from vnuioa.cli.options import Config, DryRun, Json, config_path, settings_from
+from vnuioa.cli.options import Config, DryRun, Json, config_path
 from vnuioa.cli.output import print_json, say, warn
 from vnuioa.config import DEFAULT_PATH
-from vnuioa.errors import BadInput
+from vnuioa.errors import BadInput, Failure
+from vnuioa.files import read_input, read_toml
 from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.managers import installer
 from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.managers.installation import HOOK, UNIT
 from vnuioa.managers.ledger import Ledger
-from vnuioa.model.settings import Settings
+from vnuioa.managers.published import read_fresh_state
+from vnuioa.model.settings import Mode, Settings
+
+MEANINGS = {
+    "off": "nothing is watched or changed",
+    "observe": "guests are watched, and nothing is changed",
+    "start-only": "guests are placed as they start, and running ones are only watched",
+    "active": "guests are placed as they start, and the daemon moves running ones",
+}
+
+
+class ModeChoice(str, Enum):
+    off = "off"
+    observe = "observe"
+    start_only = "start-only"
+    active = "active"
 
 
 class Result(NamedTuple):
@@ -23,6 +41,7 @@ class Result(NamedTuple):
     hook: str | None  # in place afterwards
     unit: str | None
     lines: list[str]
+    mode: str | None = None
 
 
 def setup(
@@ -31,13 +50,16 @@ def setup(
     refresh: Annotated[
         bool, typer.Option("--refresh", help="After an upgrade: only rewrite what `setup` installed before.")
     ] = False,
+    mode: Annotated[
+        ModeChoice | None, typer.Option(help="Write this mode into the configuration. Without any, the mode is active.")
+    ] = None,
     dry_run: DryRun = False,
     config: Config = None,
     json: Json = False,
 ) -> None:
     """Install the libvirt hook and the systemd unit. Does not start the daemon."""
-    if remove and refresh:
-        raise BadInput("--remove and --refresh exclude each other")
+    if remove + refresh + (mode is not None) > 1:
+        raise BadInput("--remove, --refresh and --mode exclude each other")
     require_root("install or remove the hook")
     if remove:
         result = _remove(dry_run=dry_run)
@@ -46,20 +68,27 @@ def setup(
     elif refresh:
         result = _refresh(dry_run=dry_run)
     else:
-        result = _install(settings_from(context, config), config_path(context, config) or "", dry_run=dry_run)
+        result = _install(config_path(context, config), mode.value if mode else None, dry_run=dry_run)
     if json:
-        print_json({"changed": result.changed, "hook": result.hook, "unit": result.unit})
+        print_json({"changed": result.changed, "hook": result.hook, "unit": result.unit, "mode": result.mode})
     else:
         for line in result.lines:
             say(line)
 
 
-def _install(settings: Settings, config: str, *, dry_run: bool) -> Result:
+def _install(given: str | None, mode: Mode | None, *, dry_run: bool) -> Result:
+    path = given or configuration.DEFAULT_PATH
+    text = configuration.with_mode(path, mode) if mode else None
+    settings = configuration.load_settings(given) if text is None else read_toml(path, Settings, text)
+    new_mode = text is not None and (not os.path.lexists(path) or text != read_input(path))
     # The package's unit reads the default file without being told.
-    config = "" if config == DEFAULT_PATH else config
+    config = "" if given in (None, DEFAULT_PATH) else path
     hypervisor, new_hook = Hypervisor(settings.libvirt_uri), not installer.hook_is_current(config)
     if new_hook:
         hypervisor.active_uuids()  # with no libvirt, install nothing
+    if text and new_mode and not dry_run:  # before the hook, which acts from its first moment
+        configuration.store_config(path, text)
+        installer.reload_daemon()
     unit, new_unit = installer.unit_path(config), installer.install_unit(config, dry_run=dry_run)
     if new_hook and not dry_run:
         installer.install_hook(settings, config, hypervisor)
@@ -74,7 +103,20 @@ def _install(settings: Settings, config: str, *, dry_run: bool) -> Result:
         hook = f"Would install {HOOK}." if dry_run else f"Installed {HOOK}, and saw libvirt run it."
     else:
         hook = f"{HOOK} is in place."
-    return Result(new_hook or new_unit, HOOK, unit, [daemon, f"{hook} The mode is {settings.mode}."])
+    lines = [daemon, hook, _describe_mode(settings, path, planned=new_mode and dry_run)]
+    return Result(new_hook or new_unit or new_mode, HOOK, unit, lines, settings.mode)
+
+
+def _describe_mode(settings: Settings, path: str, *, planned: bool) -> str:
+    line = f"The mode {'would be' if planned else 'is'} {settings.mode}: {MEANINGS[settings.mode]}."
+    if planned:
+        return line
+    if not os.path.lexists(path):
+        line += f" That is the default, as there is no {path}; `vnuioa setup --mode observe` only watches."
+    state = read_fresh_state(settings, irqs=False)
+    if state and state.mode != settings.mode:
+        line += f" The daemon (process {state.pid}) stays in mode {state.mode} until it is reloaded."
+    return line
 
 
 def _refresh(*, dry_run: bool) -> Result:
@@ -97,13 +139,12 @@ def _remove(*, dry_run: bool) -> Result:
 
 
 def _release_holds(context: typer.Context, config: str | None, *, quiet: bool) -> None:
-    try:
-        settings = settings_from(context, config)
-    except BadInput as error:
-        warn(f"{error}; looking for holds in the default directories")
-        settings = Settings()
+    settings = configuration.salvage_settings(config_path(context, config))
     holds, ledger = DiskHolds(settings), Ledger(settings)
     for outcome in holds.release_each(holds.uuids()):
         (say if outcome.ok and not quiet else warn)(f"{outcome.vm}: {outcome.detail}")
     for uuid in ledger.uuids():
-        ledger.close(uuid)
+        try:
+            ledger.close(uuid)
+        except (Failure, OSError) as error:
+            warn(str(error))

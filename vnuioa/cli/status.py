@@ -10,6 +10,7 @@ from vnuioa.model.affinity import affinities, main_device, remote_events_per_s
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.disks import Regulation
 from vnuioa.model.plan import GuestPlan, Plan
+from vnuioa.model.reading import WHOLE_HOST
 from vnuioa.model.snapshot import Guest, Link, Snapshot, Vna
 from vnuioa.planner.contention import Contention
 
@@ -37,10 +38,13 @@ def status(context: typer.Context, config: Config = None, json: Json = False) ->
                 ],
                 "actions": plan.actions,
                 "notes": snapshot.notes,
+                "pauses": snapshot.pauses,
             }
         )
         return
     say(f"From the daemon (process {state.pid}), in mode {mode}." if state else "Sampled now; no daemon is reporting.")
+    if pause := snapshot.pauses.get(WHOLE_HOST):
+        say(f"Nothing is changed: {pause}.")
     say()
     _print_host(snapshot)
     print_placement("Guests", snapshot, plan)

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from vnuioa.cli.options import Config, settings_from
+from vnuioa.cli.options import Config, settings_anyhow
 from vnuioa.cli.times import parse_moment
 from vnuioa.errors import BadInput
 from vnuioa.text import listed
@@ -44,8 +44,14 @@ def top(
         raise BadInput(f"--sort takes {listed(ORDERS, 'or')}, not {order!r}")
     if not 0.05 <= interval <= 3600:
         raise BadInput("--interval takes from 0.05 to 3600 seconds")
-    settings = settings_from(context, config)
-    source: Source = Demo(time.time()) if demo else Live(settings) if at is None else Replay(settings, parse_moment(at))
+    settings, trouble = settings_anyhow(context, config)
+    source: Source
+    if demo:
+        source = Demo(time.time())
+    elif at is None:
+        source = Live(settings, config_trouble=trouble)
+    else:
+        source = Replay(settings, parse_moment(at))
     terminal = sys.stdout.isatty() and sys.stdin.isatty() and os.environ.get("TERM") != "dumb"
     if terminal and not (batch or json or iterations is not None):
         from vnuioa.top.app import Top

@@ -31,6 +31,7 @@ class Moving(NamedTuple):
     guest: Guest
     target: GuestPlan
     move: Move
+    revert: bool = False
 
 
 def steps_of(plan: Plan) -> list[Step]:
@@ -43,25 +44,38 @@ def steps_of(plan: Plan) -> list[Step]:
     return [Step(targets[uuid], "pin" in wanted, "migrate_memory" in wanted) for uuid, wanted in kinds.items()]
 
 
+def squeezed_uuids(plan: Plan, paused: Mapping[str, str]) -> set[str]:
+    return {target.uuid for target in plan.vms if target.squeezed and target.uuid not in paused}
+
+
 def why_no_moves(snapshot: Snapshot) -> str | None:
     """A migration needs the memory bandwidth, and has a deadline that we do not."""
     return "a guest is migrating" if any(guest.state == "migrating" for guest in snapshot.guests) else None
 
 
 class Executor:
-    def __init__(self, host: Host, settings: Settings, permit: Permit = lambda *_: True) -> None:
-        self._host, self._settings, self._permit = host, settings, permit
+    def __init__(
+        self, host: Host, settings: Settings, permit: Permit, before_acting: Callable[[], None] = lambda: None
+    ) -> None:
+        """`before_acting` comes between the permits and what they allow."""
+        self._host, self._settings, self._permit, self._before_acting = host, settings, permit, before_acting
         self.steps: list[Step] = []
         self.moving: Moving | None = None
 
     def reconfigure(self, settings: Settings) -> None:
         self._settings = settings
 
+    @property
+    def reverts(self) -> list[Step]:
+        """Those that are not over, with the one under way."""
+        under_way = [Step(self.moving.target, False, True, True)] if self.moving and self.moving.revert else []
+        return under_way + [step for step in self.steps if step.revert]
+
     def check_move(self, snapshot: Snapshot, paused: Mapping[str, str]) -> Done | None:
         """Collects the move under way if it is over, or stops it if it should be."""
         if self.moving is None:
             return None
-        guest, _, move = self.moving
+        guest, move = self.moving.guest, self.moving.move
         outcome = move.poll()
         if outcome is None and (why := self._why_stop(guest, snapshot, paused)):
             outcome = move.abort(why)
@@ -71,6 +85,7 @@ class Executor:
         return guest, outcome
 
     def stop(self, why: str) -> Done | None:
+        self.steps = self.reverts
         moving, self.moving = self.moving, None
         return (moving.guest, moving.move.abort(why)) if moving else None
 
@@ -100,9 +115,11 @@ class Executor:
         guests = {guest.uuid: guest for guest in snapshot.guests}
         steps = [step for step in self.steps if step.target.uuid in guests]
         self.steps = [step for step in steps if step.move]
-        for step in steps:
-            if not step.move and self._permit(guests[step.target.uuid], step, 0):
-                yield guests[step.target.uuid], self._host.pin(guests[step.target.uuid], step.target)
+        pins = [step.target for step in steps if not step.move and self._permit(guests[step.target.uuid], step, 0)]
+        if pins:
+            self._before_acting()
+        for target in pins:
+            yield guests[target.uuid], self._host.pin(guests[target.uuid], target)
         if self.moving is None and not why_no_moves(snapshot):
             yield from self._start_move(snapshot, guests)
 
@@ -117,6 +134,7 @@ class Executor:
         step = next((step for mib, step in ready if self._permit(guests[step.target.uuid], step, mib)), None)
         if step is None:
             return
+        self._before_acting()
         self.steps.remove(step)
         guest = guests[step.target.uuid]
         if step.pin:
@@ -128,7 +146,7 @@ class Executor:
         if isinstance(move, Outcome):
             yield guest, move
         else:
-            self.moving = Moving(guest, step.target, move)
+            self.moving = Moving(guest, step.target, move, step.revert)
 
     def _fit(self, snapshot: Snapshot, guest: Guest, target: GuestPlan) -> tuple[int, int]:
         """The MiB that must arrive, and how many of them there is room for now."""
@@ -138,5 +156,5 @@ class Executor:
             reserve = self._settings.reserve_mib(pool.total_mib) if guest.page_kib == ORDINARY else 0
             arriving = max(mib - guest.resident_mib.get(node, 0), 0)
             needed += arriving
-            possible += min(arriving, max(pool.available_mib - reserve, 0))
+            possible += min(arriving, max(pool.room_mib - reserve, 0))
         return needed, possible

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from vnuioa.daemon.executor import Step
 from vnuioa.errors import Failure
 from vnuioa.files import store_json
 from vnuioa.host.processes import read_boot_id
@@ -13,6 +14,7 @@ from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 from vnuioa.planner.restraint import Record
 from vnuioa.planner.steadying import Mean
+from vnuioa.planner.trials import Trial
 
 VERSION = 1
 STORE_S = 15.0
@@ -25,6 +27,8 @@ class Lessons(Struct, frozen=True):
     records: Sequence[tuple[Process | None, Record]]
     means: Sequence[Mean]
     spent: Sequence[tuple[float, int]]
+    trials: Sequence[Trial] = ()
+    reverts: Sequence[tuple[Process | None, Step]] = ()
 
 
 class _Stored(Struct):

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import TypeVar
 
 from msgspec.structs import replace
@@ -13,14 +13,16 @@ from vnuioa.daemon.irq_keeper import IrqKeeper
 from vnuioa.daemon.ports import REHOMING, Move
 from vnuioa.daemon.rehome_job import RehomeJob
 from vnuioa.errors import Failure
+from vnuioa.host.defined_guests import BoundGuests
 from vnuioa.host.inventory import Inventory
 from vnuioa.host.sampler import Sampler
 from vnuioa.managers.calibrations import CalibrationFile
 from vnuioa.managers.installation import HOOK, WITHOUT_HOOK
 from vnuioa.managers.ledger import Ledger, Start
+from vnuioa.managers.masks import Withdrawn
 from vnuioa.managers.memory import PageMove
 from vnuioa.managers.pauses import PauseFile
-from vnuioa.managers.threads import ThreadManager, Withdrawn
+from vnuioa.managers.threads import ThreadManager
 from vnuioa.managers.unplugging import VfManager
 from vnuioa.model.definition import Definition
 from vnuioa.model.disks import Regulation
@@ -40,6 +42,7 @@ class LiveHost:
         self._threads = ThreadManager(settings, inventory.hypervisor)
         self._pauses, self._ledger = PauseFile(settings), Ledger(settings)
         self._calibrations = CalibrationFile(settings)
+        self._bound = BoundGuests(root)
         self._starts: list[Start] = []
         self._vfs = VfManager(settings, inventory.hypervisor)
         self._housekeeper = Housekeeper(settings, inventory)
@@ -70,17 +73,22 @@ class LiveHost:
         reading = self._sampler.read(self.now(), self._inventory.domains, (*notes, *unusable))
         domains = self._inventory.domains
         self._starts = [start for start in self._ledger.recent() if start.uuid in domains or not start.started]
-        return replace(reading, calibrations=calibrations, promises=tuple(start.promise() for start in self._starts))
+        return replace(
+            reading,
+            calibrations=calibrations,
+            promises=tuple(start.promise() for start in self._starts),
+            stopped=tuple(guest for uuid, guest in self._bound.by_uuid().items() if uuid not in domains),
+            pauses=self._pauses.read().reasons({guest.uuid: guest.process for guest in reading.guests}),
+        )
 
     def let_go(self) -> None:
         self._sampler.let_go()
 
     def paused(self, snapshot: Snapshot) -> dict[str, str]:
-        pauses = self._pauses.read()
         held = {hold.uuid: REHOMING for hold in self._vfs.current()}
         # Until the hook has finished with a guest, its scope's limit would pass for a fence.
         held |= {start.uuid: "it is starting" for start in self._starts if start.is_limited()}
-        return held | {guest.uuid: why for guest in snapshot.guests if (why := pauses.why(guest.uuid, guest.process))}
+        return held | {guest.uuid: why for guest in snapshot.guests if (why := snapshot.pause_of(guest.uuid))}
 
     def pin(self, guest: Guest, target: GuestPlan) -> Outcome:
         def pin(definition: Definition, process: Process) -> Outcome:
@@ -135,8 +143,8 @@ class LiveHost:
     def release_holds(self) -> list[Outcome]:
         return self._disks.release_all()
 
-    def tidy(self, snapshot: Snapshot) -> list[Outcome]:
-        outcomes = self._housekeeper.tidy(snapshot, self.now())
+    def tidy(self, snapshot: Snapshot, squeezed: Collection[str]) -> list[Outcome]:
+        outcomes = self._housekeeper.tidy(snapshot, squeezed, self.now())
         for outcome in outcomes:
             self._sampler.forget(outcome.uuid)
         return outcomes

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from vnuioa.analyzer.snapshot import analyze
+from vnuioa.daemon import harm_check
 from vnuioa.daemon.budget import MoveBudget
-from vnuioa.daemon.executor import Done, Executor, Step, steps_of, why_no_moves
+from vnuioa.daemon.executor import Done, Executor, Step, squeezed_uuids, steps_of, why_no_moves
 from vnuioa.daemon.lessons import Lessons
 from vnuioa.daemon.ports import Host
-from vnuioa.model.affinity import Affinities
 from vnuioa.model.disks import Regulation
-from vnuioa.model.plan import GuestPlan, History, Outcome, Plan
-from vnuioa.model.reading import SETTLED_STATES
+from vnuioa.model.plan import History, Outcome, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.irqs import with_irqs
@@ -34,7 +33,6 @@ DRIFT_REPLAN_S = 15.0  # on a large host some mean is always creeping
 MEANS_FRESH_S = 900.0  # by then a running daemon too would have forgotten them
 RECENT_OUTCOMES = 50
 REMIND_S = 3600.0
-REVERTING = "Its last move did harm, so it goes back."
 
 
 class Daemon:
@@ -46,13 +44,15 @@ class Daemon:
         dry_run: bool = False,
         policy: Policy | None = None,
         lessons: Lessons | None = None,
+        store: Callable[["Daemon"], None] = lambda _: None,
     ) -> None:
+        """`store` keeps the lessons. It is called before each step, so that a crash loses no trial."""
         self._host, self._settings, self._policy, self._dry_run = host, settings, policy, dry_run
-        self._executor = Executor(host, settings, self._permit)
+        self._executor = Executor(host, settings, self._permit, lambda: store(self))
         lessons = lessons or Lessons(host.now(), (), (), ())
         fresh = host.now() - lessons.at < MEANS_FRESH_S
         self._steadier = Steadier(settings.io_threshold, lessons.means if fresh else ())
-        self._restraint, self._trials = Restraint(lessons.records), Trials()
+        self._restraint, self._trials = Restraint(lessons.records), Trials(lessons.trials)
         self._budget = MoveBudget(settings.move_gib_per_hour, lessons.spent)
         self._reading = host.read()
         self._began, self._observed_at = host.now(), lessons.at
@@ -70,6 +70,8 @@ class Daemon:
         self.regulation = Regulation()
         self.recent: deque[Outcome] = deque(maxlen=RECENT_OUTCOMES)
         self.outcomes: list[Outcome] = []  # of the latest tick
+        running = {guest.process for guest in self.snapshot.guests}
+        self._executor.steps = [step for process, step in lessons.reverts if fresh and process in running]
 
     @property
     def _acts(self) -> bool:
@@ -112,10 +114,13 @@ class Daemon:
         self.outcomes, self.has_ticked = [], False
         self._release_holds()
         self._record(self._executor.stop(why))
-        self._trials.abandon()
+        self._trials.interrupt()
 
     def lessons(self) -> Lessons:
-        return Lessons(self._observed_at, self._restraint.records(), self._steadier.means(), self._budget.spent)
+        processes = {guest.uuid: guest.process for guest in self.snapshot.guests}
+        reverts = [(processes.get(step.target.uuid), step) for step in self._executor.reverts]
+        records, means = self._restraint.records(), self._steadier.means()
+        return Lessons(self._observed_at, records, means, self._budget.spent, self._trials.open, reverts)
 
     def reconfigure(self, settings: Settings) -> None:
         """Between ticks, or after `stop`. Back-offs, the budget, open trials and a revert under way all stay."""
@@ -152,19 +157,20 @@ class Daemon:
         # Collected before the reading, so that the next plan sees where the pages ended.
         self._record(self._executor.check_move(self.snapshot, self._paused))
         before, self._reading = self._reading, self._host.read()
-        snapshot = analyze(before, self._reading, self._settings)
+        earlier, snapshot = self.snapshot, analyze(before, self._reading, self._settings)
         self.snapshot = snapshot = replace(snapshot, notes=(*snapshot.notes, *self._waiting_for()))
-        paused = self._host.paused(snapshot)
-        for guest in snapshot.guests if self._paused else ():
-            if guest.uuid in self._paused and guest.uuid not in paused:
+        self._paused = self._host.paused(snapshot)
+        # Only the operator's `resume` forgives. The end of a hold of ours does not.
+        for guest in snapshot.guests:
+            if earlier.pause_of(guest.uuid) and not snapshot.pause_of(guest.uuid):
                 self._restraint.forgive(guest)
-        self._paused = paused
         self._regulate(snapshot)  # first, since what follows may wait for libvirt
-        for outcome in self._host.tidy(snapshot) if self._tidies else ():
-            self._report(outcome)
         for verdict in self._trials.observe(snapshot, acting=self._executor.moving is not None):
             self._conclude(verdict)
         self._replan(snapshot)
+        if self._tidies:
+            for outcome in self._host.tidy(snapshot, squeezed_uuids(self.plan, self._paused)):
+                self._report(outcome)
         self._over_budget = False
         for done in self._executor.advance(snapshot):
             self._record(done)
@@ -223,7 +229,7 @@ class Daemon:
             steadied = project(steadied, {moving.guest.uuid: moving.target.placement})
         self.plan = with_irqs(make_plan(steadied, self._settings, history, self._policy), self.plan.irqs)
         reverts = [step for step in self._executor.steps if step.revert and step.target.uuid not in self._paused]
-        self._executor.steps = reverts + steps_of(self.plan) if acting else []
+        self._executor.steps = (reverts if self._acts else []) + (steps_of(self.plan) if acting else [])
         self._reasons = {
             guest.uuid: self._reasons[guest.uuid] for guest in snapshot.guests if guest.uuid in self._reasons
         }
@@ -236,32 +242,18 @@ class Daemon:
 
     def _permit(self, guest: Guest, step: Step, mib: int) -> bool:
         self._reasons[guest.uuid] = step.target.reason
-        if step.revert:
-            return True
-        if step.move and not self._budget.allows(mib, self._host.now()):
+        if step.move and not step.revert and not self._budget.allows(mib, self._host.now()):
             self._over_budget = True
             return False
-        # Repairing a mask on the same nodes is no move.
-        if step.move or step.target.cpu_nodes != self.snapshot.topology.nodes_of(guest.vcpu_cpus):
-            self._trials.begin(self.snapshot, guest, step.target.placement)
+        harm_check.before_step(self._trials, self.snapshot, guest, step)
         return True
 
     def _conclude(self, verdict: Verdict) -> None:
-        was, harmed, detail, back = verdict
-        guest = next(guest for guest in self.snapshot.guests if guest.process == was.process)
-        ours = guest.state in SETTLED_STATES and not guest.definition.operator_pinned and guest.uuid not in self._paused
-        reverted = harmed and ours and self._acts and not self._settings.why_excluded(guest.definition)
-        summary = "the move did harm, and is reverted" if reverted else "the move is kept"
-        self._report(Outcome("check", guest.name, guest.uuid, True, f"{summary}: {detail}", reverted=reverted))
-        if reverted:
-            self._restraint.reverted(guest, detail, self._host.now())
-            nodes = self.snapshot.topology.nodes_of(back.cpus.default)
-            target = GuestPlan(
-                guest.name, guest.uuid, False, Affinities(), nodes, back.memory_mib, REVERTING, back.cpus
-            )
-            moved = not guest.memory_pinned and own_memory(guest).keys() != own_memory(was).keys()
-            # The pin does not wait for the memory: it is the CPUs that hurt.
-            self._executor.steps[:0] = [Step(target, True, False, True), *[Step(target, False, True, True)] * moved]
+        outcome, steps = harm_check.conclude(verdict, self.snapshot, self._settings, self._paused, acts=self._acts)
+        self._report(outcome)
+        if steps:
+            self._restraint.reverted(verdict.guest, verdict.detail, self._host.now())
+            self._executor.steps[:0] = steps
 
     def _announce(self, snapshot: Snapshot) -> None:
         """Logs each note, and each action that the mode forbids, once."""
@@ -286,8 +278,7 @@ class Daemon:
             guest, outcome = done
             self._restraint.note(guest, outcome, self._host.now())
             self._budget.spend(outcome.moved_mib, self._host.now())
-            if not outcome.ok and not outcome.partial:
-                self._trials.cancel(guest)
+            harm_check.after_step(self._trials, guest, outcome)
             self._planned_for = None
             self._report(replace(outcome, reason=self._reasons.get(guest.uuid, "")))
 

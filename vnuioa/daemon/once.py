@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 
 from vnuioa.analyzer.snapshot import analyze
-from vnuioa.daemon.executor import Executor, steps_of, why_no_moves
+from vnuioa.daemon import harm_check
+from vnuioa.daemon.executor import Executor, Step, squeezed_uuids, steps_of, why_no_moves
 from vnuioa.daemon.ports import Host
 from vnuioa.model.plan import History, Outcome, Plan
 from vnuioa.model.settings import Settings
-from vnuioa.model.snapshot import Snapshot
+from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.irqs import after_pins, with_irqs
 from vnuioa.planner.planning import make_plan
+from vnuioa.planner.trials import Trials
 
 SAMPLE_S = 2.0  # some PFs refresh their per-VF counters only this often
 POLL_S = 0.25
@@ -29,8 +31,23 @@ def plan_once(host: Host, settings: Settings, snapshot: Snapshot) -> tuple[Histo
     return history, with_irqs(plan, irqs)
 
 
-def carry_out(host: Host, settings: Settings, plan: Plan) -> Iterator[Outcome]:
-    yield from _place_guests(host, settings, plan)
+def carry_out(host: Host, settings: Settings, snapshot: Snapshot, plan: Plan) -> Iterator[Outcome]:
+    """`snapshot` is the sample that the plan was made from, which the harm check compares with."""
+    yield from host.tidy(snapshot, squeezed_uuids(plan, host.paused(snapshot)))
+    trials = Trials()
+    trials.observe(snapshot, acting=False)
+    yield from _take_steps(host, settings, steps_of(plan), trials)
+    reading, back = host.read(), []
+    trials.vouch(reading.time)
+    while trials.open:
+        host.sleep(settings.interval_s)
+        before, reading = reading, host.read()
+        now = analyze(before, reading, settings)
+        for verdict in trials.observe(now, acting=False):
+            outcome, steps = harm_check.conclude(verdict, now, settings, host.paused(now), acts=True)
+            back += steps
+            yield outcome
+    yield from _take_steps(host, settings, back, trials)
     # Looked at again, so that each VF's interrupts go where its guest's vCPUs really ended.
     snapshot = _look(host, settings)
     yield from host.tend_irqs(snapshot, host.paused(snapshot), act=True)[1]
@@ -41,20 +58,27 @@ def _look(host: Host, settings: Settings) -> Snapshot:
     return analyze(reading, reading, settings)
 
 
-def _place_guests(host: Host, settings: Settings, plan: Plan) -> Iterator[Outcome]:
-    executor = Executor(host, settings)
-    executor.steps = steps_of(plan)
-    steps = {step.target.uuid: step for step in executor.steps}
+def _take_steps(host: Host, settings: Settings, steps: list[Step], trials: Trials) -> Iterator[Outcome]:
+    def permit(guest: Guest, step: Step, _mib: int) -> bool:
+        harm_check.before_step(trials, snapshot, guest, step)
+        return True
+
+    executor = Executor(host, settings, permit)
+    executor.steps = list(steps)
+    moves = {step.target.uuid: step for step in steps if step.move}
     try:
         while executor.steps or executor.moving:
             snapshot, waiting = _look(host, settings), len(executor.steps)
             if done := executor.check_move(snapshot, host.paused(snapshot)):
                 guest, outcome = done
+                harm_check.after_step(trials, guest, outcome)
                 yield outcome
                 if outcome.partial:
-                    executor.steps.append(steps[guest.uuid]._replace(pin=False))
+                    executor.steps.append(moves[guest.uuid]._replace(pin=False))
                 continue
-            yield from (outcome for _, outcome in executor.advance(snapshot))
+            for guest, outcome in executor.advance(snapshot):
+                harm_check.after_step(trials, guest, outcome)
+                yield outcome
             if executor.moving:
                 host.sleep(POLL_S)
             elif len(executor.steps) == waiting:

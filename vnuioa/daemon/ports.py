@@ -1,6 +1,6 @@
 """What the loop needs from a host, real or simulated."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 from vnuioa.model.disks import Regulation
@@ -26,7 +26,7 @@ class Host(Protocol):
     def read(self) -> Reading: ...
 
     def paused(self, snapshot: Snapshot) -> dict[str, str]:
-        """The reason, by UUID, for each guest that the operator has switched off."""
+        """The reason, by UUID, for each guest that the operator has switched off or that a hold of ours is on."""
 
     def pin(self, guest: Guest, target: GuestPlan) -> Outcome: ...
 
@@ -47,5 +47,5 @@ class Host(Protocol):
     def release_holds(self) -> list[Outcome]:
         """Lets go of every guest that this process holds back."""
 
-    def tidy(self, snapshot: Snapshot) -> list[Outcome]:
-        """Lets go of guests that have gone or are no longer ours."""
+    def tidy(self, snapshot: Snapshot, squeezed: Collection[str]) -> list[Outcome]:
+        """Lets go of guests that have gone or are no longer ours, and of these, which have too few CPUs."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from vnuioa import __version__
 from vnuioa.managers.published import State
 from vnuioa.model.affinity import affinities, remote_events_per_s
-from vnuioa.model.reading import ORDINARY
+from vnuioa.model.reading import ORDINARY, WHOLE_HOST
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.contention import HOLD_KINDS, Contention
@@ -25,6 +25,7 @@ CATALOGUE: dict[str, tuple[tuple[str, ...], str]] = {
     "info": (("version", "mode", "policy"), "The daemon's version and settings"),
     "last_tick_timestamp_seconds": ((), "When the daemon last finished a tick"),
     "overload_threshold_ratio": ((), "The share of a node past which it is overloaded"),
+    "paused": ((), "1 while `vnuioa pause` holds for the whole host"),
     "guests": ((), "Guests on the host"),
     "actions_total": (("kind", "result"), "Actions that the daemon has ended"),
     "moved_bytes_total": ((), "Guest memory moved between nodes"),
@@ -53,6 +54,7 @@ CATALOGUE: dict[str, tuple[tuple[str, ...], str]] = {
     "guest_memory_pinned": (_GUEST, "1 if a passed-through device keeps its memory from moving"),
     "guest_io_intensive": (_GUEST, "1 if the plan treats it as I/O-intensive"),
     "guest_managed": (_GUEST, "1 if the plan may place it, 0 if it is left alone for now"),
+    "guest_paused": (_GUEST, "1 while a pause, the host's or its own, or an undo keeps vNUIOA from it"),
     "guest_action_pending": (_GUEST, "1 if the plan has an action for it, whether or not the mode allows that"),
     "guest_actions_total": ((*_GUEST, "result"), "Actions on it that the daemon has ended, holds aside"),
     "guest_moved_bytes_total": (_GUEST, "Its memory moved between nodes"),
@@ -100,6 +102,7 @@ def health_samples(state: State) -> Iterator[Sample]:
 
 def host_samples(snapshot: Snapshot, settings: Settings, tally: Tally) -> Iterator[Sample]:
     yield "overload_threshold_ratio", (), settings.overload
+    yield "paused", (), WHOLE_HOST in snapshot.pauses
     yield "guests", (), len(snapshot.guests)
     for labels in sorted({*tally.actions, *((kind, result) for kind in ACTION_KINDS for result in RESULTS)}):
         yield "actions_total", labels, tally.actions[labels]
@@ -151,6 +154,7 @@ def guest_samples(state: State, tallies: dict[str, Tally]) -> Iterator[Sample]:
         yield "guest_vcpus", labels, guest.definition.vcpus
         yield "guest_operator_pinned", labels, guest.definition.operator_pinned
         yield "guest_memory_pinned", labels, guest.memory_pinned
+        yield "guest_paused", labels, state.snapshot.pause_of(guest.uuid) is not None
         if target := targets.get(guest.uuid):
             yield "guest_io_intensive", labels, target.io_intensive
             yield "guest_managed", labels, target.managed

@@ -102,7 +102,10 @@ class Supervisor:
             self._reconfigure(self._daemon)
         else:
             self._host = LiveHost(settings, self._inventory, self._config)
-            self._daemon = Daemon(self._host, settings, dry_run=self._dry_run, lessons=self._lessons.load())
+            lessons = self._lessons.load()
+            self._daemon = Daemon(
+                self._host, settings, dry_run=self._dry_run, lessons=lessons, store=self._store_lessons
+            )
         self._publisher = None if self._dry_run else Publisher(settings, self._daemon)
         log.info("%s", self._describe(self._daemon))
 

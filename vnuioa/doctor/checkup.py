@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from vnuioa.doctor import denials, disks, hook, kernel, placement, rivals, services
+from vnuioa.doctor import denials, disks, hook, kernel, placement, rivals, services, settings
 from vnuioa.doctor.findings import SEVERITIES, Finding, NoEvidence, Report, Status
 from vnuioa.doctor.patient import Patient
 from vnuioa.errors import Failure
@@ -13,16 +13,21 @@ from vnuioa.host.deadlines import Deadlines, TimedOut
 Check = Callable[[Patient], Iterator[Finding]]
 CHECK_DEADLINE_S = 10.0
 INCOMPLETE = "check-incomplete"
-ON_ANY_HOST = ("config", "libvirt", "regulation")  # the rest matter only where there are nodes to choose from
+ON_ANY_HOST = ("config", "settings", "pauses", "libvirt", "regulation")  # the rest need nodes to choose from
 CHECKS: dict[str, Check] = {
     "config": services.check_config,
+    "settings": settings.check_settings,
+    "pauses": services.check_pauses,
+    "state": services.check_state_dir,
     "libvirt": services.check_libvirt,
     "daemon": services.check_daemon,
     "hook": hook.check_hook,
+    "other-hooks": hook.check_strays,
     "denials": denials.check_denials,
     "cgroups": kernel.check_cgroups,
     "perf": kernel.check_perf,
     "regulation": disks.check_regulation,
+    "cpus": placement.check_cpus,
     "nics": placement.check_nics,
     "hugepages": placement.check_hugepages,
     "vf-guests": placement.check_vf_guests,

@@ -1,13 +1,14 @@
 """Checks that libvirt will run the hook, without starting a guest to find out."""
 
 import os
+import re
 import shlex
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 
 from vnuioa.config import load_settings
-from vnuioa.doctor.findings import Finding
+from vnuioa.doctor.findings import Finding, command
 from vnuioa.doctor.patient import Patient, run
 from vnuioa.doctor.services import libvirt_daemon
 from vnuioa.errors import Failure
@@ -19,6 +20,7 @@ from vnuioa.managers.installer import hook_script
 from vnuioa.managers.ledger import Ledger
 
 GAVE_UP = "the guest is left as libvirt placed it: "  # how the hook logs a failure
+_LEFT_OVER = re.compile(r"^[.#]|~$|[._-](bak|backup|old|orig|save|swp|tmp|disabled|rpm\w+|(dpkg|ucf)-\w+)\b")
 
 
 def check_hook(patient: Patient) -> Iterator[Finding]:
@@ -43,6 +45,24 @@ def check_hook(patient: Patient) -> Iterator[Finding]:
     if last.startswith(GAVE_UP):
         message = f"The hook failed when it last ran: {last.removeprefix(GAVE_UP).strip()}."
         yield Finding("hook-failing", "warning", message, f"journalctl -t vnuioa-hook -n 20 --no-pager; {setup}")
+
+
+def check_strays(patient: Patient) -> Iterator[Finding]:
+    """libvirt runs every executable in qemu.d, whatever its name, and fails a start if one of them fails."""
+    directory = os.path.dirname(HOOK)
+    for name in sorted(entries(patient.root + directory)):
+        path = f"{directory}/{name}"
+        if path == HOOK or not (os.path.isfile(patient.root + path) and os.access(patient.root + path, os.X_OK)):
+            continue
+        with open(patient.root + path, "rb") as file:
+            ours = b"vnuioa.hook" in file.read(1 << 16)
+        if ours or _LEFT_OVER.search(name):
+            what = "is a copy of vNUIOA's hook" if ours else "looks like a backup"
+            message = f"{path} {what}, and libvirt runs it at every start too."
+            yield Finding("stray-hook", "warning", message, command("chmod", "-x", path), name)
+        else:
+            message = f"libvirt also runs {path}. If that pins or binds guests, it competes with vNUIOA."
+            yield Finding("other-hook", "info", message, command("less", path), name)
 
 
 def _values(script: str) -> dict[str, str]:

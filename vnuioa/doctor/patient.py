@@ -20,7 +20,6 @@ from vnuioa.host.kernel_files import numbered, read_text
 from vnuioa.host.status_files import read_status_files
 from vnuioa.host.topology import read_topology
 from vnuioa.model.plan import History, Plan
-from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
 from vnuioa.model.topology import Topology
 
@@ -47,7 +46,7 @@ class Patient:
         try:
             self.settings = config.load_settings(config_path)
         except Failure as error:
-            self.settings, self.config_trouble = Settings(), str(error)
+            self.settings, self.config_trouble = config.salvage_settings(config_path), str(error)
 
     @cached_property
     def topology(self) -> Topology:
@@ -120,11 +119,18 @@ class Patient:
         except Exception as error:
             return error
 
-    @property
-    def snapshot(self) -> Snapshot:
+    def _looked(self) -> Look:
         if isinstance(self.look, Exception):
             raise self.look
-        return self.look.snapshot
+        return self.look
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._looked().snapshot
+
+    @property
+    def plan(self) -> Plan:
+        return self._looked().plan
 
     @property
     def has_pinned_guests(self) -> bool:

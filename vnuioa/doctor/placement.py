@@ -1,4 +1,4 @@
-"""Checks for what keeps guests from their devices: unknown nodes, skewed hugepage pools and pinned memory."""
+"""Checks for what keeps guests from their devices: too few CPUs, unknown nodes, skewed pools and pinned memory."""
 
 from collections.abc import Iterator
 
@@ -9,10 +9,12 @@ from vnuioa.host.nodes import node_directory
 from vnuioa.host.uplinks import UplinkFinder
 from vnuioa.managers.calibrations import CalibrationFile
 from vnuioa.managers.installation import HOOK
+from vnuioa.managers.journal import Journal
 from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.model.squeezing import floating_cpus
 from vnuioa.planner.rehoming import why_unsafe
 from vnuioa.planner.remedies import Circumstances, for_pinned_memory, passed_through, stranded_memory, why_restart
-from vnuioa.planner.site import own_memory
+from vnuioa.planner.site import mostly_set_aside, own_memory
 from vnuioa.text import listed, node_names, size
 
 SKEW = 2  # a pool is short if another node's is more than this many times its size
@@ -29,6 +31,26 @@ def _homes(snapshot: Snapshot, guest: Guest) -> set[int | None]:
     """The nodes of what is passed through to it or, if nothing is, of its ports' NICs."""
     nics = [snapshot.devices[link.device] for link in guest.links if link.network and link.device and link.weight]
     return {device.node for device in passed_through(snapshot, guest) or nics} - {None}
+
+
+def check_cpus(patient: Patient) -> Iterator[Finding]:
+    topology = patient.topology
+    floating = floating_cpus(topology, None, None)
+    if herded := mostly_set_aside(floating, topology.isolated):
+        message = (
+            f"nohz_full covers all but {len(floating - topology.isolated)} of the {len(floating)} CPUs that guests "
+            "float on. vNUIOA keeps off such CPUs, so it places no floating guest. Name fewer CPUs there."
+        )
+        yield Finding("cpus-mostly-isolated", "warning", message, "${EDITOR:-vi} /etc/default/grub")
+    for target in patient.plan.vms:
+        if target.cpu_shortage and not herded:
+            message = f"{target.name} is left alone, since {target.cpu_shortage}."
+            yield Finding(
+                "guest-short-of-cpus", "warning", message, patient.vnuioa("explain", target.uuid), target.uuid
+            )
+        if target.squeezed and target.uuid in Journal(patient.settings).uuids():
+            message = f"{target.name} was placed, and now has too few CPUs for its vCPUs."
+            yield Finding("guest-squeezed", "error", message, patient.vnuioa("undo", target.uuid), target.uuid)
 
 
 def check_nics(patient: Patient) -> Iterator[Finding]:

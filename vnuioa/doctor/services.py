@@ -11,6 +11,8 @@ from vnuioa.doctor.findings import Finding, NoEvidence, Severity, command
 from vnuioa.doctor.patient import Patient
 from vnuioa.host.deadlines import TimedOut
 from vnuioa.host.kernel_files import read_text
+from vnuioa.host.processes import is_alive
+from vnuioa.managers.pauses import HOST, PauseFile
 from vnuioa.managers.published import FRESH_S, state_path
 from vnuioa.text import duration
 
@@ -42,6 +44,24 @@ def check_config(patient: Patient) -> Iterator[Finding]:
     elif not patient.acts:
         message = f'The mode is {patient.settings.mode}, so no guest is placed until mode = "active".'
         yield Finding("mode-passive", "info", message, patient.edit_config)
+
+
+def check_pauses(patient: Patient) -> Iterator[Finding]:
+    pauses = PauseFile(patient.settings).read()
+    if why := pauses.why(HOST, None):
+        timed = not pauses.unreadable and pauses.paused[HOST].until is not None
+        yield Finding("paused", "info" if timed else "warning", f"Nothing is changed: {why}.", patient.vnuioa("resume"))
+    for uuid, pause in pauses.paused.items():
+        if uuid != HOST and (pause.undone is None or is_alive(patient.root, pause.undone)):
+            message = f"{pause.name} is left alone: {pauses.why(uuid, pause.undone)}."
+            yield Finding("guest-paused", "info", message, patient.vnuioa("resume", uuid), uuid)
+
+
+def check_state_dir(patient: Patient) -> Iterator[Finding]:
+    directory = patient.settings.state_dir
+    if patient.acts and os.path.isdir(directory) and os.statvfs(directory).f_flag & os.ST_RDONLY:
+        message = f"{directory} is read-only, so nothing can be journalled and no guest is placed."
+        yield Finding("state-read-only", "error", message, command("findmnt", "--target", directory))
 
 
 def check_libvirt(patient: Patient) -> Iterator[Finding]:

@@ -1,7 +1,7 @@
 """Run by the hook's shell script, with the domain XML on standard input.
 
 Arguments: libvirt's operation, libvirt's pid, the configuration file or "", and systemd's runtime unit directory.
-Any status but 0 makes the script lift all limits.
+Any status but 0 makes the script lift that guest's limit.
 """
 
 import gc
@@ -15,11 +15,12 @@ from vnuioa.text import plain
 
 def handle(operation: str, libvirt_pid: str, config: str, units: str) -> str | None:
     """Returns a line for the log, if there is anything to say."""
-    from vnuioa.config import load_settings
+    from vnuioa.config import load_settings, salvage_settings
     from vnuioa.host.domain_xml import parse_domain
 
     definition = parse_domain(sys.stdin.buffer.read().decode(errors="replace"))
-    settings = load_settings(config or None)
+    # A mistake in the configuration stops new placements, but not the clearing up after earlier ones.
+    settings = (load_settings if operation == "start" else salvage_settings)(config or None)
     if definition.uuid is None:
         raise Failure("the domain has no UUID")
     # A start waits for all of this, so each operation imports only its own code.

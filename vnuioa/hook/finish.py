@@ -7,6 +7,7 @@ from vnuioa.host.processes import find_qemu
 from vnuioa.host.topology import read_topology
 from vnuioa.managers.journal import Journal
 from vnuioa.managers.ledger import Ledger
+from vnuioa.managers.save_images import unpin_saved_by_name
 from vnuioa.managers.threads import ThreadManager
 from vnuioa.model.cpusets import parse_list
 from vnuioa.model.definition import Definition
@@ -32,17 +33,17 @@ def on_started(settings: Settings, uuid: str, definition: Definition) -> str | N
         if start.limit:
             start.limit.lift()
     start.process, start.started, start.limit = process, True, None
-    with Journal(settings).lock():
-        ledger.write(start)
+    with ledger.lock():
+        ledger.write(start, anyhow=True)
     return None
 
 
-def on_release(settings: Settings, uuid: str, _definition: Definition) -> str | None:
-    """Also called after a start that failed."""
+def on_release(settings: Settings, uuid: str, definition: Definition) -> str | None:
+    """Also called after a start that failed, and after a save."""
+    saved = unpin_saved_by_name(definition.name)
+    Ledger(settings).close(uuid)
     journal = Journal(settings)
-    with journal.lock():
-        Ledger(settings).close(uuid)
-        with suppress(Failure):
-            if journal.read(uuid) is None:
-                journal.remove(uuid)
-    return None
+    with journal.lock(), suppress(Failure):
+        if journal.read(uuid) is None:
+            journal.remove(uuid)
+    return saved.detail if saved else None

@@ -1,6 +1,10 @@
 """`start`: QEMU does not exist yet. Choose its nodes, enter that in the ledger, and limit its scope."""
 
+import itertools
+import os
 import time
+
+from msgspec.structs import replace
 
 from vnuioa.errors import Failure
 from vnuioa.hook.survey import survey
@@ -8,21 +12,24 @@ from vnuioa.host.nodes import read_pools
 from vnuioa.host.processes import identify
 from vnuioa.host.topology import read_topology
 from vnuioa.managers.installation import answer_probe
-from vnuioa.managers.journal import Journal
 from vnuioa.managers.ledger import Ledger, Start
 from vnuioa.managers.pauses import PauseFile
 from vnuioa.managers.published import read_fresh_state
 from vnuioa.managers.scope_limit import ScopeLimit, scope_name
 from vnuioa.model.affinity import shares
-from vnuioa.model.cpusets import format_list
+from vnuioa.model.cpusets import format_list, parse_list
 from vnuioa.model.definition import Definition
-from vnuioa.model.reading import ORDINARY, Pool
+from vnuioa.model.plan import GuestPlan
+from vnuioa.model.promises import with_promises
+from vnuioa.model.reading import ORDINARY, Pool, Process
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot, qemu_overhead_mib
 from vnuioa.planner.starting import plan_start
 from vnuioa.text import size
 
 POLL_S = 0.1
+REPLAN_FOR_S = 12.0
+BACK_OFF_S, LONGEST_BACK_OFF_S = 0.01, 1.0
 WATERMARK_MIB = 128  # with the reserve, covers the free pages that the kernel keeps back
 
 
@@ -38,45 +45,67 @@ def on_start(settings: Settings, uuid: str, definition: Definition, libvirt_pid:
     if len(topology.nodes) < 2:
         return None
     ledger, state = Ledger(settings), read_fresh_state(settings, irqs=False)
-    with Journal(settings).lock():
-        ledger.sweep()
-        earlier = [start for start in ledger.current() if start.uuid != uuid]
-        snapshot = survey(settings, topology, uuid, definition, earlier, state)
-        why_not = (
-            "its scope has a limit already" if limit.someone_elses() else PauseFile(settings).read().why(uuid, None)
-        )
-        daemons_plan = state.plan if state and state.mode == "active" else None
+    limit, why_not = _within_operators_limit(limit)
+    why_not = why_not or PauseFile(settings).read().why(uuid, None)
+    daemons_plan = state.plan if state and state.mode == "active" else None
+    listed = ledger.uuids()
+    seen, earlier = {uuid, *listed}, [start for start in ledger.sweep(listed) if start.uuid != uuid]
+    snapshot = survey(settings, topology, uuid, definition, earlier, state, parse_list(limit.fence) or None)
+    # Planned outside the lock, so again if another guest is entered meanwhile. In the end a dated plan beats none.
+    patience = time.monotonic() + REPLAN_FOR_S
+    for attempt in itertools.count(1):
+        unseen = set(ledger.uuids()) - seen
+        seen |= unseen
+        promises = [start.promise() for start in ledger.sweep(unseen)]
+        snapshot = replace(snapshot, nodes=with_promises(snapshot.nodes, promises, {}, counted=()))
         target = plan_start(snapshot, settings, daemons_plan=daemons_plan, why_not=why_not)
         if settings.mode == "observe":
             return f"not placed in mode observe. {target.reason}"
-        cpu_shares = shares({node: len(topology.node_by_id[node].cpus) for node in target.cpu_nodes})
-        start = Start(
-            boot_id=ledger.boot_id,
-            uuid=uuid,
-            name=definition.name,
-            process=libvirt,
-            at=time.monotonic(),
-            limit=limit if target.managed else None,
-            cpus=format_list(target.cpus.default) if target.managed else "",
-            groups={group: format_list(cpus) for group, cpus in target.cpus.groups.items()},
-            page_kib=snapshot.guests[0].page_kib,
-            memory_mib=_with_overhead(definition, target.memory_mib),
-            cpu_load={node: share * snapshot.guests[0].load for node, share in cpu_shares.items()},
-            reason=target.reason,
-        )
-        ledger.write(start)
-        if target.managed:
-            limit.impose(target.cpus.default)
+        start = _start(snapshot, target, ledger.boot_id, libvirt, limit)
+        if ledger.enter(start, seen if time.monotonic() < patience else None):
+            break
+        time.sleep(os.urandom(1)[0] / 256 * min(BACK_OFF_S * 2**attempt, LONGEST_BACK_OFF_S))
+    if target.managed:
+        limit.impose(target.cpus.default, definition.name)
     if target.managed and start.page_kib == ORDINARY and (trouble := _make_room(settings, ledger, start, snapshot)):
         start.reason += f" {trouble}"
-        with Journal(settings).lock():
-            ledger.write(start)
+        ledger.enter(start, None)
     return start.reason
+
+
+def _within_operators_limit(limit: ScopeLimit) -> tuple[ScopeLimit, str | None]:
+    """With the reason, if the operator's drop-ins leave the guest nothing of ours to choose."""
+    theirs = limit.operators_settings()
+    if theirs.get("AllowedMemoryNodes"):
+        return limit, "a drop-in binds its scope's memory (AllowedMemoryNodes)"
+    try:
+        return replace(limit, fence=format_list(parse_list(theirs.get("AllowedCPUs", "")))), None
+    except ValueError as error:
+        return limit, f"a drop-in limits its scope's CPUs, and {error}"
+
+
+def _start(snapshot: Snapshot, target: GuestPlan, boot_id: str, libvirt: Process, limit: ScopeLimit) -> Start:
+    guest, nodes = snapshot.guests[0], snapshot.topology.node_by_id
+    cpu_shares = shares({node: len(nodes[node].cpus) for node in target.cpu_nodes})
+    return Start(
+        boot_id=boot_id,
+        uuid=guest.uuid,
+        name=guest.name,
+        process=libvirt,
+        at=time.monotonic(),
+        limit=limit if target.managed else None,
+        cpus=format_list(target.cpus.default) if target.managed else "",
+        groups={group: format_list(cpus) for group, cpus in target.cpus.groups.items()},
+        page_kib=guest.page_kib,
+        memory_mib=_with_overhead(guest.definition, target.memory_mib),
+        cpu_load={node: share * guest.load for node, share in cpu_shares.items()},
+        reason=target.reason,
+    )
 
 
 def _with_overhead(definition: Definition, memory: dict[int, int]) -> dict[int, int]:
     # Half: the estimate is generous, and a promise that is never fulfilled would linger.
-    overhead = 0 if definition.hugepage_kib else qemu_overhead_mib(definition) // 2 // len(memory)
+    overhead = 0 if definition.hugepage_kib else qemu_overhead_mib(definition) // 2 // max(len(memory), 1)
     return {node: mib + overhead for node, mib in memory.items()}
 
 

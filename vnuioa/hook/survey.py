@@ -1,8 +1,11 @@
 """The host as the hook can see it without libvirt: sysfs, the ledger, and the daemon's state if that is fresh."""
 
+from msgspec.structs import replace
+
 from vnuioa.analyzer.latency import describe_nic, describe_passed
 from vnuioa.analyzer.storage_links import passed_links, remote_links
 from vnuioa.host import cgroups, processes
+from vnuioa.host.defined_guests import BoundGuests
 from vnuioa.host.network_storage import StorageFinder
 from vnuioa.host.nodes import read_pools
 from vnuioa.host.ovs import OpenVSwitch
@@ -13,39 +16,57 @@ from vnuioa.host.uplinks import UplinkFinder
 from vnuioa.managers.calibrations import CalibrationFile
 from vnuioa.managers.ledger import Start
 from vnuioa.managers.published import State
-from vnuioa.model.cpusets import NO_CPUS, CpuSet
+from vnuioa.model.bindings import with_bindings
+from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
 from vnuioa.model.definition import Definition, vcpu_group
-from vnuioa.model.promises import PROMISE_S, with_promises
+from vnuioa.model.promises import PROMISE_S, promised_uuids, with_promises
 from vnuioa.model.reading import Process, Thread
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Guest, Link, NodeLoad, Snapshot
+from vnuioa.model.squeezing import floating_cpus
 from vnuioa.model.topology import Topology
 
 BOOTING_S = 60.0  # until then, what a guest has used says little about what it will
 
 
 def survey(
-    settings: Settings, topology: Topology, uuid: str, definition: Definition, starts: list[Start], state: State | None
+    settings: Settings,
+    topology: Topology,
+    uuid: str,
+    definition: Definition,
+    starts: list[Start],
+    state: State | None,
+    scope_cpus: CpuSet | None = None,
 ) -> Snapshot:
-    """A snapshot with the starting guest first."""
-    guest, devices = starting_guest(settings, topology, uuid, definition)
+    """A snapshot with the starting guest first. `scope_cpus` is the operator's limit on its scope."""
+    guest, devices = starting_guest(settings, topology, uuid, definition, scope_cpus=scope_cpus)
     promises = [start.promise() for start in starts]
     booting = {
         start.uuid for start, p in zip(starts, promises, strict=True) if p.age_s < BOOTING_S or not start.started
     }
     others = list(state.snapshot.guests) if state else _without_daemon(starts)
-    others = [other for other in others if other.uuid not in booting and other.uuid != uuid]
+    # A booting guest's load is in its promise, but its pins count all the same.
+    others = [replace(g, cpu_load=0) if g.uuid in booting else g for g in others if g.uuid != uuid]
     # Read before the pools, so that a page allocated meanwhile is counted twice rather than not at all.
     resident = {start.uuid: _resident(start) for start, p in zip(starts, promises, strict=True) if p.age_s < PROMISE_S}
     host_cpu = {node: load.host_cpu for node, load in state.snapshot.nodes.items()} if state else {}
     nodes = {node.id: NodeLoad(read_pools("", node.id), host_cpu=host_cpu.get(node.id, 0)) for node in topology.nodes}
-    nodes = with_promises(nodes, promises, resident, counted={other.uuid for other in others})
+    nodes = with_promises(nodes, promises, resident, counted={other.uuid for other in others} - booting)
+    booked = {uuid, *promised_uuids(promises)}
+    bound = [(other.definition, other.resident_mib) for other in others if other.uuid not in booked]
+    stopped = [each for key, each in BoundGuests().by_uuid().items() if key not in booked and not _runs(key, each)]
+    nodes = with_bindings(nodes, bound, stopped)
     reserved = settings.reserved | topology.with_siblings(OpenVSwitch("").polling_cpus())
     return Snapshot(0.0, topology, nodes, devices, (guest, *others), reserved)
 
 
 def starting_guest(
-    settings: Settings, topology: Topology, uuid: str, definition: Definition, root: str = ""
+    settings: Settings,
+    topology: Topology,
+    uuid: str,
+    definition: Definition,
+    root: str = "",
+    scope_cpus: CpuSet | None = None,
 ) -> tuple[Guest, dict[str, Device]]:
     finder = UplinkFinder(root, settings.uplinks)
     calibrations, _ = CalibrationFile(settings).read()
@@ -63,14 +84,14 @@ def starting_guest(
     devices |= {device.name: describe_passed(device, topology, settings) for device in passed}
     links += remote_links(remote) + passed_links(passed)
     # A limit outside any of these would fail the start. Pins of ours can arrive with a migration or a restore.
-    bounds = [definition.fence, cgroups.partition_cpus(root, definition.partition), *definition.our_pins.values()]
-    fence = topology.cpus.intersection(*filter(None, bounds))
-    threads = _as_threads(_pinned_vcpus(definition) or definition.fence or topology.cpus)
+    bounds = [definition.fence, cgroups.partition_cpus(root, definition.partition), scope_cpus]
+    fence = topology.cpus.intersection(*filter(None, bounds), *definition.our_pins.values())
+    threads = _as_threads(union(definition.vcpu_pins) or floating_cpus(topology, definition.fence, fence or None))
     return Guest(uuid, definition, "starting", threads=threads, fence=fence, links=tuple(links)), devices
 
 
-def _pinned_vcpus(definition: Definition) -> CpuSet:
-    return NO_CPUS.union(*(cpus for group, cpus in definition.operator_pins.items() if group.startswith("vcpu")))
+def _runs(uuid: str, definition: Definition) -> bool:
+    return processes.find_qemu("", definition.name, uuid, search=False) is not None
 
 
 def _as_threads(cpus: CpuSet) -> tuple[Thread, ...]:
@@ -78,18 +99,20 @@ def _as_threads(cpus: CpuSet) -> tuple[Thread, ...]:
 
 
 def _without_daemon(starts: list[Start]) -> list[Guest]:
-    """Only the guests that are tied to some CPUs matter: the rest float out of the way."""
+    """Only the guests that are tied to some CPUs or nodes matter: the rest float out of the way."""
     running: dict[str, tuple[Definition, Process | None]] = {
         start.uuid: (Definition(start.name, start.uuid, 1, 0), start.process) for start in starts if start.started
     }
-    for uuid, definition in read_status_files(containing="pin ").items():
+    for uuid, definition in read_status_files(containing="cpuset=|<numatune").items():
         running[uuid] = definition, processes.find_qemu("", definition.name, uuid, search=False)
     guests = []
     for uuid, (definition, process) in running.items():
         if process:
-            cpus = _pinned_vcpus(definition) or processes.read_allowed("", process.pid) or NO_CPUS
+            cpus = union(definition.vcpu_pins) or processes.read_allowed("", process.pid) or NO_CPUS
             load = processes.lifetime_load("", process)
-            guests.append(Guest(uuid, definition, process=process, threads=_as_threads(cpus), cpu_load=load))
+            resident = _residency(process, definition) if definition.bindings else {}
+            guest = Guest(uuid, definition, "running", process, _as_threads(cpus), definition.fence, load)
+            guests.append(replace(guest, resident_mib=resident))
     return guests
 
 
@@ -98,5 +121,9 @@ def _resident(start: Start) -> dict[int, int]:
     if process is None:
         return {}
     shape = Definition(start.name, start.uuid, 1, sum(start.memory_mib.values()), hugepage_kib=start.page_kib or None)
-    residency = read_residency("", process.pid, shape, cgroups.guest_cgroup("", process.pid, "memory"))
+    return _residency(process, shape)
+
+
+def _residency(process: Process, definition: Definition) -> dict[int, int]:
+    residency = read_residency("", process.pid, definition, cgroups.guest_cgroup("", process.pid, "memory"))
     return residency.mib if residency else {}

@@ -1,12 +1,15 @@
-"""The two cgroup v2 controls that hold a guest back: io.max, and the freezer on its vCPUs."""
+"""The cgroup controls that hold a guest back: io.max, the freezer on its vCPUs, and its threads' cpusets."""
 
 import os
 import re
+from contextlib import suppress
 
 from vnuioa.errors import Failure
 from vnuioa.host.kernel_files import numbered, read_int, read_text
+from vnuioa.model.cpusets import CpuSet, format_list
 
 UNLIMITED = "max"
+_MARK = "user.vnuioa.hold"
 _BYTE_LIMITS = re.compile(r"(\d+:\d+) rbps=(\w+) wbps=(\w+)")
 
 
@@ -35,6 +38,27 @@ def is_frozen(cgroup: str) -> bool:
 
 def set_frozen(cgroup: str, frozen: bool) -> None:
     _write(f"{cgroup}/cgroup.freeze", str(int(frozen)))
+
+
+def write_cpuset(path: str, cpus: CpuSet) -> None:
+    _write(path, format_list(cpus))
+
+
+def write_mark(cgroup: str, data: bytes) -> None:
+    with suppress(OSError):  # before Linux 5.7 a cgroup takes none
+        os.setxattr(cgroup, _MARK, data)
+
+
+def read_mark(cgroup: str) -> bytes | None:
+    try:
+        return os.getxattr(cgroup, _MARK)
+    except OSError:
+        return None
+
+
+def remove_mark(cgroup: str) -> None:
+    with suppress(OSError):
+        os.removexattr(cgroup, _MARK)
 
 
 def _write(path: str, text: str) -> None:

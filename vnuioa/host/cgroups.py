@@ -2,8 +2,9 @@
 
 import os
 import re
+from collections.abc import Iterator
 
-from vnuioa.host.kernel_files import read_cpus, read_int, read_text
+from vnuioa.host.kernel_files import entries, read_cpus, read_int, read_text
 from vnuioa.model.cpusets import CpuSet
 
 MOUNT = "/sys/fs/cgroup"
@@ -26,6 +27,29 @@ def guest_cgroup(root: str, pid: int, controller: str) -> str | None:
         if not controllers:
             unified = f"{root}{MOUNT}{path}"
     return unified
+
+
+def machine_cgroups(root: str) -> Iterator[str]:
+    """The cgroup v2 directory of every guest."""
+    partitions = [f"{root}{MOUNT}/machine.slice", f"{root}{MOUNT}/machine"]
+    for partition in partitions:
+        for name in entries(partition):
+            if name.endswith((".slice", ".partition")):
+                partitions.append(f"{partition}/{name}")
+            elif name.endswith((".scope", ".libvirt-qemu")):
+                yield f"{partition}/{name}"
+
+
+def guest_cpu_limit(root: str, pid: int) -> CpuSet | None:
+    cgroup = guest_cgroup(root, pid, "cpuset")
+    return read_cpu_limit(cgroup) if cgroup else None
+
+
+def thread_cpusets(root: str, pid: int, group: str) -> list[str]:
+    """The file in which libvirt's pin confines this group of threads, if there is one."""
+    cgroup = guest_cgroup(root, pid, "cpuset")
+    paths = [f"{cgroup}/{level}{group}/cpuset.cpus" for level in ("libvirt/", "")] if cgroup else []
+    return list(filter(os.path.exists, paths))
 
 
 def read_cpu_limit(directory: str) -> CpuSet | None:

@@ -33,11 +33,17 @@ def interfaces(domain: Element, weight_of: Callable[[str | None], float]) -> tup
                 standby_alias=attribute(device, "teaming", "persistent"),
                 link_down=attribute(device, "link", "state") == "down",
                 weight=weight_of(attribute(device, "mac", "address")),
+                migratable=attach == "vf" and is_variant_driver(attribute(device, "driver", "model")),
             )
         )
     # A VF from a pool can be listed twice: as its interface, and as the hostdev that libvirt made of it.
     owned = {port.pci for port in found if port.kind == "hostdev"}
     return tuple(port for port in found if port.kind != "pci" or port.pci not in owned)
+
+
+def is_variant_driver(name: str | None) -> bool:
+    """Such as mlx5_vfio_pci. Most exist so that a guest can be saved and migrated with its function."""
+    return name is not None and "vfio" in name and name.replace("_", "-") != "vfio-pci"
 
 
 def agent_channel(domain: Element) -> str | None:

@@ -8,7 +8,7 @@ from vnuioa.errors import BadInput
 from vnuioa.host import domain_devices as devices
 from vnuioa.host.domain_devices import attribute
 from vnuioa.model.cpusets import ID_LIMIT, CpuSet, format_list, parse_list
-from vnuioa.model.definition import EMULATOR, Cell, Definition, Tenancy, iothread_group, vcpu_group
+from vnuioa.model.definition import EMULATOR, Binding, Cell, Definition, Tenancy, iothread_group, vcpu_group
 
 PINS_NAMESPACE = "urn:vnuioa:pins:1"
 GUEST_NAMESPACE = "urn:vnuioa:guest:1"
@@ -62,13 +62,13 @@ def _definition(domain: Element) -> Definition:
         (pin.get("group"), parse_list(pin.get("cpuset", "")))
         for pin in domain.iterfind(f"metadata/{{{PINS_NAMESPACE}}}pins/*")
     }
-    machine = domain.find("os/type")
+    machine, memory_mib = domain.find("os/type"), _memory_mib(domain, cells)
     return Definition(
         name=name,
         uuid=(domain.findtext("uuid") or "").strip().lower() or None,
         domain_id=int(domain.get("id", "")) if domain.get("id", "").isdecimal() else None,
         vcpus=_vcpus(domain),
-        memory_mib=_memory_mib(domain, cells),
+        memory_mib=memory_mib,
         hugepage_kib=_hugepage_kib(domain, cells),
         memory_pinned=any(port.attach != "virtio" for port in interfaces) or other_pinning_device,
         other_pinning_device=other_pinning_device,
@@ -88,6 +88,7 @@ def _definition(domain: Element) -> Definition:
         disks=devices.disks(domain),
         nvme_drives=devices.nvme_drives(domain),
         mdevs=devices.mdevs(domain),
+        bindings=_bindings(domain, cells, memory_mib),
     )
 
 
@@ -175,6 +176,19 @@ def _binding(domain: Element) -> str | None:
         return "placement='auto'"
     bound = domain.find("numatune/*") is not None or domain.find("devices/memory/source/nodemask") is not None
     return "numatune" if bound else None
+
+
+def _bindings(domain: Element, cells: tuple[Cell, ...], memory_mib: int) -> tuple[Binding, ...]:
+    """A <memnode> binds its cell, and <memory> all the rest."""
+    sizes = {cell.id: cell.memory_mib for cell in cells}
+    memnodes = domain.iterfind("numatune/memnode")
+    parts = [(node, sizes.get(_number(node.get("cellid"), "<memnode cellid>"), 0)) for node in memnodes]
+    parts += [(whole, memory_mib - sum(mib for _, mib in parts)) for whole in domain.findall("numatune/memory")[:1]]
+    return tuple(
+        Binding(parse_list(nodeset), mib, element.get("mode", "strict") in ("strict", "restrictive"))
+        for element, mib in parts
+        if mib > 0 and (nodeset := element.get("nodeset"))
+    )
 
 
 def _cloud_manager(domain: Element) -> str | None:

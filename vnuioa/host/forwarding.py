@@ -21,17 +21,24 @@ def _fdb(command: str, nic: str, mac: str, flags: int) -> Any:
         raise OSError(error.code, str(error)) from error
 
 
-def accept(nic: str, mac: str) -> bool:
-    """Has a PF pass this address up to the host, which with VFs enabled it does not. False if nothing was added."""
+def is_accepted(nic: str, mac: str) -> bool:
+    from pyroute2 import IPRoute
+
+    index = read_int(f"/sys/class/net/{nic}/ifindex")
+    with IPRoute() as socket:
+        own = (entry for entry in socket.fdb("dump") if entry["ifindex"] == index and entry["flags"] & _NTF_SELF)
+        return mac.lower() in [entry.get_attr("NDA_LLADDR") for entry in own]
+
+
+def accept(nic: str, mac: str) -> None:
+    """Has a PF pass this address up to the host, which with VFs enabled it does not."""
     with suppress(OSError):  # the bridge may have learnt from the VF's broadcasts that the guest lies outside
         _fdb("del", nic, mac, _NTF_MASTER)
     try:
         _fdb("add", nic, mac, _NTF_SELF)
     except OSError as error:
-        if error.errno in (errno.EEXIST, errno.EOPNOTSUPP, errno.ENODEV):
-            return False
-        raise
-    return True
+        if error.errno not in (errno.EEXIST, errno.EOPNOTSUPP, errno.ENODEV):
+            raise
 
 
 def stop_accepting(nic: str, mac: str) -> None:

@@ -170,8 +170,7 @@ class GuestReader:
         self._memory_cgroup = cgroups.guest_cgroup(root, pid, "memory")
         self._io_cgroup = cgroups.guest_cgroup(root, pid, "blkio")
         self._cells = read_cells(root, pid, definition)
-        cpuset = cgroups.guest_cgroup(root, pid, "cpuset")
-        self._cpu_limit = cgroups.read_cpu_limit(cpuset) if cpuset else None
+        self._cpu_limit = cgroups.guest_cpu_limit(root, pid)
         # The balancer skips pinned memory and hugepages, so its counts would be about QEMU's own memory.
         hinted = balancing and not definition.memory_pinned and not definition.hugepage_kib
         self._numa_faults = {

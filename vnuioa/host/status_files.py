@@ -1,5 +1,6 @@
 """Running guests and networks according to libvirt's status files, for when libvirt cannot be asked."""
 
+import re
 from contextlib import suppress
 from xml.etree import ElementTree
 
@@ -13,11 +14,15 @@ NETWORKS_RUN = "/run/libvirt/network"
 
 
 def read_status_files(root: str = "", *, containing: str = "") -> dict[str, Definition]:
-    """By UUID. The format is libvirt's private one, so a file that does not parse is passed over."""
+    return read_definitions(root + LIBVIRT_RUN, containing)
+
+
+def read_definitions(directory: str, containing: str = "") -> dict[str, Definition]:
+    """By UUID, those whose text matches a pattern. The files are libvirt's own: one that fails is passed over."""
     definitions = {}
-    for name in entries(root + LIBVIRT_RUN):
-        text = read_text(f"{root}{LIBVIRT_RUN}/{name}") if name.endswith(".xml") else None
-        if text and containing in text:
+    for name in entries(directory):
+        text = read_text(f"{directory}/{name}") if name.endswith(".xml") else None
+        if text and re.search(containing, text):
             with suppress(BadInput):
                 definition = parse_domain(text)
                 if definition.uuid:

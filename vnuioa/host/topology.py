@@ -30,6 +30,7 @@ def read_topology(root: str = "", *, devices: bool = True) -> Topology:
         l3_domains=_groups(online, lambda cpu: _l3_domain(f"{cpu_root}/cpu{cpu}")),
         isolated=_isolated(root) & online,
         offline=present - online,
+        isolcpus=read_cpus(f"{cpu_root}/isolated") or NO_CPUS,
     )
 
 

@@ -25,7 +25,7 @@ def answer_probe(settings: Settings, uuid: str, limit: ScopeLimit) -> bool:
     """If this start is the probe, tries each kind of write that a real one needs."""
     if not os.path.exists(probe_path(settings, uuid)):
         return False
-    limit.impose(frozenset(os.sched_getaffinity(0)))
+    limit.impose(frozenset(os.sched_getaffinity(0)), "")
     limit.discard()
     os.makedirs(f"{settings.state_dir}/starts", exist_ok=True)
     remove_file(probe_path(settings, uuid))

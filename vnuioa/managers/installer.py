@@ -79,6 +79,11 @@ def _reload_libvirt() -> None:
             _systemctl("reload", unit)
 
 
+def reload_daemon() -> None:
+    if _systemctl("is-active", "--quiet", SERVICE):
+        _systemctl("reload", SERVICE)
+
+
 def _is_packaged() -> bool:
     return sys.prefix == PACKAGED_PREFIX and os.path.exists(PACKAGED_UNIT)
 

@@ -5,8 +5,9 @@ from contextlib import AbstractContextManager
 from msgspec import Struct
 
 from vnuioa.errors import Failure
-from vnuioa.files import locked, remove_file, store_json
+from vnuioa.files import locked
 from vnuioa.host.processes import read_boot_id
+from vnuioa.managers.lasting import LastingFile
 from vnuioa.managers.stored import Damaged, Versioned, load_versioned
 from vnuioa.model.irqs import Irq
 from vnuioa.model.reading import Process
@@ -56,6 +57,7 @@ class IrqRecord(_Header, kw_only=True):
 class IrqJournal:
     def __init__(self, settings: Settings) -> None:
         self.path = f"{settings.state_dir}/irqs.json"
+        self._file = LastingFile(self.path, f"{settings.runtime_dir}/unwritten/irqs.json")
         self._lock = f"{settings.runtime_dir}/irqs.lock"
         self._boot_id = read_boot_id()
 
@@ -67,17 +69,17 @@ class IrqJournal:
         """Blank after a reboot. One from a newer release is a Failure, and is never replaced."""
         try:
             record = load_versioned(
-                self.path, IrqRecord, VERSION, _Header, is_void=lambda header: header.boot_id != self._boot_id
+                self._file.path, IrqRecord, VERSION, _Header, is_void=lambda header: header.boot_id != self._boot_id
             )
         except Damaged:
             return IrqRecord(boot_id=self._boot_id, damaged=True)
         return record or IrqRecord(boot_id=self._boot_id)
 
-    def write(self, record: IrqRecord) -> None:
+    def write(self, record: IrqRecord, *, anyhow: bool = False) -> None:
         if record.irqs or record.bans or record.undone or record.damaged:
-            store_json(self.path, record)
+            self._file.store(record, anyhow=anyhow)
         else:
-            remove_file(self.path)
+            self._file.remove()
 
     def resume(self) -> bool:
         """Ends an undo, and says whether there was one."""
@@ -89,5 +91,5 @@ class IrqJournal:
         with self.lock():
             record = self.read()
             record.undone = False
-            self.write(record)
+            self.write(record, anyhow=True)
         return True

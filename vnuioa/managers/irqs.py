@@ -86,7 +86,7 @@ class IrqManager:
                 return []
             with self._journal.lock():
                 return self._undo(self._journal.read(), uuid)
-        except Failure as error:
+        except (Failure, OSError) as error:
             return [irq_outcome("undo", ALL, False, str(error))]
 
     def _undo(self, record: IrqRecord, uuid: str | None) -> list[Outcome]:
@@ -102,7 +102,7 @@ class IrqManager:
                 outcomes += self._set_bans(record, kept, "undo")[0]
         except Failure as error:
             outcomes.append(irq_outcome("undo", ALL, False, f"their bans stay, as {error}"))
-        self._journal.write(record)
+        self._journal.write(record, anyhow=True)
         return outcomes
 
     def _ban(

@@ -1,8 +1,5 @@
 """The pins that vNUIOA has made, kept so that they can be undone, also after a crash."""
 
-from contextlib import AbstractContextManager
-
-from vnuioa.files import locked
 from vnuioa.managers.records import Header, Records
 from vnuioa.managers.stored import Damaged
 from vnuioa.model.reading import Process
@@ -15,16 +12,14 @@ class Entry(Header, kw_only=True):
     via_libvirt: bool = False
     memory_target: dict[int, int] = {}  # of the latest move, which cannot be undone
     damaged: bool = False  # the earlier record was lost, so undo can only widen
+    online: str = ""  # the host's CPUs before the first pin
+    pinning: Process | None = None  # who is at it right now
+    waits_for: str = ""  # it was undone but for these CPUs, which could not be had
 
 
 class Journal(Records[Entry]):
     def __init__(self, settings: Settings) -> None:
-        super().__init__(f"{settings.state_dir}/journal", Entry)
-        self._lock = f"{settings.runtime_dir}/journal.lock"
-
-    def lock(self) -> AbstractContextManager[None]:
-        """Hold this around each change to any record, and never across a call to libvirt."""
-        return locked(self._lock)
+        super().__init__(settings, f"{settings.state_dir}/journal", Entry)
 
     def read(self, uuid: str) -> Entry | None:
         try:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 from vnuioa.errors import Failure
@@ -39,7 +40,7 @@ class Start(Header, kw_only=True):
 
 class Ledger(Records[Start]):
     def __init__(self, settings: Settings) -> None:
-        super().__init__(f"{settings.state_dir}/starts", Start)
+        super().__init__(settings, f"{settings.state_dir}/starts", Start)
         self._recent: tuple[object, list[Start]] = None, []
 
     def recent(self) -> list[Start]:
@@ -52,21 +53,39 @@ class Ledger(Records[Start]):
             self._recent = stamp, self.current()
         return self._recent[1]
 
-    def close(self, uuid: str) -> None:
-        """Forgets a start, and lifts its limit if that is still there."""
-        with suppress(Damaged):
-            start = self.load(uuid, even_void=True)
-            if start and start.limit and start.boot_id == self.boot_id:
-                start.limit.lift()
-        self.remove(uuid)
+    def enter(self, start: Start, seen: set[str] | None) -> bool:
+        """False if a start was entered that the plan has not seen. With None for `seen`, that does not matter."""
+        with self.lock():
+            if seen is not None and not seen.issuperset(self.uuids()):
+                return False
+            self.write(start)
+        return True
 
-    def sweep(self) -> None:
-        """Closes the starts whose guest, or whose libvirt, has gone. Needs the journal's lock."""
-        for uuid in self.uuids():
-            with suppress(Failure):
-                try:
-                    start = self.load(uuid, even_void=True)
-                except Damaged:
-                    start = None
-                if start is None or start.boot_id != self.boot_id or not is_alive("", start.process):
-                    self.close(uuid)
+    def close(self, uuid: str) -> None:
+        """Forgets a start, and lifts its limit if that is still there. Takes the lock itself, after systemctl."""
+        self._close(uuid, self._stored(uuid))
+
+    def _close(self, uuid: str, start: Start | None) -> None:
+        if start and start.limit and start.boot_id == self.boot_id:
+            start.limit.lift()
+        with self.lock():
+            if self._stored(uuid) == start:  # or the guest is being started again
+                self.remove(uuid)
+
+    def sweep(self, uuids: Iterable[str] | None = None) -> list[Start]:
+        """Closes the starts whose guest, or whose libvirt, has gone. Returns the others."""
+        living = []
+        for uuid in self.uuids() if uuids is None else uuids:
+            with suppress(Failure, OSError):
+                start = self._stored(uuid)
+                if start and start.boot_id == self.boot_id and is_alive("", start.process):
+                    living.append(start)
+                else:
+                    self._close(uuid, start)
+        return living
+
+    def _stored(self, uuid: str) -> Start | None:
+        try:
+            return self.load(uuid, even_void=True)
+        except Damaged:
+            return None

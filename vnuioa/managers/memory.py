@@ -15,11 +15,12 @@ from vnuioa.host.kernel_files import PAGE_BYTES
 from vnuioa.host.nodes import read_pools
 from vnuioa.host.processes import is_alive
 from vnuioa.host.residency import read_cells, read_residency
+from vnuioa.host.topology import read_topology
 from vnuioa.managers import page_mover
 from vnuioa.managers.journal import Journal
+from vnuioa.managers.masks import Withdrawn
 from vnuioa.managers.page_mover import Job, Result, Transfer
 from vnuioa.managers.pauses import PauseFile
-from vnuioa.managers.threads import Withdrawn
 from vnuioa.model.plan import GuestPlan, Outcome
 from vnuioa.model.reading import ORDINARY, Process
 from vnuioa.model.settings import Settings
@@ -52,7 +53,10 @@ class PageMove:
         """With `partly`, as much is moved as there is room for. Two guests on full nodes swap that way."""
         if guest.process is None or guest.definition.memory_pinned:
             raise Failure("its memory is pinned, and cannot move")
-        self._guest, self._target, self._cell_nodes = guest, target.memory_mib, target.cell_nodes
+        # What the kernel has demoted, by now or during the move, stays where it is.
+        topology = read_topology(devices=False)
+        self._tiers = topology.without_cpus(topology.node_by_id)
+        self._guest, self._target, self._cell_nodes = guest, self._untiered(target.memory_mib), target.cell_nodes
         self._process: Process = guest.process
         self._before = self._resident()
         room = {node: _room_mib(settings, node, guest.page_kib) for node in self._target}
@@ -98,7 +102,9 @@ class PageMove:
         cells = read_cells("", self._process.pid, self._guest.definition) if len({*self._cell_nodes}) > 1 else ()
         if not cells:
             return misplaced_mib(resident, self._target)
-        return sum(misplaced_mib(cell, {node: 1}) for cell, node in zip(cells, self._cell_nodes, strict=True))
+        return sum(
+            misplaced_mib(self._untiered(cell), {node: 1}) for cell, node in zip(cells, self._cell_nodes, strict=True)
+        )
 
     def _journal(self, settings: Settings) -> None:
         journal, guest = Journal(settings), self._guest
@@ -116,7 +122,10 @@ class PageMove:
             raise Withdrawn("the guest has stopped")
         if residency is None:
             raise Failure("where its memory lies cannot be read")
-        return residency.mib
+        return self._untiered(residency.mib)
+
+    def _untiered(self, memory: dict[int, int]) -> dict[int, int]:
+        return {node: mib for node, mib in memory.items() if node not in self._tiers} or memory
 
     def share_in_place(self) -> float:
         resident = self._resident()

@@ -1,19 +1,19 @@
 """The off switch: which guests vNUIOA must not touch for now."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
 from vnuioa.errors import Failure
-from vnuioa.files import remove_file, store_json
 from vnuioa.managers.journal import Journal
+from vnuioa.managers.lasting import LastingFile
 from vnuioa.managers.stored import load_json
-from vnuioa.model.reading import Process
+from vnuioa.model.reading import WHOLE_HOST, Process
 from vnuioa.model.settings import Settings
 
 VERSION = 1
-HOST = "host"
+HOST = WHOLE_HOST
 
 
 class Pause(Struct, frozen=True):
@@ -40,27 +40,35 @@ class Pauses(Struct):
                 return f"vNUIOA is paused{'' if key == HOST else ' for it'} until {end}"
         return None
 
+    def reasons(self, running: Mapping[str, Process | None]) -> dict[str, str]:
+        """For the host, and for each of these guests that has a pause of its own."""
+        processes = {HOST: None} | {uuid: running[uuid] for uuid in self.paused.keys() & running.keys()}
+        host = self.why(HOST, None)
+        whys = {key: self.why(key, process) for key, process in processes.items()}
+        return {key: why for key, why in whys.items() if why and (key == HOST or why != host)}
+
+    def is_undone(self, uuid: str, process: Process) -> bool:
+        return uuid in self.paused and self.paused[uuid].undone == process
+
 
 class PauseFile:
-    """Pauses outlive a reboot. If the state directory is full they go to the runtime one, which then rules."""
-
     def __init__(self, settings: Settings) -> None:
         self._journal = Journal(settings)
-        self._lasting = f"{settings.state_dir}/pauses.json"
-        self._fallback = f"{settings.runtime_dir}/pauses.json"
+        self._file = LastingFile(f"{settings.state_dir}/pauses.json", f"{settings.runtime_dir}/pauses.json")
+
+    @property
+    def outlives_reboot(self) -> bool:
+        """Not while the state directory is full or read-only."""
+        return not self._file.has_stand_in
 
     def read(self) -> Pauses:
-        for path in (self._fallback, self._lasting):
-            try:
-                pauses = load_json(path, Pauses)
-            except Failure:
-                return Pauses(unreadable=True)
-            if pauses is None:
-                continue
-            now = time.time()
-            current = {key: pause for key, pause in pauses.paused.items() if pause.until is None or pause.until > now}
-            return Pauses(paused=current, unreadable=pauses.unreadable or pauses.version > VERSION)
-        return Pauses()
+        try:
+            pauses = load_json(self._file.path, Pauses) or Pauses()
+        except Failure:
+            return Pauses(unreadable=True)
+        now = time.time()
+        current = {key: pause for key, pause in pauses.paused.items() if pause.until is None or pause.until > now}
+        return Pauses(paused=current, unreadable=pauses.unreadable or pauses.version > VERSION)
 
     def pause(self, key: str, pause: Pause) -> None:
         def add(pauses: Pauses) -> None:
@@ -71,11 +79,12 @@ class PauseFile:
 
         self._change(add)
 
-    def resume(self, chosen: Callable[[str, Pause], bool]) -> list[Pause]:
-        ended: list[Pause] = []
+    def resume(self, chosen: Callable[[str, Pause], bool]) -> dict[str, Pause]:
+        ended: dict[str, Pause] = {}
 
         def remove(pauses: Pauses) -> None:
-            ended.extend(pauses.paused.pop(key) for key, pause in list(pauses.paused.items()) if chosen(key, pause))
+            ended.update((key, pause) for key, pause in pauses.paused.items() if chosen(key, pause))
+            pauses.paused = {key: pause for key, pause in pauses.paused.items() if key not in ended}
             pauses.unreadable &= not chosen(HOST, Pause(HOST))
 
         self._change(remove)
@@ -85,12 +94,7 @@ class PauseFile:
         with self._journal.lock():
             pauses = self.read()
             edit(pauses)
-            if not pauses.paused and not pauses.unreadable:
-                remove_file(self._lasting)
+            if pauses.paused or pauses.unreadable:
+                self._file.store(pauses, anyhow=True)
             else:
-                try:
-                    store_json(self._lasting, pauses)
-                except Failure:
-                    store_json(self._fallback, pauses)
-                    return
-            remove_file(self._fallback)
+                self._file.remove()

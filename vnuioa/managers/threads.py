@@ -1,32 +1,26 @@
 """The thread manager: pins a guest's threads, and gives them their old CPUs back."""
 
 import os
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
+
+from msgspec.structs import replace
 
 from vnuioa.errors import Failure
 from vnuioa.host import processes
+from vnuioa.host.domain_devices import is_variant_driver
+from vnuioa.host.kernel_files import link_name
 from vnuioa.host.topology import read_online
 from vnuioa.managers.journal import Entry, Journal
+from vnuioa.managers.masks import LivePins, Withdrawn, pin_groups, set_masks, threads_of, widest
 from vnuioa.managers.pauses import PauseFile
+from vnuioa.managers.unpinning import Unpinning, available_cpus
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list
-from vnuioa.model.definition import EMULATOR, Definition
+from vnuioa.model.definition import Definition
 from vnuioa.model.plan import CpuTarget
 from vnuioa.model.reading import Process, Thread
 from vnuioa.model.settings import Settings
+from vnuioa.model.squeezing import floating_cpus, why_squeezed
 from vnuioa.model.topology import Topology
-
-PASSES = 3  # a thread that starts during one pass inherits the old mask, and is caught by the next
-
-
-class Withdrawn(Failure):
-    """The guest stopped being ours to touch."""
-
-
-class LivePins(Protocol):
-    def mark_pins(self, uuid: str, pins: dict[str, set[CpuSet]]) -> None: ...
-    def pin(self, uuid: str, group: str, cpus: CpuSet) -> None: ...
 
 
 class ThreadManager:
@@ -46,8 +40,9 @@ class ThreadManager:
         just_started: bool = False,
     ) -> str:
         """Returns what was done. Raises Failure unless every thread ends on its target."""
-        threads = _threads(process)
-        via_libvirt = self._wants_libvirt(definition, target)
+        threads, topology = threads_of(process), _as_of_now(topology)
+        available = available_cpus(process, topology)
+        libvirt = self._libvirt if self._wants_libvirt(definition, target) else None
         wanted = {format_list(cpus) for cpus in (target.default, *target.groups.values())}
         with self._journal.lock():
             if why := self._pauses.read().why(uuid, process):
@@ -56,123 +51,94 @@ class ThreadManager:
             if not entry.before:
                 # What we find may be our own doing: by the hook, on the guest's last host, or under a lost entry.
                 ours = just_started or entry.damaged or bool(definition.our_pins)
-                widest = _widest(definition, topology)
-                floating = widest & topology.cpus
-                entry.before = {t.tid: format_list(widest if ours or t.cpus == floating else t.cpus) for t in threads}
+                wide = widest(definition, topology)
+                entry.before = {
+                    t.tid: format_list(wide if ours or t.cpus == wide & available else t.cpus) for t in threads
+                }
+                entry.online = format_list(topology.cpus)
+            _check_width(definition, target, threads, entry, floating_cpus(topology, definition.fence, available))
             entry.ours = sorted({*entry.ours, *wanted})
-            entry.via_libvirt |= via_libvirt
-            entry.damaged = False
+            entry.via_libvirt |= libvirt is not None
+            entry.damaged, entry.waits_for, entry.pinning = False, "", processes.identify("", os.getpid())
             self._journal.write(entry)
+        pins = {group: target.of(group) for group in sorted({t.group for t in threads})} if libvirt else {}
+        reached = None
         try:
-            if via_libvirt:
-                groups = {thread.group for thread in threads}
-                self._pin_groups(uuid, definition, {group: target.of(group) for group in sorted(groups)})
-            threads = _set_masks(process, lambda thread: target.of(thread.group))
+            if libvirt:
+                pin_groups(libvirt, uuid, definition.our_pins, pins)
+            threads, reached = set_masks(process, lambda thread: target.of(thread.group)), wanted
         finally:
-            with self._journal.lock():
-                undone = self._journal.read(uuid) is None and processes.is_alive("", process)
-            if undone:  # `undo` ran between our journalling and our pinning, and so missed these pins
-                pinned = {thread.group: target.of(thread.group) for thread in threads} if via_libvirt else {}
-                self._restore(entry, definition, pinned, topology)
+            undone = self._end_pinning(entry, reached)
+            if undone:  # `undo` may have tired of waiting for us, and so missed these pins
+                self.release(entry, replace(definition, our_pins=definition.our_pins | pins), topology)
         if undone:
             raise Withdrawn("its placement was undone meanwhile")
-        self._forget_earlier_masks(uuid, wanted)
         cpus = format_list(NO_CPUS.union(*(thread.cpus for thread in threads)))
-        return f"pinned {len(threads)} threads to CPUs {cpus} through {'libvirt' if via_libvirt else 'affinity'}"
+        return f"pinned {len(threads)} threads to CPUs {cpus} through {'libvirt' if libvirt else 'affinity'}"
 
     def release(self, entry: Entry, definition: Definition | None, topology: Topology) -> str:
-        """Restores what is still ours. The entry goes only once that has worked."""
-        detail = self._restore(entry, definition, definition.our_pins if definition else {}, topology)
+        """Restores what is still ours. The entry goes only once all of that has worked."""
+        try:
+            detail = Unpinning(entry, definition, _as_of_now(topology)).run(self._libvirt)
+        except Withdrawn:
+            raise
+        except Failure:
+            if entry.pinning is None:  # or its owner has the newer entry
+                with suppress(Failure), self._journal.lock():
+                    self._journal.write(entry, anyhow=True)
+            raise
         with self._journal.lock():
+            latest = self._journal.read(entry.uuid)
+            if latest and latest.pinning and processes.is_alive("", latest.pinning):
+                raise Failure(f"process {latest.pinning.pid} is still pinning it, and takes that back when it is done")
             self._journal.remove(entry.uuid)
         return detail
 
-    def _forget_earlier_masks(self, uuid: str, current: set[str]) -> None:
-        # If this fails the entry merely claims too much.
-        with suppress(Failure), self._journal.lock():
-            if entry := self._journal.read(uuid):
-                entry.ours = sorted(current)
-                self._journal.write(entry)
+    def _end_pinning(self, entry: Entry, reached: set[str] | None) -> bool:
+        """Says whether the guest was undone meanwhile."""
+        entry.pinning = None
+        with self._journal.lock():
+            if not processes.is_alive("", entry.process):
+                return False
+            undone = self._journal.read(entry.uuid) is None or self._pauses.read().is_undone(entry.uuid, entry.process)
+            if reached:
+                entry.ours = sorted(reached)
+            self._journal.write(entry, anyhow=True)
+        return undone
 
     def _wants_libvirt(self, definition: Definition, target: CpuTarget) -> bool:
         choice = self._settings.pin_via
         # An earlier pin of ours is a cgroup limit, which affinity alone cannot pass.
         confined = any(not target.of(group) <= cpus for group, cpus in definition.our_pins.items())
-        wanted = choice == "libvirt" or (choice == "auto" and not definition.can_migrate)
-        return self._libvirt is not None and (wanted or confined)
-
-    def _pin_groups(self, uuid: str, definition: Definition, pins: dict[str, CpuSet]) -> None:
-        if self._libvirt is None:
-            raise Failure("its pins were made through libvirt, which cannot be reached")
-        # Old and new are both marked meanwhile, so that after a crash no pin of ours looks like the operator's.
-        marks = {group: {cpus} for group, cpus in definition.our_pins.items()}
-        self._libvirt.mark_pins(uuid, marks | {group: {cpus, *marks.get(group, ())} for group, cpus in pins.items()})
-        for group, cpus in pins.items():
-            self._libvirt.pin(uuid, group, cpus)
-        self._libvirt.mark_pins(uuid, marks | {group: {cpus} for group, cpus in pins.items()})
-
-    def _restore(
-        self, entry: Entry, definition: Definition | None, our_pins: dict[str, CpuSet], topology: Topology
-    ) -> str:
-        online = read_online("") or topology.cpus
-        ours = {parse_list(mask) & online for mask in entry.ours}
-        theirs = definition.operator_pins if definition else {}
-        widest = _widest(definition, topology)
-        main = entry.before.get(entry.process.pid)
-        masks: dict[int, CpuSet] = {}
-        for thread in _threads(entry.process):
-            if pin := theirs.get(thread.group):
-                # libvirt sets only the main thread's mask, so ours would go on narrowing the others.
-                if thread.group == EMULATOR and thread.cpus in {pin & online, *(mask & pin for mask in ours)}:
-                    masks[thread.tid] = pin
-            elif thread.cpus in ours or entry.damaged:
-                before = entry.before.get(thread.tid, main)
-                masks[thread.tid] = parse_list(before) if before else widest
-        narrow = {group: widest & online for group, cpus in our_pins.items() if cpus != widest & online}
-        if narrow and definition:
-            self._pin_groups(entry.uuid, definition, narrow)
-        for tid, cpus in masks.items():
-            _set_mask(tid, cpus if cpus & online else widest)
-        after = _threads(entry.process)
-        stuck = [t.tid for t in after if t.cpus in ours and t.tid in masks and t.cpus < masks[t.tid] & online]
-        if stuck:
-            raise Failure(f"{len(stuck)} threads are still confined; a cgroup's cpuset may be holding them")
-        widened = "; libvirt's pins cannot be removed, so they were widened" if narrow else ""
-        lost = "; its journal entry was damaged, so they may use every CPU" if entry.damaged else ""
-        return f"gave {len(masks)} threads their CPUs back{widened}{lost}"
+        return confined or choice == "libvirt" or (choice == "auto" and not _can_migrate(definition))
 
 
-def _widest(definition: Definition | None, topology: Topology) -> CpuSet:
-    """What libvirt gives a guest without pins."""
-    return (definition and definition.fence) or (topology.cpus | topology.offline) - topology.isolated
+def _as_of_now(topology: Topology) -> Topology:
+    """CPUs may have gone offline since it was read."""
+    online = read_online("") or topology.cpus
+    if online >= topology.cpus:
+        return topology
+    nodes = tuple(replace(node, cpus=node.cpus & online) for node in topology.nodes)
+    return replace(topology, nodes=nodes, offline=(topology.offline | topology.cpus) - online)
 
 
-def _threads(process: Process) -> list[Thread]:
-    threads = list(processes.read_threads("", process.pid))
-    if all(thread.role != "vhost" for thread in threads):
-        threads = list(processes.read_threads("", process.pid, processes.vhost_kernel_threads("").get(process.pid)))
-    # Checked last, so that none of these threads can belong to a new owner of the pid.
-    if not processes.is_alive("", process):
-        raise Withdrawn("the guest has stopped")
-    return threads
+def _check_width(
+    definition: Definition, target: CpuTarget, threads: list[Thread], entry: Entry, floating: CpuSet
+) -> None:
+    """The plan may be older than a CPU or a vCPU. Going back to what the guest had before us is always allowed."""
+    left = CpuTarget(target.default & floating, {group: cpus & floating for group, cpus in target.groups.items()})
+    if why := why_squeezed(definition.vcpus, left, floating):
+        before = [(entry.before.get(thread.tid), target.of(thread.group)) for thread in threads]
+        if not all(had and parse_list(had) & floating <= cpus for had, cpus in before):
+            raise Failure(f"it is left as it is, since {why}")
 
 
-def _set_mask(tid: int, cpus: CpuSet) -> None:
-    try:
-        os.sched_setaffinity(tid, cpus)
-    except ProcessLookupError:
-        pass
-    except OSError as error:
-        raise Failure(f"cannot give thread {tid} CPUs {format_list(cpus)}: {error.strerror}") from error
-
-
-def _set_masks(process: Process, target: Callable[[Thread], CpuSet]) -> list[Thread]:
-    threads = wrong = _threads(process)
-    for _ in range(PASSES):
-        for thread in wrong:
-            _set_mask(thread.tid, target(thread))
-        threads = _threads(process)
-        wrong = [thread for thread in threads if thread.cpus != target(thread)]
-        if not wrong:
-            return threads
-    raise Failure(f"thread {wrong[0].tid} has CPUs {format_list(wrong[0].cpus)}, not {format_list(target(wrong[0]))}")
+def _can_migrate(definition: Definition) -> bool:
+    """libvirt picks a variant driver by itself, without a word in the XML."""
+    ports = (
+        replace(port, migratable=True)
+        if port.pci and is_variant_driver(link_name(f"/sys/bus/pci/devices/{port.pci}/driver"))
+        else port
+        for port in definition.interfaces
+    )
+    return replace(definition, interfaces=tuple(ports)).can_migrate

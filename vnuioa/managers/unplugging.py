@@ -17,7 +17,6 @@ from vnuioa.host.kernel_files import read_text
 from vnuioa.host.processes import is_alive
 from vnuioa.host.uplinks import UplinkFinder
 from vnuioa.managers.holds import Holds, Owned, this_process
-from vnuioa.managers.journal import Journal
 from vnuioa.model.definition import Definition, Interface
 from vnuioa.model.plan import Outcome
 from vnuioa.model.reading import GuestState, Process
@@ -45,7 +44,7 @@ class Vf(Struct):
 class Unplugged(Owned, kw_only=True):
     at: float  # on the monotonic clock
     vfs: list[Vf]
-    forwarding: list[tuple[str, str]] = []  # the NICs and addresses that we added entries for
+    forwarding: list[tuple[str, str]] = []  # the NICs and addresses that we added entries for, or were about to
 
 
 def _key(interface: Interface) -> str:
@@ -68,8 +67,8 @@ def _wait(condition: Callable[[], bool], seconds: float) -> bool:
 
 class VfManager(Holds[Unplugged]):
     def __init__(self, settings: Settings, libvirt: Hotplug) -> None:
-        super().__init__(f"{settings.state_dir}/unplugged", Unplugged)
-        self._settings, self._libvirt, self._journal = settings, libvirt, Journal(settings)
+        super().__init__(settings, f"{settings.state_dir}/unplugged", Unplugged)
+        self._settings, self._libvirt = settings, libvirt
 
     def take(self, uuid: str, definition: Definition, process: Process) -> Unplugged:
         """Journals the hold, with all that another process would need to release it."""
@@ -84,9 +83,11 @@ class VfManager(Holds[Unplugged]):
             at=time.monotonic(),
             vfs=vfs,
         )
-        with self._journal.lock():
-            if (earlier := self.load(uuid)) and is_alive("", earlier.owner):
-                raise Failure(f"process {earlier.owner.pid} is already rehoming it")
+        with self.lock():
+            if earlier := self.load(uuid):
+                if is_alive("", earlier.owner):
+                    raise Failure(f"process {earlier.owner.pid} is already rehoming it")
+                hold.forwarding = earlier.forwarding
             self.write(hold)
         return hold
 
@@ -95,8 +96,8 @@ class VfManager(Holds[Unplugged]):
         for standby in (interface for interface in definition.interfaces if interface.standby):
             uplink = finder.find(standby)
             for nic in uplink.nics if uplink else ():
-                if standby.mac and forwarding.accept(nic.name, standby.mac):
-                    hold.forwarding.append((nic.name, standby.mac))
+                if standby.mac:
+                    self._forward(hold, nic.name, standby.mac)
         for vf in hold.vfs:
             vf.requested = True
         self.write(hold)
@@ -104,6 +105,12 @@ class VfManager(Holds[Unplugged]):
             self._libvirt.request_unplug(hold.uuid, interface.alias or "")
         if not _wait(lambda: not self._present(hold), seconds):
             raise Failure(f"the guest did not release its VF within {seconds:.0f} s")
+
+    def _forward(self, hold: Unplugged, nic: str, mac: str) -> None:
+        if not forwarding.is_accepted(nic, mac):  # an entry that is there already is the operator's
+            hold.forwarding.append((nic, mac))
+            self.write(hold)
+        forwarding.accept(nic, mac)
 
     def give_back(self, uuid: str) -> str | None:
         """Plugs in whatever is missing. Says what it did, if anything. The hold stays while an unplug is pending."""
@@ -123,7 +130,7 @@ class VfManager(Holds[Unplugged]):
             try:
                 if detail := self.give_back(uuid):
                     yield Outcome("release", names.get(uuid, uuid), uuid, True, detail)
-            except Failure as error:
+            except (Failure, OSError) as error:
                 yield Outcome("release", names.get(uuid, uuid), uuid, False, str(error))
 
     def _present(self, hold: Unplugged) -> dict[str, Interface]:
@@ -134,8 +141,8 @@ class VfManager(Holds[Unplugged]):
         missing = [vf for vf in hold.vfs if vf.key not in present]
         for vf in missing:
             vf.requested = False
-            with suppress(Failure):  # a full disk must not keep the VF out
-                self.write(hold)
+            with suppress(Failure):  # nothing may keep the VF out
+                self.write(hold, anyhow=True)
             self._libvirt.plug(hold.uuid, vf.xml)
         if missing and hold.forwarding:
             # The standby must go on receiving until the guest has switched back.

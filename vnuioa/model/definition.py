@@ -32,6 +32,7 @@ class Interface(Struct, frozen=True):
     standby_alias: str | None = None  # on the VF half: the alias of its standby
     link_down: bool = False
     weight: float = 1.0  # from the guest's metadata
+    migratable: bool = False  # a function whose VFIO variant driver can save its state
 
 
 class Disk(Struct, frozen=True):
@@ -49,6 +50,14 @@ class Cell(Struct, frozen=True):
     id: int
     vcpus: CpuSet
     memory_mib: int
+
+
+class Binding(Struct, frozen=True):
+    """Guest memory that <numatune> sends to certain host nodes."""
+
+    nodes: frozenset[int]
+    memory_mib: int
+    strict: bool = True  # it cannot spill
 
 
 class Tenancy(Struct, frozen=True):
@@ -84,6 +93,12 @@ class Definition(Struct, frozen=True):
     disks: tuple[Disk, ...] = ()
     nvme_drives: tuple[str, ...] = ()  # the PCI addresses of those that QEMU drives itself
     mdevs: tuple[str, ...] = ()  # the UUIDs of its mediated devices
+    bindings: tuple[Binding, ...] = ()
+
+    @property
+    def vcpu_pins(self) -> list[CpuSet]:
+        """The operator's, one for each pinned vCPU."""
+        return [cpus for group, cpus in self.operator_pins.items() if group.startswith("vcpu")]
 
     @property
     def operator_pinned(self) -> bool:
@@ -91,6 +106,6 @@ class Definition(Struct, frozen=True):
 
     @property
     def can_migrate(self) -> bool:
-        """A passed-through function ties a guest to its host, unless something is there to unplug it."""
-        tied = any(port.attach == "vf" and not port.standby_alias for port in self.interfaces)
+        """A passed-through function ties a guest to its host, unless it can go along or be unplugged."""
+        tied = any(port.attach == "vf" and not (port.standby_alias or port.migratable) for port in self.interfaces)
         return bool(self.cloud_manager) or not tied

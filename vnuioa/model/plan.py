@@ -37,6 +37,8 @@ class GuestPlan(Struct, frozen=True):
     cpus: CpuTarget
     managed: bool = True  # False if it is left alone
     cell_nodes: tuple[int, ...] = ()
+    cpu_shortage: str = ""  # why no placement would leave it enough CPUs
+    squeezed: bool = False  # it has too few now, so any placement of ours is taken back
 
     @property
     def placement(self) -> Placement:

@@ -23,6 +23,10 @@ def outstanding_mib(promise: Promise, resident: Mapping[int, int]) -> dict[int, 
     return {node: round(share * (promised - present)) for node, share in where.items()}
 
 
+def promised_uuids(promises: Iterable[Promise]) -> set[str]:
+    return {promise.uuid for promise in promises if promise.age_s <= PROMISE_S}
+
+
 def with_promises(
     nodes: Mapping[int, NodeLoad],
     promises: Iterable[Promise],

@@ -13,6 +13,7 @@ from vnuioa.model.topology import Nic, Topology
 
 GuestState = Literal["running", "paused", "starting", "migrating", "saving", "stopping", "unresponsive"]
 SETTLED_STATES = ("running", "paused")
+WHOLE_HOST = "host"  # in place of a guest's UUID
 
 
 class Process(Struct, frozen=True):
@@ -137,10 +138,15 @@ class Pool(Struct, frozen=True):
     free_mib: int
     cache_mib: int = 0  # reclaimable
     promised_mib: int = 0  # to starting guests
+    kept_mib: int = 0  # for guests that are bound here. It bars arrivals, but crowds nobody out
 
     @property
     def available_mib(self) -> int:
         return self.free_mib + self.cache_mib - self.promised_mib
+
+    @property
+    def room_mib(self) -> int:
+        return self.available_mib - self.kept_mib
 
 
 class NodeReading(Struct, frozen=True):
@@ -176,3 +182,5 @@ class Reading(Struct, frozen=True):
     irqs: tuple[Irq, ...] = ()  # with their rates, since they are not read at every look
     irq_nics: tuple[Nic, ...] = ()  # their owners, which no guest need use
     drives: tuple[DriveCounters, ...] = ()  # those that guests have used
+    stopped: tuple[Definition, ...] = ()  # the guests that are defined with a binding, and do not run
+    pauses: dict[str, str] = {}  # the operator's, with their reasons, by UUID or WHOLE_HOST

@@ -29,6 +29,7 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     exclude: tuple[str, ...] = ()
     rehome: tuple[str, ...] = ()
     manage_irqs: bool = False
+    manage_l3: bool = True
     regulate_disks: Literal["off", "throttle", "suspend"] = "off"
     batch: tuple[str, ...] = ()
     disk_bounds: dict[str, Positive] = {}

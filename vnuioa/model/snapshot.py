@@ -8,7 +8,7 @@ from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
 from vnuioa.model.definition import Attach, Definition
 from vnuioa.model.disks import DiskUse, DriveLoad
 from vnuioa.model.irqs import Irq
-from vnuioa.model.reading import ORDINARY, GuestState, Pool, Process, Reported, Thread
+from vnuioa.model.reading import ORDINARY, WHOLE_HOST, GuestState, Pool, Process, Reported, Thread
 from vnuioa.model.topology import Topology
 
 AGENT = "guest agent"
@@ -118,6 +118,7 @@ class Guest(Struct, frozen=True):
     disks_measured: bool = False  # its cgroup counts I/O, so no traffic above means none
     io_pressure: float | None = None  # the share of time that some thread was stalled on I/O
     major_faults_per_s: float | None = None  # the part of its disk requests that swap and mapped files caused
+    demoted: tuple[int, ...] = ()  # the nodes without CPUs that hold some of its memory
 
     @property
     def name(self) -> str:
@@ -185,6 +186,10 @@ class Snapshot(Struct, frozen=True):
     # Not a part of Device, whose every change calls for a new plan.
     own_bytes_per_s: dict[str, float] = {}  # through each device itself, in its busier direction
     drives: dict[str, DriveLoad] = {}
+    pauses: dict[str, str] = {}  # the operator's, with their reasons, by UUID or WHOLE_HOST
+
+    def pause_of(self, uuid: str) -> str | None:
+        return self.pauses.get(uuid) or self.pauses.get(WHOLE_HOST)
 
     def cpu_share_of(self, node: int) -> float | None:
         busy, cpus = self.nodes[node].cpu_busy, self.topology.node_by_id[node].cpus

@@ -45,6 +45,7 @@ class Topology(Struct, frozen=True, dict=True):
     l3_domains: tuple[CpuSet, ...] = ()
     isolated: CpuSet = NO_CPUS
     offline: CpuSet = NO_CPUS
+    isolcpus: CpuSet = NO_CPUS  # of the isolated, those that libvirt keeps guests off too; it ignores nohz_full
 
     @cached_property
     def node_by_id(self) -> dict[int, Node]:
@@ -73,6 +74,9 @@ class Topology(Struct, frozen=True, dict=True):
 
     def cpus_of(self, nodes: Iterable[int]) -> CpuSet:
         return union(self.node_by_id[node].cpus for node in nodes)
+
+    def without_cpus(self, nodes: Iterable[int]) -> tuple[int, ...]:
+        return tuple(node for node in nodes if node in self.node_by_id and not self.node_by_id[node].cpus)
 
     def with_siblings(self, cpus: CpuSet) -> CpuSet:
         return cpus.union(*(self._core_of.get(cpu, NO_CPUS) for cpu in cpus))

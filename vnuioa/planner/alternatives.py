@@ -3,14 +3,14 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from vnuioa.model.plan import History, Plan
+from vnuioa.model.plan import GuestPlan, History, Plan
 from vnuioa.model.reading import ORDINARY
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.cost import GuestCost
 from vnuioa.planner.problem import Option, Problem
 from vnuioa.planner.reasons import lack_on
-from vnuioa.planner.site import Site, Spot
+from vnuioa.planner.site import Site, Spot, without_demoted
 from vnuioa.planner.spots import needed_mib
 from vnuioa.planner.tally import Tally
 
@@ -31,6 +31,10 @@ class Alternative(Struct, frozen=True):
     obstacle: str | None = None
 
 
+def _planned(guest: Guest, target: GuestPlan) -> Spot:
+    return Spot(target.cpu_nodes, without_demoted(guest, target.memory_mib))
+
+
 def alternatives(snapshot: Snapshot, settings: Settings, plan: Plan, guest: Guest) -> list[Alternative]:
     """As if the guest were free to move, so that the operator sees what freeing it would gain."""
     unbound = replace(guest.definition, operator_pins={}, operator_binding=None, manage=True, memory_pinned=False)
@@ -43,7 +47,7 @@ def alternatives(snapshot: Snapshot, settings: Settings, plan: Plan, guest: Gues
         return []
     problem, cost, now = Problem(site), GuestCost(site, free), site.present(free)
     others = [other for other in site.managed if other is not free]
-    spots = {other.uuid: Spot(targets[other.uuid].cpu_nodes, targets[other.uuid].memory_mib) for other in others}
+    spots = {other.uuid: _planned(other, targets[other.uuid]) for other in others}
     planned = [problem.option(other, GuestCost(site, other), spots[other.uuid]) for other in others]
     present = [problem.option(other, GuestCost(site, other), site.present(other)) for other in others]
     tally = Tally(site, spots | {guest.uuid: now})

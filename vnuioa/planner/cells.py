@@ -4,10 +4,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from vnuioa.model.affinity import shares
-from vnuioa.model.cpusets import CpuSet
+from vnuioa.model.cpusets import CpuSet, union
 from vnuioa.model.definition import vcpu_group
+from vnuioa.model.plan import CpuTarget
 from vnuioa.model.snapshot import Guest
-from vnuioa.planner.site import Site, Spot, is_new, own_memory
+from vnuioa.model.squeezing import why_squeezed
+from vnuioa.planner.site import Site, Spot, is_new, own_memory, without_demoted
 
 WHOLE = 0.9  # the share of a cell that must be on one node for the cell to count as there; it is sampled
 
@@ -20,10 +22,14 @@ def has_cells(guest: Guest) -> bool:
     return len(guest.cell_mib) > 1 and all(guest.cell_mib)
 
 
+def own_cells(guest: Guest) -> list[dict[int, int]]:
+    return [without_demoted(guest, memory) for memory in guest.cell_mib]
+
+
 def cell_homes(guest: Guest) -> tuple[int, ...] | None:
     """The node of each cell's memory, or None if some cell is split."""
     homes = []
-    for memory in guest.cell_mib:
+    for memory in own_cells(guest):
         node = next((node for node, share in shares(memory).items() if share >= WHOLE), None)
         if node is None:
             return None
@@ -36,14 +42,14 @@ def as_it_lies(site: Site, guest: Guest) -> Spot | None:
     homes = cell_homes(guest)
     if homes is None or not {*homes} <= site.cpus_for(guest).keys():
         return None
-    return Spot(tuple(sorted({*homes})), own_memory(guest), cell_nodes=homes)
+    return Spot(site.with_enough_cpus(guest, tuple(sorted({*homes}))), own_memory(guest), cell_nodes=homes)
 
 
 def cell_per_node(site: Site, guest: Guest, room: Mapping[int, int]) -> Iterator[Spot]:
     """From each node outwards, as many nodes as it has cells."""
     nodes = [node for node in room if node in site.cpus_for(guest)]
     cells = guest.definition.cells
-    sizes = [cell.memory_mib for cell in cells] if is_new(guest) else [sum(mib.values()) for mib in guest.cell_mib]
+    sizes = [cell.memory_mib for cell in cells] if is_new(guest) else [sum(mib.values()) for mib in own_cells(guest)]
     total = guest.definition.memory_mib if is_new(guest) else sum(own_memory(guest).values())
     sets = {
         tuple(sorted(sorted(nodes, key=lambda node: site.topology.distance(first, node))[: len(cells)]))
@@ -56,7 +62,8 @@ def cell_per_node(site: Site, guest: Guest, room: Mapping[int, int]) -> Iterator
             memory[node] += size * total // max(sum(sizes), 1)
         memory[homes[0]] += total - memory.total()
         if all(mib + site.overhead_mib(guest) <= room[node] for node, mib in memory.items()):
-            yield Spot(chosen, dict(sorted((+memory).items())), cell_nodes=homes, shuffled=not is_new(guest))
+            cpu_nodes = site.with_enough_cpus(guest, chosen)
+            yield Spot(cpu_nodes, dict(sorted((+memory).items())), cell_nodes=homes, shuffled=not is_new(guest))
 
 
 def _assign(guest: Guest, nodes: tuple[int, ...]) -> tuple[int, ...]:
@@ -78,4 +85,7 @@ def vcpu_targets(site: Site, guest: Guest, spot: Spot) -> dict[str, CpuSet]:
     if len({*spot.cell_nodes}) < 2 or {*spot.cell_nodes} != {*spot.cpu_nodes}:
         return {}
     cells = zip(guest.definition.cells, spot.cell_nodes, strict=True)
-    return {vcpu_group(vcpu): usable[node] for cell, node in cells for vcpu in sorted(cell.vcpus)}
+    groups = {vcpu_group(vcpu): usable[node] for cell, node in cells for vcpu in sorted(cell.vcpus)}
+    target = CpuTarget(union(usable[node] for node in spot.cpu_nodes), groups)
+    # A cell with more vCPUs than its node has CPUs makes them all share the nodes.
+    return {} if why_squeezed(guest.definition.vcpus, target, site.floating(guest)) else groups

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from vnuioa.model.affinity import device_weights, shares
 from vnuioa.model.snapshot import Guest
 from vnuioa.model.topology import LOCAL_DISTANCE
+from vnuioa.planner.cells import own_cells
 from vnuioa.planner.site import Site, Spot, is_new, own_memory
 
 REMOTE_IO = 0.25  # per busy CPU at full intensity, for each local latency added on the way to the NIC
@@ -106,7 +107,7 @@ class GuestCost:
             return 0.0
         moved = sum(max(mib - self._memory.get(node, 0), 0) for node, mib in spot.memory.items())
         if spot.shuffled:
-            cells = zip(self._guest.cell_mib, spot.cell_nodes, strict=True)
+            cells = zip(own_cells(self._guest), spot.cell_nodes, strict=True)
             moved = sum(sum(memory.values()) - memory.get(node, 0) for memory, node in cells)
         return PIN_PRICE * (spot.cpu_nodes != self._cpu_nodes) + _move_price(moved)
 

@@ -17,7 +17,8 @@ WORTH_REACHING = 0.25  # CPUs
 
 
 def place(site: Site) -> dict[str, Spot]:
-    return keep_in_l3(site, _reach_further(site, least_cost(site)))
+    spots = _reach_further(site, least_cost(site))
+    return keep_in_l3(site, spots) if site.settings.manage_l3 else spots
 
 
 def least_cost(site: Site) -> dict[str, Spot]:

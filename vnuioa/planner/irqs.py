@@ -10,13 +10,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list
+from vnuioa.model.dedication import dedicated_cpus
 from vnuioa.model.irqs import Irq
 from vnuioa.model.plan import Action, IrqTarget, Plan
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Guest, Snapshot
 from vnuioa.planner.projection import project
-from vnuioa.planner.site import dedicated_cpus
 from vnuioa.text import counted
 
 
@@ -61,11 +61,11 @@ class _Planner:
     def __init__(self, snapshot: Snapshot, settings: Settings, limits: IrqLimits) -> None:
         self._settings, self._limits = settings, limits
         self._topology = topology = snapshot.topology
-        dedicated = NO_CPUS.union(*(dedicated_cpus(topology, guest) for guest in snapshot.guests))
+        dedicated = dedicated_cpus(topology, [guest.definition for guest in snapshot.guests])
         pinned = NO_CPUS.union(*(pin for guest in snapshot.guests for pin in guest.definition.operator_pins.values()))
         taken = topology.isolated | snapshot.reserved | limits.banned_cpus | topology.with_siblings(dedicated)
         shared = topology.with_siblings(pinned)
-        # A pin to most of a node shares its CPUs, so they serve if no others do.
+        # The CPUs of any other pin are shared, so they serve if no others do.
         self._usable = {node.id: free - shared or free for node in topology.nodes if (free := node.cpus - taken)}
         self._queues_on = Counter(min(i.cpus) for i in snapshot.irqs if i.kind == "queue" and len(i.cpus) == 1)
 

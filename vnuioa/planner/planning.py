@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from vnuioa.model.affinity import affinities
 from vnuioa.model.plan import Action, ActionKind, GuestPlan, History, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.model.squeezing import vcpu_masks, why_squeezed
 from vnuioa.planner import default_policy, paper_policy, reasons
 from vnuioa.planner.site import Site, Spot, is_new
 from vnuioa.planner.tally import Tally
@@ -15,11 +18,30 @@ Policy = Callable[[Site], dict[str, Spot]]
 POLICIES: dict[str, Policy] = {"default": default_policy.place, "paper": paper_policy.place}
 
 
+def _unsqueezed(site: Site, guest: Guest, spot: Spot) -> Spot:
+    """Whatever a policy proposes, the guest gets enough CPUs. The site has left out those that cannot."""
+    target = placement_of(site, guest, spot).cpus
+    if spot.untouched or not why_squeezed(guest.definition.vcpus, target, site.floating(guest)):
+        return spot
+    return replace(spot, cpu_nodes=site.with_enough_cpus(guest, spot.cpu_nodes), cpus=None)
+
+
+def _is_squeezed(site: Site, guest: Guest) -> bool:
+    """As after CPUs went offline, or vCPUs were added."""
+    masks = vcpu_masks(guest.threads)
+    if not masks.default or is_new(guest) or guest.definition.operator_pinned:
+        return False
+    floating = site.floating(guest)
+    herded = guest.uuid in site.shortages and not masks.default >= floating
+    return herded or why_squeezed(guest.definition.vcpus, masks, floating) is not None
+
+
 def make_plan(
     snapshot: Snapshot, settings: Settings, history: History | None = None, policy: Policy | None = None
 ) -> Plan:
     site = Site(snapshot, settings, history or History())
-    spots = (policy or POLICIES[settings.policy])(site)
+    proposed = (policy or POLICIES[settings.policy])(site)
+    spots = {g.uuid: _unsqueezed(site, g, proposed[g.uuid]) for g in site.managed if g.uuid in proposed}
     tally = Tally(site, spots)
     targets = []
     kinds: dict[str, list[ActionKind]] = {}
@@ -40,6 +62,8 @@ def make_plan(
                 cpus=placement.cpus,
                 cell_nodes=placement.cell_nodes,
                 managed=managed,
+                cpu_shortage=site.shortages.get(guest.uuid, ""),
+                squeezed=_is_squeezed(site, guest),
             )
         )
 

@@ -20,6 +20,10 @@ class Option(Struct, frozen=True, gc=False):
     spot: Spot | int  # a bare node stands for the whole guest on that node
 
 
+def _last_resort(option: Option, others: list[Option]) -> Option:
+    return replace(option, cost=option.cost + max(other.cost for other in others) + MOVE_PRICE)
+
+
 class Problem:
     """Minimise the chosen options' costs plus each resource's penalty. Options are sorted by cost."""
 
@@ -88,6 +92,8 @@ class Problem:
         need = mib + self.site.overhead_mib(guest)
         capacity = self.site.capacity_for(guest)
         fitting = [n for n in homes if limit[n, page] - immovable[n, page] >= need and capacity.get(n, -1) >= load]
+        usable, least = self.site.cpus_for(guest), self.site.least_cpus(guest)
+        fitting = [node for node in fitting if len(usable[node]) >= least]
         return {
             node: Option(price, ((self._cpu[node], load), (pool[node, page], need)), node)
             for node, price in zip(fitting, cost.of_nodes(fitting, mib), strict=True)
@@ -113,6 +119,11 @@ class Problem:
         if all(room[node] < spots.needed_mib(guest) for node in single):
             wider = [spot for spot in spots.spanning(site, guest, room) if spot.memory.keys() != gathered.memory.keys()]
             options += [self.option(guest, cost, spot) for spot in wider]
+            # Its vCPUs span nodes already, so no crowding shows that its load has outgrown its memory's.
+            near = site.cpu_nodes_near(guest, gathered.memory)
+            outgrown = guest.load > sum(site.capacity_for(guest)[node] for node in near)
+            if wider and outgrown and len(near) < len(gathered.cpu_nodes):
+                first = options[0] = _last_resort(first, options[1:])
         return first, options
 
     def _with_cells(self, guest: Guest, cost: GuestCost, gathered: Spot) -> tuple[Option, list[Option]] | None:
@@ -126,7 +137,7 @@ class Problem:
         others = [self.option(guest, cost, spot) for spot in spread if not lying or spot.cell_nodes != lying.cell_nodes]
         if spread and (lying is None or len(lying.cpu_nodes) < len(spread[0].cpu_nodes)):
             # It was given cells so as to use several nodes: staying is only for want of room.
-            first = replace(first, cost=first.cost + max(option.cost for option in others) + MOVE_PRICE)
+            first = _last_resort(first, others)
         return first, [first, *others]
 
     def _new(self, guest: Guest) -> tuple[Option, list[Option]]:

@@ -36,4 +36,5 @@ def _placed(guest: Guest, placement: Placement) -> Guest:
     if is_new(guest):
         guest = replace(guest, state="running", process=Process(0, 0))
     threads = tuple(replace(thread, cpus=placement.cpus.of(thread.group)) for thread in guest.threads)
-    return replace(guest, threads=threads, resident_mib=placement.memory_mib)
+    demoted = tuple(node for node in guest.demoted if node in placement.memory_mib)
+    return replace(guest, threads=threads, resident_mib=placement.memory_mib, demoted=demoted)

@@ -4,10 +4,11 @@ from vnuioa.model.affinity import main_device
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.reading import ORDINARY
 from vnuioa.model.snapshot import Device, Guest
+from vnuioa.planner.cells import vcpu_targets
 from vnuioa.planner.site import Site, Spot, is_new, own_memory, pinning_device
 from vnuioa.planner.spots import needed_mib
 from vnuioa.planner.tally import Tally
-from vnuioa.text import node_names, size
+from vnuioa.text import counted, node_names, size
 
 
 def left_alone(site: Site, guest: Guest) -> str:
@@ -33,7 +34,12 @@ def placed(site: Site, tally: Tally, guest: Guest, spot: Spot) -> str:
             sentence += _remedy(guest)
     else:
         sentence = f"{what}{_without_pull(site, guest, spot)}."
-    return sentence + _width(site, guest, spot) + _doubt(site, guest)
+    return sentence + _width(site, guest, spot) + _demoted(guest) + _doubt(site, guest)
+
+
+def _demoted(guest: Guest) -> str:
+    mib = sum(guest.resident_mib[node] for node in guest.demoted)
+    return f" The {size(mib)} on {node_names(guest.demoted)}, without CPUs, is the kernel's to move." if mib else ""
 
 
 def _carrying(guest: Guest, device: Device) -> str:
@@ -86,11 +92,15 @@ def lack_on(site: Site, tally: Tally, guest: Guest, spot: Spot, node: int) -> st
         return f"that node has no {'memory' if guest.page_kib == ORDINARY else 'hugepages of its size'}"
     more_mib = needed_mib(guest) + site.overhead_mib(guest) - spot.memory.get(node, 0)
     room = max(tally.room(node, guest), 0)
+    kept = site.kept((node, guest.page_kib))
+    aside = f"; {size(kept)} is kept for guests that are bound there" if kept else ""
     if room < more_mib and guest.page_kib != ORDINARY:
         have, need = (mib * 1024 // guest.page_kib for mib in (room, more_mib))
-        return f"that node has {have} free hugepages, {need - have} short of the {need} needed"
+        return f"that node has {have} free hugepages, {need - have} short of the {need} needed{aside}"
     if room < more_mib:
-        return f"that node has room for {size(room)} of the {size(more_mib)} needed"
+        return f"that node has room for {size(room)} of the {size(more_mib)} needed{aside}"
+    if (width := len(site.cpus_for(guest)[node])) < site.least_cpus(guest):
+        return f"that node has {counted(width, 'CPU')} for its {guest.definition.vcpus} vCPUs"
     return None
 
 
@@ -144,10 +154,12 @@ def _without_pull(site: Site, guest: Guest, spot: Spot) -> str:
 def _width(site: Site, guest: Guest, spot: Spot) -> str:
     if spot.cpus:
         return f" It is kept in one L3 domain, CPUs {format_list(spot.cpus)}."
-    if len({*spot.cell_nodes}) > 1 and {*spot.cell_nodes} == {*spot.cpu_nodes}:
+    if not spot.untouched and vcpu_targets(site, guest, spot):
         return " Each of its NUMA cells is whole on a node, with its vCPUs."
     if spot.untouched or len(spot.cpu_nodes) < 2:
         return ""
-    if extra := {*spot.cpu_nodes} - {*site.cpu_nodes_near(guest, spot.memory)}:
+    if extra := {*spot.cpu_nodes} - {*site.with_enough_cpus(guest, site.cpu_nodes_near(guest, spot.memory))}:
         return f" It borrows CPUs on {node_names(extra)}, as its own are full and its memory cannot follow."
+    if all(len(site.cpus_for(guest)[node]) < site.least_cpus(guest) for node in spot.memory.keys() & spot.cpu_nodes):
+        return f" Its {guest.definition.vcpus} vCPUs need the CPUs of more than one node."
     return " No one node has room for it." if spot.memory != own_memory(guest) else ""

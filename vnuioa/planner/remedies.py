@@ -95,6 +95,8 @@ def remedy(
         return None
     if theirs := _not_ours(settings, guest, name, host):
         return theirs
+    if shortage := next((target.cpu_shortage for target in plan.vms if target.uuid == guest.uuid), ""):
+        return Remedy(shortage, "Set fewer CPUs aside with reserved_cpus, nohz_full or pins, or give it fewer vCPUs")
     nic = main_device(guest, snapshot.devices)
     there = next((option for option in options if nic and option.node == nic.node), None)
     astray = there is not None and guest.resident_mib.get(there.node or 0, 0) < sum(guest.resident_mib.values()) / 2

@@ -42,6 +42,9 @@ class Restraint:
     def note(self, guest: Guest, outcome: Outcome, now: float) -> None:
         record = self._records.setdefault(guest.process, Record())
         if outcome.interrupted:
+            if outcome.kind == "rehome":  # each try takes the guest's VF away
+                why = f"rehoming it was cut short, so it rests for {duration(RETRY_MOVE_S)}"
+                record.keep_memory = max(record.keep_memory, (now + RETRY_MOVE_S, why))
             return
         if outcome.kind == "pin":
             self._note_pin(record, outcome, now)

@@ -5,16 +5,19 @@ from collections.abc import Iterable, Mapping
 from msgspec import Struct
 
 from vnuioa.model.affinity import shares
+from vnuioa.model.bindings import bound_mib
 from vnuioa.model.cpusets import NO_CPUS, CpuSet
+from vnuioa.model.dedication import dedicated_cpus
 from vnuioa.model.plan import History
 from vnuioa.model.reading import ORDINARY, SETTLED_STATES
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot, qemu_overhead_mib
-from vnuioa.model.topology import Topology
-from vnuioa.text import listed
+from vnuioa.model.squeezing import floating_cpus, least_cpus
+from vnuioa.text import counted, listed
 
 QUIET_LOAD = 0.1  # CPUs; below this a guest without I/O gains nothing from being placed
 HOUSEKEEPING_LOAD = 0.5  # CPUs of the host's own per node that the headroom is there to absorb
+MOSTLY_SET_ASIDE = 0.25  # the share of the CPUs that is left
 
 PoolKey = tuple[int, int]  # node, and page size in KiB
 
@@ -47,26 +50,25 @@ def is_new(guest: Guest) -> bool:
     return guest.state == "starting" and guest.process is None
 
 
+def without_demoted(guest: Guest, memory: dict[int, int]) -> dict[int, int]:
+    """The kernel moves pages to and from nodes without CPUs by how hot they are, so those are not ours to move."""
+    if not guest.demoted:
+        return memory
+    return {node: mib for node, mib in memory.items() if node not in guest.demoted} or memory
+
+
 def own_memory(guest: Guest) -> dict[int, int]:
-    """Resident memory, without the nodes that hold only strays."""
+    """Resident memory, without what was demoted and the nodes that hold only strays."""
     if len(guest.resident_mib) < 2:
         return guest.resident_mib
-    largest = max(guest.resident_mib.values(), default=0)
-    return {
-        node: mib for node, mib in sorted(guest.resident_mib.items()) if mib > guest.stray_mib or mib == largest > 0
-    }
+    memory = without_demoted(guest, guest.resident_mib)
+    largest = max(memory.values(), default=0)
+    return {node: mib for node, mib in sorted(memory.items()) if mib > guest.stray_mib or mib == largest > 0}
 
 
-def dedicated_cpus(topology: Topology, guest: Guest) -> CpuSet:
-    """The CPUs that an operator set aside for this guest. A pin to most of a node shares it instead."""
-    return NO_CPUS.union(
-        *(
-            part
-            for pin in set(guest.definition.operator_pins.values())
-            for node in topology.nodes
-            if 2 * len(part := pin & node.cpus) <= len(node.cpus)
-        )
-    )
+def mostly_set_aside(floating: CpuSet, aside: CpuSet) -> bool:
+    """As with nohz_full=all. Floating guests use those CPUs, so even small ones would lose by being herded off them."""
+    return len(floating - aside) <= MOSTLY_SET_ASIDE * len(floating)
 
 
 class Site:
@@ -74,9 +76,9 @@ class Site:
         self.snapshot, self.settings, self.history = snapshot, settings, history
         self.topology = topology = snapshot.topology
         self.guests = sorted(snapshot.guests, key=lambda guest: (guest.name, guest.uuid))
-        self._dedicated = {guest.uuid: dedicated_cpus(topology, guest) for guest in self.guests}
-        taken = topology.isolated | snapshot.reserved | topology.with_siblings(NO_CPUS.union(*self._dedicated.values()))
-        free = topology.cpus - taken
+        dedicated = dedicated_cpus(topology, [guest.definition for guest in self.guests])
+        self._aside = topology.isolated | snapshot.reserved
+        free = topology.cpus - self._aside - topology.with_siblings(dedicated)
         # Where every guest is fenced, as under Nova, the CPUs outside the fences are no room for any of them.
         fences = {guest.fence for guest in self.guests if not guest.definition.operator_pinned}
         if fences and None not in fences:
@@ -85,6 +87,7 @@ class Site:
         self._fenced: dict[CpuSet | None, tuple[dict[int, CpuSet], dict[int, float]]] = {}
         self._homes: dict[tuple[CpuSet | None, int], list[int]] = {}
         self._nodes_now: dict[str, tuple[int, ...]] = {}
+        self._floating: dict[tuple[CpuSet | None, CpuSet | None], tuple[CpuSet, bool]] = {}
         self.capacity = self._within(None)[1]
         self.total = {
             (node, page): pool.total_mib for node, load in snapshot.nodes.items() for page, pool in load.pools.items()
@@ -94,7 +97,12 @@ class Site:
             for node, load in snapshot.nodes.items()
             for page, pool in load.pools.items()
         }
+        self.shortages = {guest.uuid: why for guest in self.guests if (why := self._cpu_shortage(guest))}
         self.left_alone = {guest.uuid: why for guest in self.guests if (why := self._why_left_alone(guest))}
+        for guest in self.guests:
+            if is_new(guest) and guest.uuid in self.left_alone:
+                for pool, mib in self.footprint(guest, self.first_touch(guest)).items():
+                    self.used[pool] = self.used.get(pool, 0) + mib
         self.managed = [guest for guest in self.guests if guest.uuid not in self.left_alone]
         self.fixed_load = self._fixed_load()
 
@@ -112,9 +120,45 @@ class Site:
     def capacity_for(self, guest: Guest) -> dict[int, float]:
         return self._within(guest.fence)[1]
 
+    def _floats_on(self, guest: Guest) -> tuple[CpuSet, bool]:
+        key = guest.definition.fence, guest.fence
+        if key not in self._floating:
+            cpus = floating_cpus(self.topology, *key)
+            self._floating[key] = cpus, mostly_set_aside(cpus, self._aside)
+        return self._floating[key]
+
+    def floating(self, guest: Guest) -> CpuSet:
+        return self._floats_on(guest)[0]
+
+    def least_cpus(self, guest: Guest) -> int:
+        return least_cpus(guest.definition.vcpus, self.floating(guest))
+
+    def with_enough_cpus(self, guest: Guest, nodes: tuple[int, ...]) -> tuple[int, ...]:
+        """These nodes, and as many of the nearest as it takes to give the guest the CPUs that it must have."""
+        usable, least, distance = self.cpus_for(guest), self.least_cpus(guest), self.topology.distance
+        while sum(len(usable.get(node, ())) for node in nodes) < least and (others := usable.keys() - nodes):
+            now = self.cpu_nodes_now(guest)
+            *_, nearest = min((sum(distance(own, node) for own in nodes), node not in now, node) for node in others)
+            nodes = tuple(sorted((*nodes, nearest)))
+        return nodes
+
+    def reserve(self, pool: PoolKey) -> int:
+        return self.settings.reserve_mib(self.total.get(pool, 0)) if pool[1] == ORDINARY else 0
+
+    def kept(self, pool: PoolKey) -> int:
+        return self.snapshot.nodes[pool[0]].pools[pool[1]].kept_mib if pool in self.total else 0
+
     def limit(self, pool: PoolKey) -> int:
-        total = self.total.get(pool, 0)
-        return total - self.settings.reserve_mib(total) if pool[1] == ORDINARY else total
+        return self.total.get(pool, 0) - self.reserve(pool) - self.kept(pool)
+
+    def first_touch(self, guest: Guest) -> dict[int, int]:
+        """Where a new guest that we do not place will allocate: where it is bound, and otherwise where it runs."""
+        nodes = [node for node, page in self.total if page == guest.page_kib and self.total[node, page]]
+        memory = bound_mib(guest.definition.bindings, nodes)
+        if unbound := guest.definition.memory_mib - sum(memory.values()):
+            for node, share in self.cpu_shares(guest, self.cpu_nodes_now(guest)).items():
+                memory[node] = memory.get(node, 0) + round(share * unbound)
+        return memory
 
     def homes(self, guest: Guest) -> list[int]:
         """The nodes that could hold this guest's memory: with CPUs for it, unless none has both."""
@@ -164,7 +208,21 @@ class Site:
     def why_memory_stays(self, guest: Guest) -> str | None:
         if guest.memory_pinned:
             return f"its {pinning_device(guest)} pins its RAM for DMA, and Linux cannot move pinned memory"
+        if guest.demoted and len(guest.demoted) == len(guest.resident_mib):
+            return "the kernel has put all its memory on a node without CPUs"
         return self.history.keep_memory.get(guest.uuid)
+
+    def _cpu_shortage(self, guest: Guest) -> str | None:
+        definition = guest.definition
+        if len(self.topology.nodes) < 2 or definition.operator_pinned or self.settings.why_excluded(definition):
+            return None
+        usable, (floating, set_aside) = sum(map(len, self.cpus_for(guest).values())), self._floats_on(guest)
+        if not usable:
+            return "every CPU that it may use is reserved, isolated or pinned to another guest"
+        left = f"of the {len(floating)} CPUs that it floats on, all but {usable} are"
+        if usable < self.least_cpus(guest):
+            return f"it has {counted(definition.vcpus, 'vCPU')}, and {left} reserved, isolated or pinned to others"
+        return f"{left} reserved or isolated, so placing guests would crowd them together" if set_aside else None
 
     def _why_left_alone(self, guest: Guest) -> str | None:
         definition = guest.definition
@@ -180,8 +238,8 @@ class Site:
             return self.history.hands_off[guest.uuid]
         if len(self.topology.nodes) < 2 and not is_new(guest):
             return "this host has one NUMA node"
-        if not self.cpus_for(guest):
-            return "every CPU that it may use is reserved, isolated or pinned to another guest"
+        if not self.cpus_for(guest) or guest.uuid in self.shortages:
+            return self.shortages.get(guest.uuid, "it may use no CPU")
         if is_new(guest):
             return None if self.homes(guest) else "no node has the kind of memory that it needs"
         return None if own_memory(guest) else "where its memory lies is not known"

@@ -17,22 +17,25 @@ def with_its_memory(site: Site, guest: Guest) -> Spot:
     now = site.present(guest)
     total = sum(now.memory.values())
     major = site.cpu_nodes_near(guest, (node for node, mib in now.memory.items() if mib >= MAJOR_SHARE * total))
-    every = site.cpu_nodes_near(guest, now.memory)
-    return Spot(now.cpu_nodes if {*major} <= {*now.cpu_nodes} <= {*every} else every, now.memory)
+    every = site.with_enough_cpus(guest, site.cpu_nodes_near(guest, now.memory))
+    stays = {*major} <= {*now.cpu_nodes} <= {*every}
+    return Spot(site.with_enough_cpus(guest, now.cpu_nodes) if stays else every, now.memory)
 
 
 def spanning(site: Site, guest: Guest, room: Mapping[int, int]) -> list[Spot]:
-    """The spots on the fewest nodes that hold the guest's memory and its load, given each node's room for it."""
+    """The spots on the fewest nodes that hold the guest's memory, load and vCPUs, given each node's room."""
     need = needed_mib(guest) + site.overhead_mib(guest)
     capacity = site.capacity_for(guest)
     homes = [node for node in room if room[node] > 0]
     load = min(guest.load, sum(capacity.get(node, 0) for node in homes))
+    widths = {node: len(site.cpus_for(guest).get(node, ())) for node in homes}
+    least_width = min(site.least_cpus(guest), sum(widths.values()))
 
     def fewest(order: list[int]) -> tuple[int, ...] | None:
-        mib, cpus = 0, 0.0
+        mib, cpus, width = 0, 0.0, 0
         for count, node in enumerate(order, 1):
-            mib, cpus = mib + room[node], cpus + capacity.get(node, 0)
-            if mib >= need and cpus >= load - 1e-9:
+            mib, cpus, width = mib + room[node], cpus + capacity.get(node, 0), width + widths[node]
+            if mib >= need and cpus >= load - 1e-9 and width >= least_width:
                 return tuple(sorted(order[:count]))
         return None
 
@@ -57,13 +60,13 @@ def spread(site: Site, guest: Guest, room: Mapping[int, int]) -> Spot:
     for node, mib in room.items():
         memory[node] = left * mib // room_left
         left, room_left = left - memory[node], room_left - mib
-    return Spot(site.cpu_nodes_near(guest, room), {node: mib for node, mib in memory.items() if mib})
+    nodes = site.with_enough_cpus(guest, site.cpu_nodes_near(guest, room))
+    return Spot(nodes, {node: mib for node, mib in memory.items() if mib})
 
 
 def for_new_guest(site: Site, guest: Guest, room: Mapping[int, int]) -> list[Spot]:
     """Never empty: a guest will start whether or not there is room, so the reserve is given up first."""
-    pools = {node: (node, guest.page_kib) for node in room}
-    with_reserve = {node: mib + site.total[pools[node]] - site.limit(pools[node]) for node, mib in room.items()}
+    with_reserve = {node: mib + site.reserve((node, guest.page_kib)) for node, mib in room.items()}
     return (
         spanning(site, guest, room)
         or spanning(site, guest, with_reserve)

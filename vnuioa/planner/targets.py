@@ -15,10 +15,9 @@ def placement_of(site: Site, guest: Guest, spot: Spot) -> Placement:
         default = spot.cpus or union(usable[node] for node in spot.cpu_nodes)
         cpus = CpuTarget(default, vcpu_targets(site, guest, spot))
     if is_new(guest) and not spot.memory:
-        # Left to its operator's pins, a new guest will allocate where it runs.
-        shares = site.cpu_shares(guest, spot.cpu_nodes).items()
-        return Placement(cpus, {node: round(share * guest.definition.memory_mib) for node, share in shares})
-    return Placement(cpus, spot.memory if spot.moves(guest) else guest.resident_mib, spot.cell_nodes)
+        return Placement(cpus, site.first_touch(guest))
+    demoted = {node: guest.resident_mib[node] for node in guest.demoted}
+    return Placement(cpus, demoted | spot.memory if spot.moves(guest) else guest.resident_mib, spot.cell_nodes)
 
 
 def actions_for(guest: Guest, spot: Spot, cpus: CpuTarget) -> list[ActionKind]:

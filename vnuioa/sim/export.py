@@ -9,6 +9,7 @@ from vnuioa.model.reading import ORDINARY, SETTLED_STATES
 from vnuioa.model.snapshot import Guest, Link, Snapshot
 from vnuioa.planner.site import own_memory
 from vnuioa.sim.scenario_tables import (
+    ORDINARY_PAGES,
     CellTable,
     DeviceTable,
     DiskTable,
@@ -61,13 +62,20 @@ def _node(snapshot: Snapshot, node: int, vms: list[VmTable]) -> NodeTable:
         hugepages=hugepages,
         cores=[format_list(core) for core in topology.cores if len(core) > 1 and core <= cpus],
         l3_domains=[format_list(l3) for l3 in topology.l3_domains if l3 < cpus],
-        isolated=format_list((topology.isolated | snapshot.reserved) & cpus),
+        isolated=format_list((topology.isolated | snapshot.reserved) & cpus - topology.isolcpus),
         cpu_load=round(load.host_cpu, 2),
+        isolcpus=format_list(topology.isolcpus & cpus),
+        kept_mib={
+            ORDINARY_PAGES if kib == ORDINARY else _page_name(kib): each.kept_mib
+            for kib, each in load.pools.items()
+            if each.kept_mib
+        },
     )
 
 
 def _vm(snapshot: Snapshot, guest: Guest) -> VmTable:
-    definition, memory = guest.definition, own_memory(guest)
+    definition = guest.definition
+    memory = own_memory(guest) | {node: guest.resident_mib[node] for node in guest.demoted}
     # QEMU's own memory goes to the node's used_mib.
     scale = min(definition.memory_mib / sum(memory.values()), 1)
     cpu_nodes = snapshot.topology.nodes_of(guest.vcpu_cpus)
@@ -92,6 +100,8 @@ def _vm(snapshot: Snapshot, guest: Guest) -> VmTable:
             CellTable(format_list(cell.vcpus), cell.memory_mib, resident)
             for cell, resident in zip(definition.cells, guest.cell_mib, strict=False)
         ],
+        pins={group: format_list(cpus) for group, cpus in definition.operator_pins.items()},
+        numatune=format_list({node for each in definition.bindings for node in each.nodes if node in snapshot.nodes}),
     )
 
 

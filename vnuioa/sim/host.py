@@ -1,11 +1,13 @@
 """A simulated host behind the loop's interface. It produces raw counters, so the real analyzer runs too."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from vnuioa.daemon.ports import Move
-from vnuioa.model.cpusets import format_list
+from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, union
 from vnuioa.model.definition import vcpu_group
 from vnuioa.model.disks import Drive, Regulation, Volume, VolumeCounters
 from vnuioa.model.plan import CpuTarget, GuestPlan, IrqTarget, Outcome, Placement
@@ -15,7 +17,6 @@ from vnuioa.model.reading import (
     IoCounter,
     NodeReading,
     PassedDevice,
-    Pool,
     Port,
     Reading,
     RemoteDisk,
@@ -25,7 +26,9 @@ from vnuioa.model.reading import (
 )
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.sim.performance import Parameters, cpu_capacity, schedule
+from vnuioa.model.squeezing import floating_cpus, vcpu_masks
+from vnuioa.sim.performance import Parameters
+from vnuioa.sim.scheduler import run_on_masks
 from vnuioa.sim.workloads import PACKET_BITS
 from vnuioa.text import node_names, size
 
@@ -39,8 +42,10 @@ class SimGuest:
     rates: list[float]  # events a second on each link
     resident: dict[int, int]
     threads: tuple[Thread, ...] = ()
+    cpus: CpuSet = NO_CPUS
     cpu_nodes: tuple[int, ...] = ()
     cell_nodes: tuple[int, ...] = ()
+    placed: bool = False
     cpu_s: float = 0.0
     wait_s: float = 0.0
     run_s: dict[int, float] = field(default_factory=lambda: defaultdict(float))
@@ -92,19 +97,19 @@ class SimHost:
         self._nics = {nic.name: nic for nic in start.topology.nics}
         self._devices = start.devices
         self._busy_s: dict[int, float] = dict.fromkeys(start.nodes, 0.0)
-        self._capacity = cpu_capacity(start.topology, Parameters().sibling_yield)
         self._a_cpu_on = {node.id: min(node.cpus) for node in start.topology.nodes if node.cpus}
         self._time = 0.0
-        self.unseen_load: dict[int, float] = {}  # competes for a node's CPUs, and shows in no counter
+        self.unseen_load: dict[int | CpuSet, float] = {}  # competes for a node or some CPUs, and shows in no counter
         self.moving: SimMove | None = None
+        self.pauses: dict[str, str] = {}
         self.guests: dict[str, SimGuest] = {}
         for guest in start.guests:
             if guest.process:
-                self._adopt(guest, guest.resident_mib, CpuTarget(guest.vcpu_cpus))
+                self._adopt(guest, guest.resident_mib, vcpu_masks(guest.threads))
 
     def start(self, guest: Guest, placement: Placement) -> None:
         simulated = self._adopt(guest, {}, placement.cpus)
-        simulated.cell_nodes = placement.cell_nodes
+        simulated.cell_nodes, simulated.placed = placement.cell_nodes, True
         self.set_resident(simulated, placement.memory_mib)
 
     def remove(self, uuid: str) -> None:
@@ -129,25 +134,28 @@ class SimHost:
         for node in {*resident, *guest.resident}:
             pool = self.pools[node][page]
             arriving = resident.get(node, 0) - guest.resident.get(node, 0)
-            self.pools[node][page] = Pool(pool.total_mib, pool.free_mib - arriving, pool.cache_mib)
+            self.pools[node][page] = replace(pool, free_mib=pool.free_mib - arriving)
         guest.resident = {node: mib for node, mib in sorted(resident.items()) if mib}
 
     def set_cpus(self, guest: SimGuest, cpus: CpuTarget) -> None:
         groups = map(vcpu_group, range(guest.guest.definition.vcpus))
         guest.threads = tuple(Thread(index, "vcpu", group, cpus.of(group)) for index, group in enumerate(groups))
-        guest.cpu_nodes = self.topology.nodes_of(cpus.default)
+        guest.cpus = union(thread.cpus for thread in guest.threads)
+        guest.cpu_nodes = self.topology.nodes_of(guest.cpus)
 
     def now(self) -> float:
         return self._time
 
     def sleep(self, seconds: float) -> None:
         self._time += seconds
-        demands = [(guest.load, guest.cpu_nodes) for guest in self.guests.values()]
-        times, use = schedule(self._capacity, demands + [(load, (node,)) for node, load in self.unseen_load.items()])
-        for guest, time in zip(self.guests.values(), times, strict=False):
-            for node, share in time.items():
+        demands = [(guest.load, guest.cpus) for guest in self.guests.values()]
+        for where, load in self.unseen_load.items():
+            demands.append((load, self.topology.cpus_of([where]) if isinstance(where, int) else where))
+        served = run_on_masks(self.topology, demands, Parameters().sibling_yield)
+        for guest, slices in zip(self.guests.values(), served, strict=False):
+            for node, share, use in slices:
                 wanted = share * guest.load * seconds
-                ran = wanted / max(use[node], 1)
+                ran = wanted / max(use, 1)
                 guest.cpu_s += ran
                 guest.wait_s += wanted - ran
                 guest.run_s[node] += ran
@@ -159,7 +167,8 @@ class SimHost:
 
     def read(self) -> Reading:
         nodes = {node: NodeReading(dict(pools), self._busy_s[node], 0.0) for node, pools in self.pools.items()}
-        return Reading(self._time, self.topology, nodes, tuple(map(self._read_guest, self.guests.values())))
+        guests = tuple(map(self._read_guest, self.guests.values()))
+        return Reading(self._time, self.topology, nodes, guests, pauses=dict(self.pauses))
 
     def _read_guest(self, simulated: SimGuest) -> GuestReading:
         guest = simulated.guest
@@ -204,7 +213,7 @@ class SimHost:
         )
 
     def paused(self, snapshot: Snapshot) -> dict[str, str]:
-        return {}
+        return {guest.uuid: why for guest in snapshot.guests if (why := snapshot.pause_of(guest.uuid))}
 
     def tend_irqs(
         self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool
@@ -217,11 +226,16 @@ class SimHost:
     def release_holds(self) -> list[Outcome]:
         return []
 
-    def tidy(self, snapshot: Snapshot) -> list[Outcome]:
-        return []
+    def tidy(self, snapshot: Snapshot, squeezed: Collection[str]) -> list[Outcome]:
+        ours = [self.guests[uuid] for uuid in squeezed if uuid in self.guests and self.guests[uuid].placed]
+        for guest in ours:
+            self.set_cpus(guest, CpuTarget(floating_cpus(self.topology, guest.guest.definition.fence, None)))
+            guest.placed = False
+        return [Outcome("release", each.guest.name, each.guest.uuid, True, "it had too few CPUs") for each in ours]
 
     def pin(self, guest: Guest, target: GuestPlan) -> Outcome:
         self.set_cpus(self.guests[guest.uuid], target.cpus)
+        self.guests[guest.uuid].placed = True
         return Outcome("pin", guest.name, guest.uuid, True, f"pinned to CPUs {format_list(target.cpus.default)}")
 
     def rehome(self, guest: Guest) -> Move | Outcome:

@@ -7,7 +7,9 @@ from collections import defaultdict
 from itertools import pairwise
 from typing import NamedTuple
 
+from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.topology import Topology
+from vnuioa.sim.scheduler import Slice, run_on_masks
 
 # A guest two hops from its NIC against one beside it, at line rate, in the paper.
 PAPER_GAINS = {10: 0.03, 40: 0.351}
@@ -32,13 +34,13 @@ class Parameters(NamedTuple):
     stall_share: float = 0.3  # of a guest's time that is spent waiting for local memory
     cpu_traffic: float = 1.1  # GB/s that a busy CPU draws from memory: fitted to the 42% that vDARM gains on 8 nodes
     sibling_yield: float = 0.3  # what a core's second thread adds
-    queueing: float = 0.1  # the work lost to scheduling delay on a node that is exactly full
+    queueing: float = 0.1  # the work lost to scheduling delay on CPUs that are exactly full
     moving_loss: float = 0.1  # of a guest's work, while its pages move
 
 
 class GuestState(NamedTuple):
     demand: float  # CPUs
-    cpu_nodes: tuple[int, ...]
+    cpus: CpuSet
     memory: dict[int, float]  # shares
     traffic: tuple[tuple[int, float], ...] = ()  # each device's node, and the Gb/s through it
     moving_gb_per_s: float = 0.0
@@ -52,33 +54,11 @@ class Throughput(NamedTuple):
     total_gbps: float
 
 
-def cpu_capacity(topology: Topology, sibling_yield: float) -> dict[int, float]:
-    cores = {node.id: [core for core in topology.cores if core <= node.cpus] for node in topology.nodes}
-    return {node: sum(1 + sibling_yield * (len(core) > 1) for core in own) for node, own in cores.items() if own}
-
-
-def schedule(
-    capacity: dict[int, float], guests: list[tuple[float, tuple[int, ...]]]
-) -> tuple[list[dict[int, float]], dict[int, float]]:
-    """Like the kernel: each guest's time goes to the emptiest of its nodes. Gives those shares, and each node's use."""
-    load = dict.fromkeys(capacity, 0.0)
-    result: list[dict[int, float]] = [{}] * len(guests)
-    for index in sorted(range(len(guests)), key=lambda index: len(guests[index][1])):
-        demand, nodes = guests[index]
-        demand = max(demand, 1e-6)
-        if len(nodes) == 1:
-            result[index] = {nodes[0]: 1.0}
-            load[nodes[0]] += demand
-            continue
-        filled = sorted(nodes, key=lambda node: load[node] / capacity[node])
-        while True:
-            level = (demand + sum(load[node] for node in filled)) / sum(capacity[node] for node in filled)
-            if level * capacity[filled[-1]] > load[filled[-1]]:
-                break
-            filled.pop()
-        result[index] = {node: (level * capacity[node] - load[node]) / demand for node in filled}
-        load |= {node: level * capacity[node] for node in filled}
-    return result, {node: load[node] / capacity[node] for node in capacity}
+def _by_node(slices: list[Slice]) -> dict[int, float]:
+    time: dict[int, float] = defaultdict(float)
+    for node, share, _ in slices:
+        time[node] += share
+    return time
 
 
 def _loaded(use: float) -> float:
@@ -105,15 +85,16 @@ def throughput(topology: Topology, guests: list[GuestState], model: Parameters) 
         distance = topology.distance(first, second)
         return max(distance - 10, 0) / 11 if distance <= 21 else (distance - 11) / 10
 
-    capacity = cpu_capacity(topology, model.sibling_yield)
-    times, use = schedule(capacity, [(guest.demand, guest.cpu_nodes) for guest in guests])
+    served = run_on_masks(topology, [(guest.demand, guest.cpus) for guest in guests], model.sibling_yield)
+    times = list(map(_by_node, served))
     accesses = [_accesses(guest, time) for guest, time in zip(guests, times, strict=True)]
     drawn: dict[int, float] = defaultdict(float)  # GB/s from each node's memory
     crossing: dict[int, float] = defaultdict(float)  # of that, for another socket
     dma: dict[int, float] = defaultdict(float)  # Gb/s times hops, from each node's NICs
-    for guest, rows in zip(guests, accesses, strict=True):
+    for guest, slices, rows in zip(guests, served, accesses, strict=True):
+        running = guest.demand * sum(part.share / max(part.use, 1) for part in slices)
         for here, there, share in rows:
-            amount = share * (guest.demand / max(use[here], 1) * model.cpu_traffic + 2 * guest.moving_gb_per_s)
+            amount = share * (running * model.cpu_traffic + 2 * guest.moving_gb_per_s)
             drawn[there] += amount
             crossing[there] += amount * min(hops(here, there), 1) + share * guest.moving_gb_per_s
         for home, gbps in guest.traffic:
@@ -126,14 +107,14 @@ def throughput(topology: Topology, guests: list[GuestState], model: Parameters) 
     }
 
     done = local_gbps = 0.0
-    for guest, time, rows in zip(guests, times, accesses, strict=True):
+    for guest, slices, time, rows in zip(guests, served, times, accesses, strict=True):
         latency = sum(
             share * (near[there] if here == there else far[there] * (1 + model.remote_penalty * hops(here, there)))
             for here, there, share in rows
         )
         speed = 1 / (1 - model.stall_share + model.stall_share * latency)
         # Delay sets in near the 80% at which the paper saw performance begin to fall.
-        speed *= sum(t / max(use[node], 1) / (1 + model.queueing * min(use[node], 1) ** 8) for node, t in time.items())
+        speed *= sum(share / max(use, 1) / (1 + model.queueing * min(use, 1) ** 8) for _, share, use in slices)
         gbps = sum(amount for _, amount in guest.traffic)
         for home, amount in guest.traffic:
             away = sum(share * hops(home, node) for part in (time, guest.memory) for node, share in part.items()) / 2

@@ -10,13 +10,14 @@ from vnuioa.analyzer.latency import describe_nic, describe_passed
 from vnuioa.errors import BadInput
 from vnuioa.files import read_toml
 from vnuioa.model.affinity import estimated_vna, shares
-from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list
-from vnuioa.model.definition import Attach, Cell, Definition, Interface, vcpu_group
+from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list, union
+from vnuioa.model.definition import Attach, Binding, Cell, Definition, Interface, vcpu_group
 from vnuioa.model.reading import ORDINARY, PassedDevice, Pool, Process, Thread
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Guest, Link, NodeLoad, Snapshot
+from vnuioa.model.squeezing import floating_cpus
 from vnuioa.model.topology import Nic, Node, Topology
-from vnuioa.sim.scenario_tables import NodeTable, Scenario, VmTable
+from vnuioa.sim.scenario_tables import ORDINARY_PAGES, NodeTable, Scenario, VmTable
 
 SHIPPED = os.path.join(os.path.dirname(__file__), "scenarios")
 MAX_NODES = 64
@@ -140,9 +141,13 @@ def _topology(scenario: Scenario) -> Topology:
     for nic in scenario.nics:
         if nic.node is not None and nic.node not in ids:
             raise ValueError(f"nic {nic.name!r} is on node {nic.node}, which is not defined")
-    isolated = NO_CPUS.union(*(_cpus(table.isolated, f"isolated on node {table.id}") for table in scenario.nodes))
+    isolated, isolcpus = (
+        NO_CPUS.union(*(_cpus(getattr(table, key), f"{key} on node {table.id}") for table in scenario.nodes))
+        for key in ("isolated", "isolcpus")
+    )
     nics = tuple(Nic(nic.name, None, nic.node, nic.gbps) for nic in scenario.nics)
-    return Topology(tuple(sorted(nodes, key=lambda node: node.id)), nics, (), tuple(cores), tuple(l3_domains), isolated)
+    nodes.sort(key=lambda node: node.id)
+    return Topology(tuple(nodes), nics, (), tuple(cores), tuple(l3_domains), isolated | isolcpus, isolcpus=isolcpus)
 
 
 def _check_vm(vm: VmTable, topology: Topology) -> None:
@@ -173,7 +178,7 @@ def guest_of(vm: VmTable, topology: Topology, index: int) -> Guest:
     exact = _cpus(vm.cpus, f"the cpus of vm {vm.name!r}") & topology.cpus
     fence = _cpus(vm.cpuset, f"the cpuset of vm {vm.name!r}") or None
     identity = str(uuid.uuid5(uuid.NAMESPACE_OID, vm.name))
-    links = _links(vm)
+    links, pins, bindings = _links(vm), _pins(vm, exact), _bindings(vm, topology)
     definition = Definition(
         name=vm.name,
         uuid=identity,
@@ -185,10 +190,12 @@ def guest_of(vm: VmTable, topology: Topology, index: int) -> Guest:
         interfaces=tuple(Interface(link.attach, "scenario", source=link.name) for link in vm.nics),
         cells=tuple(Cell(index, vcpus[index], cell.memory_mib) for index, cell in enumerate(vm.cells)),
         fence=fence,
-        operator_pins={vcpu_group(0): exact} if vm.operator_pinned and exact else {},
-        operator_binding="operator_pinned" if vm.operator_pinned else None,
+        operator_pins=pins,
+        operator_binding="numatune" if bindings else "operator_pinned" if vm.operator_pinned else None,
+        bindings=bindings,
     )
-    cpus = topology.cpus_of(vm.cpu_nodes) if vm.cpu_nodes else topology.cpus
+    exact = exact or (union(definition.vcpu_pins) & topology.cpus if len(definition.vcpu_pins) >= vm.vcpus else NO_CPUS)
+    cpus = topology.cpus_of(vm.cpu_nodes) if vm.cpu_nodes else floating_cpus(topology, fence, None)
     cpus = exact or (fence and cpus & fence) or cpus
     running = vm.state != "starting"
     cpu_share = shares(topology.cpus_per_node(cpus)) if running else {}
@@ -210,7 +217,22 @@ def guest_of(vm: VmTable, topology: Topology, index: int) -> Guest:
         resident_source="scenario",
         links=links,
         vna=estimated_vna(cpu_share, resident) if running else None,
+        demoted=topology.without_cpus(resident),
     )
+
+
+def _pins(vm: VmTable, cpus: CpuSet) -> dict[str, CpuSet]:
+    """A guest that is only said to be pinned has all its vCPUs pinned to its `cpus`."""
+    if vm.operator_pinned and cpus and not (vm.pins or vm.numatune):
+        return dict.fromkeys(map(vcpu_group, range(vm.vcpus)), cpus)
+    return {group: _cpus(text, f"the {group} pin of vm {vm.name!r}") for group, text in vm.pins.items()}
+
+
+def _bindings(vm: VmTable, topology: Topology) -> tuple[Binding, ...]:
+    nodes = _cpus(vm.numatune, f"the numatune of vm {vm.name!r}")
+    if unknown := nodes - topology.node_by_id.keys():
+        raise ValueError(f"vm {vm.name!r} is bound to node {min(unknown)}, which is not defined")
+    return (Binding(nodes, vm.memory_mib),) if nodes else ()
 
 
 def _threads(
@@ -236,6 +258,6 @@ def _node_load(table: NodeTable, topology: Topology, guests: tuple[Guest, ...]) 
             kind = "memory" if page == ORDINARY else f"{page} KiB hugepages"
             raise ValueError(f"node {table.id} has {totals.get(page, 0)} MiB of {kind}, but {mib} MiB is in use")
     busy = sum(guest.load * guest.cpu_share[table.id] for guest in guests if table.id in guest.cpu_share)
-    return NodeLoad(
-        {page: Pool(mib, mib - used[page]) for page, mib in totals.items()}, busy + table.cpu_load, table.cpu_load
-    )
+    kept = {ORDINARY if size == ORDINARY_PAGES else _page_kib(size): mib for size, mib in table.kept_mib.items()}
+    pools = {page: Pool(mib, mib - used[page], kept_mib=kept.get(page, 0)) for page, mib in totals.items()}
+    return NodeLoad(pools, busy + table.cpu_load, table.cpu_load)

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 from vnuioa.model.definition import Attach
 from vnuioa.model.settings import NotNegative, Positive
 
+ORDINARY_PAGES = "ordinary"
 Mib = Annotated[int, Meta(ge=0, le=1 << 32)]
 Load = Annotated[float, Meta(ge=0, le=1e5)]
 Name = Annotated[str, Meta(min_length=1)]
@@ -28,6 +29,8 @@ class NodeTable(Table):
     l3_domains: list[str] = []
     isolated: str = ""
     cpu_load: Load = 0
+    isolcpus: str = ""
+    kept_mib: dict[str, Mib] = {}  # by page size, or ORDINARY_PAGES
 
 
 class NicTable(Table):
@@ -76,6 +79,8 @@ class VmTable(Table):
     cells: list[CellTable] = []
     disks: list[DiskTable] = []
     gpus: list[Name] = []
+    pins: dict[Annotated[str, Meta(pattern=r"^(emulator|(vcpu|iothread)(0|[1-9]\d{0,4}))$")], str] = {}
+    numatune: str = ""
 
 
 class Scenario(Table):

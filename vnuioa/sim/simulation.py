@@ -115,7 +115,7 @@ class Simulation:
         moving = self.host.moving and self.host.moving.guest is guest
         return GuestState(
             demand=guest.load,
-            cpu_nodes=guest.cpu_nodes,
+            cpus=guest.cpus,
             memory=shares(guest.resident),
             traffic=tuple((node, rate * PACKET_BITS / 1e9) for node, rate in busy if node is not None),
             moving_gb_per_s=self._settings.move_mib_per_s / 1000 if moving else 0,

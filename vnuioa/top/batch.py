@@ -69,5 +69,12 @@ def as_json(frame: Frame, rows: Sequence[Row]) -> str:
     ]
     written, stale_s = frame.state and frame.state.written, frame.stale_s(time.time())
     drives = Contention(frame.state.snapshot, frame.state.regulation).drive_records() if frame.state else []
-    whole = {"source": frame.origin, "time": written, "stale_s": stale_s, "vms": vms, "drives": drives}
+    whole: dict[str, object] = {
+        "source": frame.origin,
+        "time": written,
+        "stale_s": stale_s,
+        "vms": vms,
+        "drives": drives,
+    }
+    whole["pauses"] = frame.state.snapshot.pauses if frame.state else {}
     return json.dumps(msgspec.to_builtins(whole))

@@ -7,6 +7,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from vnuioa.model.cpusets import format_list
+from vnuioa.model.reading import WHOLE_HOST
 from vnuioa.model.snapshot import Device, Snapshot
 from vnuioa.planner.contention import HOLD_KINDS
 from vnuioa.text import counted, duration, plain
@@ -22,6 +23,8 @@ def title(frame: Frame, now: float, *, paused: bool = False) -> Text:
     parts = [cell("vNUIOA", "bold")]
     if (age := frame.stale_s(now)) is not None:
         parts.append(cell(f" STALE: {duration(age)} old ", "bold reverse red"))
+    if frame.state and WHOLE_HOST in frame.state.snapshot.pauses:
+        parts.append(cell(" PLACEMENT PAUSED ", "bold reverse yellow"))
     if paused:
         parts.append(cell(" VIEW PAUSED ", "bold reverse"))
     parts += [cell(clock(frame.state.written))] if frame.state else []

@@ -52,6 +52,8 @@ def rows_of(frame: Frame) -> list[Row]:
         now, split = affinities(guest, snapshot.devices), away > NEGLIGIBLE_SHARE and guest.load >= QUIET_LOAD
         doing = "moving" if guest.uuid == frame.state.moving else _doing(guest, target, kinds[guest.uuid], frame.acting)
         status = doing or _verdict(guest, remote, far, split)
+        if status == "left alone" and snapshot.pause_of(guest.uuid):
+            status = "paused"
         disk = contention.trouble_of(guest)
         if contention.is_held(guest):
             status = "held"

@@ -61,10 +61,15 @@ class Sampling:
 class Live:
     """The daemon's state for as long as its process lives, however old, and otherwise our own samples."""
 
-    def __init__(self, settings: Settings, host: "Host | None" = None) -> None:
+    def __init__(self, settings: Settings, host: "Host | None" = None, config_trouble: str = "") -> None:
         self._settings, self._sampling, self._trail = settings, Sampling(settings, host), Trail()
+        self._config_trouble = config_trouble
 
     def read(self) -> Frame:
+        frame = self._read()
+        return frame._replace(trouble=frame.trouble or self._config_trouble)
+
+    def _read(self) -> Frame:
         state = read_fresh_state(self._settings) or read_state(self._settings)
         if state and os.path.exists(f"/proc/{state.pid}"):
             self._sampling.rest()

@@ -1,0 +1,260 @@
+"""The safety rules after every step of a host's life, with the real hook, daemon and commands on a fake kernel."""
+
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from tests.fake_hypervisor import Hypervisor
+from tests.fake_libvirt import Domain, StartFailed
+from vnuioa.host.domain_xml import PINS_NAMESPACE
+from vnuioa.host.processes import identify
+from vnuioa.managers.pauses import PauseFile
+from vnuioa.model.cpusets import format_list
+
+CRASH = st.none() | st.none() | st.integers(0, 12)  # after so many changes to the host
+PICK = st.integers(0, 5)
+CPUS = st.tuples(st.integers(0, 15), st.integers(1, 8))  # the first, and how many
+GUEST = st.fixed_dictionaries(
+    {
+        "vcpus": st.sampled_from((1, 2, 3, 5, 9)),
+        "mib": st.sampled_from((1024, 8192, 40960)),
+        "node": st.integers(0, 1),
+        "vf": st.booleans(),
+        "load": st.sampled_from((0, 0.5, 2)),
+        "packets_per_s": st.sampled_from((0, 50_000)),
+        "cpuset": st.none() | st.none() | CPUS,
+    }
+)
+SURVEY_TICKS = 12  # masks and cgroups are read every tenth
+
+
+def running(machine):
+    return machine.guests("running")
+
+
+class HostLife(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.directory, self.patches = tempfile.mkdtemp(), pytest.MonkeyPatch()
+        self.host = None
+
+    def teardown(self):
+        try:
+            if self.host:
+                self.everything_can_be_taken_back()
+                self.host.stop_daemon()
+        finally:
+            self.patches.undo()
+            shutil.rmtree(self.directory)
+
+    @initialize(
+        shape=st.sampled_from(((2, 2), (2, 4), (2, 8), (4, 2), (4, 4))),
+        pin_via=st.sampled_from(("auto", "libvirt", "affinity")),
+        policy=st.sampled_from(("default", "default", "paper")),
+        reserved=st.none() | CPUS,
+        tickless=st.sampled_from((False, False, False, True)),
+        scope_cpus=st.none() | st.none() | CPUS,
+        guests=st.lists(st.tuples(GUEST, st.booleans()), min_size=2, max_size=4),
+    )
+    def a_host(self, shape, pin_via, policy, reserved, tickless, scope_cpus, guests):
+        self.every = shape[0] * shape[1]
+        reserved = format_list(sorted(self.cpus(reserved))[:2]) if reserved else ""
+        self.host = Hypervisor(
+            self.directory, self.patches, *shape, pin_via=pin_via, policy=policy, reserved_cpus=reserved
+        )
+        self.kernel, self.libvirt, self.tickless = self.host.kernel, self.host.libvirt, tickless
+        if tickless:
+            self.kernel.write("sys/devices/system/cpu/nohz_full", f"1-{self.every - 1}")
+        if scope_cpus:
+            self.libvirt.limit_scopes(self.cpus(scope_cpus))
+        for index, (keys, hooked) in enumerate(guests):
+            cpuset = self.cpus(keys["cpuset"]) if keys["cpuset"] else frozenset()
+            domain = self.libvirt.define(Domain(f"g{index}", **keys | {"cpuset": cpuset}))
+            self.libvirt.hooked = hooked
+            self.launch(domain)
+        self.libvirt.hooked = True
+        self.host.ticks(5)
+
+    def cpus(self, span):
+        return frozenset((span[0] + step) % self.every for step in range(span[1]))
+
+    def guests(self, *states):
+        return [domain for domain in self.libvirt.domains.values() if domain.state in states]
+
+    def pick(self, index, *states):
+        return (found := self.guests(*states))[index % len(found)]
+
+    def is_paused(self, domain):
+        return PauseFile(self.host.settings).read().why(domain.uuid, identify("", domain.pid))
+
+    def is_squeezed(self, domain):
+        narrowest = min(map(len, domain.vcpu_cpus))
+        herded = self.tickless and not domain.floats() and len(domain.floating) > 3
+        return not domain.theirs and (narrowest < min(domain.vcpus, len(domain.floating)) or herded)
+
+    def launch(self, domain, crashes=(None, None)):
+        try:
+            self.libvirt.start(domain, crashes)
+        except StartFailed:
+            # Rule 1: it would have failed without us.
+            left = (self.libvirt.operators_scope_cpus or self.kernel.every) & self.kernel.for_guests
+            theirs = [cpus for cpus in (domain.cpuset, *domain.theirs.values()) if cpus]
+            assert any(cpus.isdisjoint(left or self.kernel.for_guests) for cpus in theirs), self.libvirt.said
+        else:
+            assert not self.is_squeezed(domain), self.libvirt.said
+
+    def act(self, action):
+        """Rules 6 and 10, for whatever the daemon does."""
+        self.kernel.touched.clear()
+        busy = self.guests("migrating")
+        paused = {domain: domain.vcpu_cpus for domain in running(self) if self.is_paused(domain)}
+        squeezed = [domain for domain in running(self) if self.is_squeezed(domain)]
+        action()
+        assert self.kernel.touched.isdisjoint(busy)
+        for domain, had in paused.items():
+            assert all(before <= now for before, now in zip(had, domain.vcpu_cpus, strict=True))
+        assert [d.name for d in running(self) if self.is_squeezed(d) and d not in squeezed] == []
+
+    @precondition(lambda self: self.guests("stopped"))
+    @rule(index=PICK, crashes=st.tuples(CRASH, CRASH))
+    def start_or_restore(self, index, crashes):
+        self.launch(self.pick(index, "stopped"), crashes)
+
+    @precondition(running)
+    @rule(index=PICK, crash=CRASH)
+    def stop(self, index, crash):
+        self.libvirt.stop(self.pick(index, "running"), dies_after=crash)
+
+    @precondition(running)
+    @rule(index=PICK)
+    def save(self, index):
+        domain = self.pick(index, "running")
+        self.libvirt.stop(domain, save=True)
+        assert PINS_NAMESPACE.encode() not in self.libvirt.image(domain).read_bytes()
+
+    @precondition(running)
+    @rule(index=PICK)
+    def begin_migrating(self, index):
+        domain = self.pick(index, "running")
+        domain.state = "migrating"
+        if self.host.settings.pin_via != "libvirt" and not domain.vf:
+            assert domain.pins == domain.theirs
+
+    @precondition(lambda self: self.guests("migrating"))
+    @rule(index=PICK, succeeds=st.booleans())
+    def end_migrating(self, index, succeeds):
+        domain = self.pick(index, "migrating")
+        domain.state = "running"
+        if succeeds:
+            self.libvirt.stop(domain)
+
+    @precondition(running)
+    @rule(index=PICK, group=st.sampled_from(("vcpu0", "emulator")), span=CPUS)
+    def operator_pins(self, index, group, span):
+        domain = self.pick(index, "running")
+        # The very pin that is marked as ours cannot be told from it.
+        if (cpus := self.cpus(span)) & domain.allowed and cpus not in domain.marks.get(group, ()):
+            self.libvirt.operator_pins(domain, group, cpus)
+
+    @rule(span=st.none() | CPUS)
+    def hot_plug_cpus(self, span):
+        self.kernel.set_online(self.kernel.every - self.cpus(span) | {0} if span else self.kernel.every)
+
+    @rule(span=st.none() | CPUS)
+    def limit_the_slice(self, span):
+        self.kernel.set_slice(self.cpus(span) if span else self.kernel.every)
+
+    @rule(read_only=st.booleans())
+    def remount_the_state_directory(self, read_only):
+        self.kernel.read_only = read_only
+
+    @precondition(running)
+    @rule(index=st.none() | PICK)
+    def pause(self, index):
+        chosen = running(self) if index is None else [self.pick(index, "running")]
+        assert self.host.vnuioa("pause", *([] if index is None else [chosen[0].name])) == 0
+        assert all(map(self.is_paused, chosen))
+
+    @rule()
+    def resume(self):
+        assert self.host.vnuioa("resume") == 0
+        assert not any(map(self.is_paused, running(self)))
+
+    @rule(count=st.integers(1, 5), crash=CRASH)
+    def tick(self, count, crash):
+        self.act(lambda: self.host.ticks(count, crash))
+
+    @rule()
+    def settle(self):
+        """Rule 10 comes true again, whatever has happened to the host's CPUs."""
+        self.act(lambda: self.host.ticks(SURVEY_TICKS))
+        assert [d.name for d in running(self) if self.is_squeezed(d) and not self.is_paused(d)] == []
+
+    @rule(crash=CRASH)
+    def undo(self, crash):
+        self.kernel.touched.clear()
+        status = self.host.vnuioa("undo", dies_after=crash)
+        assert self.kernel.touched.isdisjoint(self.guests("migrating"))
+        if status == 0:
+            assert [domain.name for domain in running(self) if not (domain.theirs or domain.floats())] == []
+        elif status is not None:
+            assert self.guests("migrating") or self.kernel.for_guests != self.kernel.every
+
+    @invariant()
+    def what_the_operator_set_is_theirs(self):
+        for domain in self.guests("running", "migrating"):
+            assert domain.theirs.items() <= domain.pins.items()
+            assert domain.scope_cpus == (self.libvirt.operators_scope_cpus or self.kernel.every)
+            if "vcpu0" in domain.theirs:
+                assert domain.masks[domain.pid + 2] == domain.theirs["vcpu0"]
+
+    @invariant()
+    def no_limit_outlives_a_start(self):
+        assert list(Path(self.kernel.units).glob("*/*.conf")) == []
+
+    @invariant()
+    def every_narrowing_is_journalled(self):
+        for domain in self.guests("running", "migrating"):
+            assert domain.theirs or domain.floats() or domain.uuid in self.host.journalled()
+
+    def everything_can_be_taken_back(self):
+        for domain in self.guests("migrating"):
+            domain.state = "running"
+        self.kernel.set_online(self.kernel.every)
+        self.kernel.set_slice(self.kernel.every)
+        assert self.host.vnuioa("undo") == 0
+        assert self.host.journalled() == []
+        for domain in running(self):
+            for tid, group in domain.groups.items():
+                expected = domain.theirs.get(group, domain.floating) & domain.allowed
+                assert domain.cpus_of(tid) == expected, (domain.name, group)
+
+
+def run_lives(count, steps):
+    # Shrinking would take many minutes, and a life is short enough to read as it is.
+    chosen = settings(
+        max_examples=count, stateful_step_count=steps, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+    )
+    run_state_machine_as_test(HostLife, settings=chosen)
+
+
+def test_the_rules_hold_in_a_few_short_lives():
+    run_lives(10, 15)
+
+
+@pytest.mark.slow
+def test_the_rules_hold_in_many_long_ones():
+    run_lives(int(os.environ.get("VNUIOA_LIVES", "100")), 40)

@@ -1,0 +1,37 @@
+"""The least that a guest must keep: a CPU for each vCPU, or all that it would have if it floated."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from vnuioa.model.cpusets import CpuSet, format_list, union
+from vnuioa.model.definition import vcpu_group
+from vnuioa.model.plan import CpuTarget
+from vnuioa.model.reading import Thread
+from vnuioa.model.topology import Topology
+
+
+def floating_cpus(topology: Topology, cpuset: CpuSet | None, limit: CpuSet | None) -> CpuSet:
+    """What libvirt gives a guest without pins, given its <vcpu cpuset> and its cgroup's limit."""
+    within = topology.cpus if limit is None else topology.cpus & limit
+    return (within & cpuset if cpuset else within - topology.isolcpus) or within
+
+
+def least_cpus(vcpus: int, floating: CpuSet) -> int:
+    return min(vcpus, len(floating))
+
+
+def why_squeezed(vcpus: int, target: CpuTarget, floating: CpuSet) -> str | None:
+    """Every CPU set is judged here: when it is planned, and again just before a thread is given it."""
+    masks = Counter(map(target.of, map(vcpu_group, range(vcpus)))) if target.groups else {target.default: vcpus}
+    for cpus in (*masks, union(masks)):
+        sharing = sum(count for mask, count in masks.items() if mask is cpus or mask <= cpus)
+        if len(cpus) < least_cpus(sharing, floating):
+            return f"{sharing} vCPUs would share CPUs {format_list(cpus) or 'none'}"
+    return None
+
+
+def vcpu_masks(threads: Iterable[Thread]) -> CpuTarget:
+    """The CPUs that these vCPUs have now."""
+    masks = {thread.group: thread.cpus for thread in threads if thread.role == "vcpu"}
+    every = union(masks.values())
+    return CpuTarget(every, {group: cpus for group, cpus in masks.items() if cpus is not every and cpus != every})
