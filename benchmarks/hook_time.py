@@ -1,16 +1,20 @@
-"""How long the hook adds to a start, all its calls together.
+"""How long the hook adds to a start, all its calls together, and whether it places many guests that start at once.
 
 The real script and Python run in a private mount namespace, where /sys shows two nodes of one CPU each and /run is
-empty. Processes of our own stand in for QEMU. There is no scope there, so the one call to systemctl is not made.
+empty. Processes of our own stand in for QEMU. Only the guests that start at once have a scope, and so a call to
+systemctl, for which a script stands in that takes as long as the real one does in the lab.
 """
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import uuid
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -18,9 +22,11 @@ from benchmarks.report import HERE, Row, show
 from tests.fake_tree import FakeTree
 from vnuioa.host.processes import read_allowed
 from vnuioa.managers.installer import hook_script
+from vnuioa.managers.scope_limit import scope_name
 
 TARGET_MS = 250
 STARTS = 100
+SYSTEMCTL_S = 0.15
 OPERATIONS = ("prepare", "start", "started")
 
 
@@ -29,51 +35,78 @@ def pretend_to_have_two_nodes(directory: str) -> None:
     for path in ("devices/system/node", "class/net"):
         subprocess.run(["mount", "--bind", f"{directory}/sys/{path}", f"/sys/{path}"], check=True)
     subprocess.run(["mount", "-t", "tmpfs", "none", "/run"], check=True)
-    for path in ("/run/systemd/system", "/run/libvirt/qemu"):
+    for path in ("/run/systemd/system", "/run/systemd/transient", "/run/libvirt/qemu"):
         os.makedirs(path)
     tree.write("config.toml", f'state_dir = "{directory}/state"')
+    tree.write("systemctl", f"#!/bin/sh\nsleep {SYSTEMCTL_S}\n")
+    os.chmod(f"{directory}/systemctl", 0o755)
+    os.environ["PATH"] = f"{directory}:{os.environ['PATH']}"
     tree.write("hook", hook_script(f"{directory}/config.toml"))
 
 
-def start_guest(directory: str, number: int, stack: ExitStack) -> float:
-    name, identity = f"guest{number}", str(uuid.uuid4())
-    xml = f"""<domain id='{number}'><name>{name}</name><uuid>{identity}</uuid><memory unit='GiB'>4</memory><devices>
-        <interface type='bridge'><source bridge='br1'/></interface></devices></domain>"""
-    qemu = stack.enter_context(subprocess.Popen(["sh", "-c", "read x", "-uuid", identity], stdin=subprocess.PIPE))
-    Path(f"/run/libvirt/qemu/{name}.pid").write_text(str(qemu.pid))
-    began = time.perf_counter()
-    for operation in OPERATIONS:
-        subprocess.run(["sh", f"{directory}/hook", name, operation, "begin", "-"], input=xml.encode(), check=True)
-    elapsed = time.perf_counter() - began
-    if len(read_allowed("", qemu.pid) or ()) != 1:
-        sys.exit(f"{name} was not placed, so its time would mean nothing")
-    return elapsed * 1000
+class StandIn:
+    def __init__(self, directory: str, number: int, stack: ExitStack) -> None:
+        self._directory, self.name, identity = directory, f"guest{number}", str(uuid.uuid4())
+        self._xml = f"""<domain id='{number}'><name>{self.name}</name><uuid>{identity}</uuid>
+            <memory unit='GiB'>4</memory>
+            <devices><interface type='bridge'><source bridge='br1'/></interface></devices></domain>"""
+        self.scope = Path("/run/systemd/transient", scope_name(number, self.name))
+        self._qemu = subprocess.Popen(["sh", "-c", "read x", "-uuid", identity], stdin=subprocess.PIPE)
+        stack.callback(self._qemu.wait)
+        stack.callback(self._qemu.kill)
+        Path(f"/run/libvirt/qemu/{self.name}.pid").write_text(str(self._qemu.pid))
+
+    def start(self) -> float:
+        """In milliseconds."""
+        began = time.perf_counter()
+        for operation in OPERATIONS:
+            command = ["sh", f"{self._directory}/hook", self.name, operation, "begin", "-"]
+            subprocess.run(command, input=self._xml.encode(), check=True)
+        return (time.perf_counter() - began) * 1000
+
+    @property
+    def cpus(self) -> frozenset[int]:
+        return read_allowed("", self._qemu.pid) or frozenset()
+
+
+def one_by_one(directory: str) -> Row:
+    with ExitStack() as stack:
+        guests = [StandIn(directory, number, stack) for number in range(1, STARTS + 1)]
+        times = [guest.start() for guest in guests]
+        if any(len(guest.cpus) != 1 for guest in guests):
+            sys.exit("a guest was not placed, so its time would mean nothing")
+    first, last = statistics.median(times[:20]), statistics.median(times[-20:])
+    result = (
+        f"{first:.0f} ms on an empty host, {last:.0f} ms beside {STARTS - 20} or more guests that have just started"
+    )
+    method = "median of 20 starts each, all calls together, on a pretended two-node host; without the call to systemctl"
+    return Row(
+        "Time that the hook adds to a start", result, f"{TARGET_MS} ms", max(first, last) <= TARGET_MS, HERE, method
+    )
+
+
+def all_at_once(directory: str) -> Row:
+    shutil.rmtree(f"{directory}/state", ignore_errors=True)
+    with ExitStack() as stack, ThreadPoolExecutor(STARTS) as pool:
+        guests = [StandIn(directory, number, stack) for number in range(STARTS + 1, 2 * STARTS + 1)]
+        for guest in guests:
+            guest.scope.touch()
+        slowest = max(pool.map(StandIn.start, guests)) / 1000
+        placed = Counter(min(guest.cpus) for guest in guests if len(guest.cpus) == 1)
+    result = (
+        f"{placed.total()} placed, {placed[0]} and {placed[1]} on the two nodes; the slowest start took {slowest:.0f} s"
+    )
+    method = "on the same pretended host, with a stand-in for systemctl"
+    return Row(f"{STARTS} guests that start at once", result, "all placed", placed.total() == STARTS, HERE, method)
 
 
 def main() -> None:
     if sys.argv[1:] != ["inside"]:
         command = ["unshare", "--map-root-user", "--mount", sys.executable, "-m", "benchmarks.hook_time", "inside"]
         sys.exit(subprocess.run(command, check=False).returncode)
-    with tempfile.TemporaryDirectory() as directory, ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as directory:
         pretend_to_have_two_nodes(directory)
-        times = [start_guest(directory, number, stack) for number in range(1, STARTS + 1)]
-    first, last = statistics.median(times[:20]), statistics.median(times[-20:])
-    result = (
-        f"{first:.0f} ms on an empty host, {last:.0f} ms beside {STARTS - 20} or more guests that have just started"
-    )
-    method = "median of 20 starts each, all calls together, on a pretended two-node host; without the call to systemctl"
-    show(
-        [
-            Row(
-                "Time that the hook adds to a start",
-                result,
-                f"{TARGET_MS} ms",
-                max(first, last) <= TARGET_MS,
-                HERE,
-                method,
-            )
-        ]
-    )
+        show([one_by_one(directory), all_at_once(directory)])
 
 
 if __name__ == "__main__":
