@@ -2,11 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 # In compat mode the checkout is simply on the path. The default, an import hook, would slow every guest's start.
 INSTALL := $(BIN)/pip install --quiet --config-settings editable_mode=compat --editable
+PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --durations=10
 RUNTIME_PACKAGES := python3-venv python3-dev gcc pkg-config libvirt-dev libnuma1
 BUILD_PACKAGES := clang libbpf-dev linux-libc-dev
 LAB_PACKAGES := mmdebstrap debian-archive-keyring e2fsprogs binutils cpio xz-utils openssh-client
 
-.PHONY: install deb rpm wheel demo picture lint quick test bench bench-agent bench-batch bench-lab lab lab-down lab-packages pfs-packages clean
+.PHONY: install deb rpm wheel demo picture lint lint-python quick test test-all test-tools bench bench-agent bench-batch bench-lab lab lab-down lab-packages pfs-packages clean
 
 install: .venv/installed
 
@@ -35,15 +36,17 @@ demo: install
 picture: install
 	$(BIN)/python scripts/draw_top.py docs/top.svg
 
-lint: .venv/dev-installed
+lint-python: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint: lint-python
 	cd ansible && PATH="$(CURDIR)/$(BIN):$$PATH" ansible-lint --offline --profile production
 
-quick: lint
-	$(BIN)/pytest -q -n auto -m 'not lab and not packages'
+quick: lint-python
+	$(BIN)/pytest -q -n auto -m 'not lab and not packages and not slow'
 
 # If these cannot be had, the lab tests say what is missing: they skip, or fail under CI.
 lab-packages:
@@ -55,8 +58,13 @@ pfs-packages:
 $(BIN)/promtool: .venv/installed
 	-scripts/unpack-programs $(BIN) prometheus promtool
 
-test: lint lab-packages pfs-packages $(BIN)/promtool
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest --durations=10
+test-tools: lab-packages pfs-packages $(BIN)/promtool
+
+test: lint test-tools
+	$(PYTEST) -m 'core or not lab'
+
+test-all: lint test-tools
+	$(PYTEST)
 
 bench: .venv/dev-installed
 	$(INSTALL) '.[bench]'
