@@ -164,7 +164,7 @@ class Rig:
     def _agent(self, end, ports, interfaces, *words, confined=True):
         # `ip netns exec` mounts a new /sys, without the cgroups.
         cgroup = ("--cgroup", f"/proc/{os.getpid()}/root{end.cgroup}") if confined else ()
-        scope = ("--ports", ports, "--interfaces", interfaces, *cgroup)
+        scope = ("--ports", ports, *(("--interfaces", interfaces) if interfaces else ()), *cgroup)
         log = self.work / f"{words[0]}.log"
         with log.open("w") as file, end.running(*self.agent_command, *words, *scope, stderr=file) as process:
             process.log = log.read_text

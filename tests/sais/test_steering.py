@@ -99,3 +99,16 @@ def test_auto_leaves_the_machine_alone_when_given_only_a_cgroup(rig):
         assert "Cannot steer in mode rfs: it needs a setting of the whole machine" in agent.log()
         assert "Steering mode: client" in agent.log()
         assert share() > 0.95
+
+
+def test_a_veth_is_steered_without_being_named_and_what_is_left_out_is_said(rig):
+    rig.client.ip("link add low type veth peer name other")
+    rig.client.ip("link add above type bridge")
+    try:
+        rig.client.ip("link set low master above")
+        with rig.agent("auto", interfaces=None) as agent, rig.connection() as share:
+            assert min(share(rig.other_cpu), share(rig.nic_cpu)) > 0.95
+            assert agent.log().count("Not steering on above: its packets arrive through low") == 1
+    finally:
+        rig.client.ip("link delete low")
+        rig.client.ip("link delete above")

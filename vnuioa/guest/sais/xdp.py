@@ -8,7 +8,7 @@ from vnuioa.guest.interfaces import NET
 from vnuioa.guest.sais.cpumap import CpuMap
 from vnuioa.guest.sais.journal import Journal, read_setting
 from vnuioa.guest.sais.libbpf import BpfObject
-from vnuioa.guest.sais.receivers import receive_queues, receivers
+from vnuioa.guest.sais.receivers import Receivers, receive_queues
 from vnuioa.host.kernel_files import read_int
 from vnuioa.text import plain
 
@@ -20,7 +20,7 @@ _LOST_OFFLOADS = ("rx-lro", "rx-gro-hw")
 
 class Xdp:
     def __init__(self, scope: Scope, journal: Journal, bpf: BpfObject, program: str) -> None:
-        self._chosen, self._journal, self._bpf, self._program = scope.interfaces, journal, bpf, program
+        self._receivers, self._journal, self._bpf, self._program = Receivers(scope.interfaces), journal, bpf, program
         self._cpus = CpuMap(bpf.map("cpus"))
         self._links: dict[int, int] = {}
         self.refusals: dict[int, str] = {}
@@ -32,7 +32,7 @@ class Xdp:
 
     def refresh(self, now: float) -> None:
         self._cpus.refresh()
-        present = receivers(self._chosen)
+        present = self._receivers.present()
         for index in self._links.keys() - present.keys():
             self._bpf.detach(self._links.pop(index))
         self.refusals = {index: why for index, why in self.refusals.items() if index in present}
