@@ -42,13 +42,17 @@ class FakeIrqbalance:
             with connection:
                 self._answer(connection, connection.recv(500).decode())
 
+    def _read(self, request):
+        """Like 1.8, it reads past the end of a request that is not terminated."""
+        return f"{request} 77777".partition("\0")[0]
+
     def _answer(self, connection, request):
-        if request == "setup":
+        if request.startswith("setup"):
             bans = "".join(f"IRQ {irq} LOAD 0 DIFF 0 CLASS 0 " for irq in self.bans)
             try:
                 connection.sendall(f"SLEEP 10 {bans}BANNED {self.banned_cpus:08x}".encode())
             except BrokenPipeError:
                 return
         elif request.startswith("settings ban irqs "):
-            self.bans = [int(word) for word in request.split()[3:] if word != "NONE"]
+            self.bans = [int(word) for word in self._read(request).split()[3:] if word != "NONE"]
             self.replacements += 1

@@ -29,6 +29,9 @@ class FakeKernel(FakeTree):
         self.running = {}  # by pid
         self.touched = set()  # the guests whose threads or pins were changed
         self.read_only = False
+        self.forgets_masks = False  # when a cpuset changes, as before Linux 6.2
+        self.ignores_drop_ins = False
+        self.write("sys/fs/cgroup/cgroup.controllers", "cpuset memory")
         self._lives, self._fuse = 0, None
         os.makedirs(self.units)
         self.write("sys/devices/system/cpu/possible", format_list(self.every))
@@ -104,9 +107,13 @@ class FakeKernel(FakeTree):
 
     def _systemctl(self, command, **_):
         self.effect()
+        if command[:2] == ["systemctl", "show"]:
+            return
         assert command[:2] == ["systemctl", "set-property"]
         (guest,) = (guest for guest in self.running.values() if guest.scope == command[-2])
         guest.scope_cpus = parse_list(command[-1].removeprefix("AllowedCPUs="))
+        if self.forgets_masks:
+            guest.masks = dict.fromkeys(guest.masks, self.every)
         guest.publish()
 
     def _intercept(self, monkeypatch):

@@ -6,7 +6,7 @@ import re
 import struct
 import sys
 import uuid
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -179,6 +179,7 @@ class FakeLibvirt:
             domain.pins, domain.marks, domain.theirs = dict(domain.defined_pins), {}, dict(domain.defined_pins)
         self._hook("start", domain, dies_after[0])
         ours = [path.read_text() for path in Path(kernel.units).glob(f"{domain.scope}.d/*.conf")]
+        ours *= not kernel.ignores_drop_ins
         limit = parse_list(ours[0].rpartition("=")[2]) if ours else self.operators_scope_cpus or kernel.every
         try:
             domain.boot(kernel, limit)
@@ -245,6 +246,17 @@ class FakeLibvirt:
         if domain.allowed.isdisjoint(cpus):
             raise Failure("libvirt: cannot set CPU affinity: Invalid argument")
         self._pin(domain, group, cpus)
+
+    @contextmanager
+    def paused_guest(self, xml):
+        wanted = parse_domain(xml)
+        domain = Domain(wanted.name, wanted.vcpus, wanted.memory_mib)
+        domain.uuid = wanted.uuid
+        self.start(self.define(domain))
+        try:
+            yield
+        finally:
+            self.stop(domain)
 
     def is_at_work_on(self, identity):
         return False

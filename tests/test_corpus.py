@@ -98,7 +98,7 @@ def test_numa_maps(name, expected, corpus):
         ("direct-bridge-network-nics", 5, 400, False, False),
         ("domstatus-nova-ovs-ceph", 1, 2048, False, False),
         ("hostdev-vfio", 1, 214, True, False),
-        ("hugepages-memaccess", 4, 4096, False, True),
+        ("hugepages-memaccess", 4, 4608, False, True),
         ("interleave-nodeset-exclusion", 5, 400, False, True),
         ("memfd-memory-numa", 8, 14336, False, True),
         ("memtune", 1, 214, False, False),
@@ -111,8 +111,8 @@ def test_numa_maps(name, expected, corpus):
         ("net-virtio-teaming", 1, 214, True, False),
         ("nova-ovs-ceph", 1, 2048, False, False),
         ("numad-auto-vcpu-static-numatune", 2, 214, False, True),
-        ("numatune-memnode-restrictive-mode", 32, 24104, False, True),
-        ("numatune-memnode", 32, 24104, False, True),
+        ("numatune-memnode-restrictive-mode", 32, 24105, False, True),
+        ("numatune-memnode", 32, 24105, False, True),
     ],
 )
 def test_inspect(name, vcpus, mib, memory_pinned, operator_pinned, corpus, cli):

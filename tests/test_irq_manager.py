@@ -172,7 +172,7 @@ def test_the_commands_plan_apply_undo_and_resume(rig, cli, monkeypatch, tmp_path
     monkeypatch.setattr("vnuioa.cli.placing._one_node", lambda: False)
     monkeypatch.setattr("vnuioa.daemon.service.connect", rig.host)
     monkeypatch.setattr("vnuioa.daemon.service.stop_on_signals", lambda: None)
-    monkeypatch.setattr("vnuioa.cli.switches.IrqManager", lambda _: rig.manager)
+    monkeypatch.setattr("vnuioa.daemon.undoing.IrqManager", lambda _: rig.manager)
     plan = json.loads(cli("plan", "--json", "--config", config).out)
     assert plan["actions"][0] == {"kind": "pin_irqs", "vm": "", "uuid": "", "device": "pf1"}
     assert plan["irqs"][0]["cpus"] == {"11": "4", "12": "5", "13": "6", "14": "7"}
@@ -285,7 +285,8 @@ def test_a_list_too_long_for_irqbalance_costs_no_ban_of_the_operators_and_starts
     moved = {number for number in many if rig.tree.irq_cpus(number) != "0-7"}
     assert 80 < len(moved) < len(many)
     assert set(balancer.bans) == {*theirs, *QUEUES, *VF, *moved}
-    assert (balancer.replacements, len(rig.said("no room for more bans"))) == (1, 1)
+    assert (balancer.replacements, len(rig.said("no room for more bans"))) == (2, 1)  # whole, then cut to fit
+    assert 77777 not in balancer.bans
 
 
 def test_a_list_of_the_operators_that_might_not_fit_is_never_replaced(rig):

@@ -29,7 +29,7 @@ def test_a_busy_guest_moves_to_its_nic_and_a_quiet_one_stays(policy):
     planned = Planned(host(vm("busy", io=501), vm("quiet", io=500)), policy=policy)
     assert planned.actions == [("pin", "busy"), ("migrate_memory", "busy")]
     assert planned["busy"].cpus.default == parse_list("16-31")
-    assert planned["busy"].reason == "Moves to node 1, beside eth0: it does 501 I/O events a second."
+    assert planned["busy"].reason == "Moves to node 1, beside eth0: it has lately averaged 501 I/O events a second."
 
 
 @pytest.mark.parametrize("policy", ["default", "paper"])

@@ -5,7 +5,6 @@ import threading
 from ctypes import addressof, c_char
 
 import pytest
-from pyroute2.netlink.rtnl.ifinfmsg import ifinfmsg
 
 from tests.fake_tree import FakeTree
 from tests.waiting import wait_for
@@ -15,13 +14,12 @@ from vnuioa.host.address_space import GIB, MIB, Mapping
 from vnuioa.host.deadlines import Deadlines, TimedOut
 from vnuioa.host.hypervisor import GuestGone, Hypervisor
 from vnuioa.host.interrupts import parse_interrupts
-from vnuioa.host.io_counters import parse_vf_counters
 from vnuioa.host.kernel_files import OpenFile
 from vnuioa.host.nodes import read_pools
 from vnuioa.host.residency import read_residency
 from vnuioa.host.topology import read_topology
 from vnuioa.model.definition import Cell, Definition
-from vnuioa.model.reading import IoCounter, Pool
+from vnuioa.model.reading import Pool
 
 
 @pytest.fixture
@@ -56,20 +54,6 @@ def test_pools_keep_hugepages_apart_and_count_only_clean_cache(tree):
 def test_isolated_cpus(tree, cmdline, isolated):
     tree.write("proc/cmdline", f"ro {cmdline}\n")
     assert read_topology(tree.root).isolated == isolated
-
-
-def test_vf_counters_from_netlink():
-    stats = {"RX_PACKETS": 5, "TX_PACKETS": 7, "RX_BYTES": 500, "TX_BYTES": 700, "RX_DROPPED": 3}
-    vf = [
-        ("IFLA_VF_MAC", {"vf": 2, "mac": "52:54:00:00:00:01"}),
-        ("IFLA_VF_STATS", {"attrs": [(f"IFLA_VF_STATS_{key}", value) for key, value in stats.items()]}),
-    ]
-    sent = ifinfmsg()
-    sent["attrs"] = [("IFLA_VFINFO_LIST", {"attrs": [("IFLA_VF_INFO", {"attrs": vf})]})]
-    sent.encode()
-    received = ifinfmsg(sent.data)
-    received.decode()
-    assert parse_vf_counters(received) == {2: IoCounter("VF counters", 12, 1200, 3)}
 
 
 def test_threads_are_told_apart_and_vhost_kernel_threads_are_found(tree):

@@ -23,20 +23,6 @@ esac
 """
 
 
-class Libvirt:
-    """Runs no guest, but answers the probe as the hook would."""
-
-    def __init__(self, runtime):
-        self.runtime = runtime
-
-    def active_uuids(self):
-        return []
-
-    def start_and_destroy(self, _xml):
-        for probe in self.runtime.glob("probe-*"):
-            probe.unlink()
-
-
 @pytest.fixture
 def host(tmp_path, monkeypatch, cli):
     paths = {"HOOK": "libvirt/hooks/qemu.d/vnuioa", "UNIT": "etc/vnuioa.service", "PACKAGED_UNIT": "vnuioa.service"}
@@ -45,7 +31,8 @@ def host(tmp_path, monkeypatch, cli):
         for module in (installer, command):
             monkeypatch.setattr(module, name, str(tmp_path / path), raising=False)
     monkeypatch.setattr(command, "require_root", lambda _: None)
-    monkeypatch.setattr(command, "Hypervisor", lambda _: Libvirt(tmp_path / "run"))
+    monkeypatch.setattr(command, "Hypervisor", lambda _: SimpleNamespace(active_uuids=list))
+    monkeypatch.setattr(installer, "prove_placement", lambda *_: None)
     monkeypatch.setattr("vnuioa.config.DEFAULT_PATH", str(config := tmp_path / "config.toml"))
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     config.write_text(f'state_dir = "{tmp_path}/state"\nruntime_dir = "{tmp_path}/run"\n')
@@ -70,7 +57,7 @@ def host(tmp_path, monkeypatch, cli):
 
 
 def test_a_dry_run_and_a_second_run_touch_nothing(host, tmp_path):
-    answer = {"changed": True, "hook": str(host.hook), "unit": str(host.unit), "mode": "active"}
+    answer = {"changed": True, "hook": str(host.hook), "unit": str(host.unit), "mode": "active", "shortfall": None}
     assert host.setup("--dry-run") == (answer, [])
     assert not host.hook.exists()
     assert not host.unit.exists()
@@ -89,6 +76,7 @@ def test_the_packaged_unit_serves_unless_the_configuration_is_elsewhere(host):
         "hook": str(host.hook),
         "unit": installer.PACKAGED_UNIT,
         "mode": "active",
+        "shortfall": None,
     }
     assert not host.unit.exists()
     host.unit.write_text("ExecStart=/usr/bin/vnuioa run --policy paper\n")
@@ -100,7 +88,7 @@ def test_removal_stops_the_packaged_unit_and_keeps_its_file(host, tmp_path):
     host.package()
     host.setup()
     (tmp_path / "enabled").touch()
-    answer = {"changed": True, "hook": None, "unit": None, "mode": None}
+    answer = {"changed": True, "hook": None, "unit": None, "mode": None, "shortfall": None}
     assert host.setup("--remove", "--dry-run") == (answer, [])
     assert host.hook.exists()
     assert "disable --now vnuioa.service" in host.setup("--remove")[1]
@@ -172,3 +160,12 @@ def test_setup_says_that_without_a_configuration_it_acts(host, cli):
 def test_a_file_that_the_mode_cannot_be_put_in_is_left_whole(host, cli, text):
     host.config.write_text(text)
     assert (cli("setup", "--mode", "off").status, host.config.read_text(), host.hook.exists()) == (2, text, False)
+
+
+def test_a_shortfall_in_placement_is_a_warning_and_fails_the_check(host, cli, monkeypatch):
+    assert "not installed" in cli("setup", "--check").err
+    for module in (installer, command):
+        monkeypatch.setattr(module, "prove_placement", lambda *_: "it is old")
+    ran = cli("setup")
+    assert (ran.status, "place a guest" in ran.out, "not proved here: it is old." in ran.err) == (0, False, True)
+    assert (host.hook.exists(), cli("setup", "--check").status) == (True, 1)

@@ -6,10 +6,12 @@ from msgspec.structs import replace
 from tests.fake_hypervisor import Hypervisor
 from tests.fake_libvirt import Domain
 from tests.hosts import GIB, Planned, host, vm
+from vnuioa.errors import Failure
 from vnuioa.files import open_lock, try_lock
 from vnuioa.hook import start as hook
 from vnuioa.host.domain_xml import parse_domain
 from vnuioa.managers.ledger import Ledger
+from vnuioa.managers.probe import prove_placement
 from vnuioa.model.bindings import bound_mib, with_bindings
 from vnuioa.model.definition import Binding, Definition
 
@@ -113,7 +115,7 @@ def test_the_lock_is_free_while_the_hook_plans_and_while_systemctl_runs(machine,
     monkeypatch.setattr("vnuioa.hook.finish.on_started", lambda *_: None)
     machine.libvirt.start(domain)
     Ledger(machine.settings).close(domain.uuid)
-    assert free == [True] * 4
+    assert free == [True] * 5
 
 
 def test_a_guest_that_is_entered_while_another_plans_is_counted(machine, monkeypatch):
@@ -136,3 +138,40 @@ def test_only_a_guest_that_cannot_be_saved_gets_libvirts_pins(machine, driver):
     guest = machine.start_astray(vf=True, driver="mlx5_vfio_pci" * (driver == "in the XML"))
     machine.ticks(6)
     assert (node_of(guest), bool(guest.pins)) == (0, not driver)
+
+
+def test_threads_stay_placed_where_lifting_the_limit_resets_them(machine):
+    machine.kernel.forgets_masks = True
+    guest = machine.start(vf=True)
+    assert (node_of(guest), guest.scope_cpus) == (1, machine.kernel.every)
+    assert (machine.vnuioa("undo"), guest.floats()) == (0, True)
+
+
+@pytest.mark.parametrize(("version_1", "cause"), [(False, "systemd ignored the drop-in"), (True, "under cgroup v1")])
+def test_a_limit_without_effect_is_reported(machine, version_1, cause):
+    machine.kernel.ignores_drop_ins = True
+    if version_1:
+        machine.kernel.erase("sys/fs/cgroup/cgroup.controllers")
+    assert node_of(machine.start(vf=True)) == 1
+    (start,) = Ledger(machine.settings).current()
+    assert all(cause in text for text in (machine.libvirt.said[-1], start.trouble, start.promise().reason))
+
+
+@pytest.mark.parametrize(
+    ("quirk", "expected"), [("forgets_masks", None), ("ignores_drop_ins", "is not placed: systemd ignored the drop-in")]
+)
+def test_the_probe_is_placed_like_a_guest_in_any_mode(tmp_path, monkeypatch, quirk, expected):
+    machine = Hypervisor(tmp_path, monkeypatch, mode="off")
+    setattr(machine.kernel, quirk, True)
+    shortfall = prove_placement(machine.settings, machine.libvirt)
+    assert expected in shortfall if expected else shortfall is None
+    assert (machine.journalled(), Ledger(machine.settings).uuids()) == ([], [])
+
+
+def test_a_hook_that_is_not_called_or_does_not_finish_fails_the_probe(machine, monkeypatch):
+    monkeypatch.setattr("vnuioa.hook.finish.qemu_of", lambda *_: None)
+    with pytest.raises(Failure, match="ran, but failed to place"):
+        prove_placement(machine.settings, machine.libvirt)
+    machine.libvirt.hooked = False
+    with pytest.raises(Failure, match="did not get to run"):
+        prove_placement(machine.settings, machine.libvirt)

@@ -126,7 +126,7 @@ def test_libvirts_rates_draw_a_guest_and_a_tick_does_not_wait_for_them(tree):
         asked.add(disk)
         assert answer.wait(30)
         requests = round(time.monotonic() * 50_000)
-        return requests, requests * 4096
+        return requests, requests * 4096, 0
 
     sampler = Sampler(tree.root, perf=False, block_stats=block_stats)
     assert storage_links(look(tree, sampler))[0].events_per_s is None

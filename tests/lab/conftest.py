@@ -1,14 +1,13 @@
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
 from tests.lab.guests import Guest
-from tests.lab.image import RUNNING, LabUnavailable
+from tests.lab.image import RUNNING
 from tests.lab.machine import LabHost
 from tests.lab.product import Vnuioa
-from tests.lab.session import booted_lab, web_guest
+from tests.lab.session import booted_lab, needing_the_lab, web_guest
 
 BOOT = pytest.StashKey()
 
@@ -22,7 +21,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish(session):
     """The lab is built and booted while the quick tests run."""
-    if not session.config.option.collectonly and any("lab" in item.fixturenames for item in session.items):
+    if not session.config.option.collectonly and any("emulator" in item.fixturenames for item in session.items):
         booting(session.config)
 
 
@@ -38,10 +37,8 @@ def booting(config):
 @pytest.fixture(scope="session")
 def emulator(pytestconfig):
     """The two-socket host, booted once, with the wheel installed."""
-    try:
+    with needing_the_lab():
         return booting(pytestconfig).result()
-    except LabUnavailable as error:
-        return (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the lab cannot run: {error}")
 
 
 @pytest.fixture

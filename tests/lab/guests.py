@@ -158,8 +158,10 @@ class Guest:
         return self.virsh("dumpxml").stdout
 
     def threads(self):
-        """{tid: (name, allowed CPUs)}"""
-        text = self.host.out(f"grep -shE '^(Name|Pid|Cpus_allowed_list):' /proc/{self.pid}/task/*/status || true")
+        """{tid: (name, allowed CPUs)}, with the vhost workers that older kernels keep outside the process."""
+        pid = self.pid
+        files = f"/proc/{pid}/task/*/status $(pgrep -P 2 -x vhost-{pid} | sed 's|.*|/proc/&/status|')"
+        text = self.host.out(f"grep -shE '^(Name|Pid|Cpus_allowed_list):' {files} || true")
         found = re.findall(r"Name:\t(.*)\nPid:\t(\d+)\nCpus_allowed_list:\t(.*)", text)
         assert found
         return {int(tid): (name, parse_cpus(cpus)) for name, tid, cpus in found}
@@ -205,7 +207,8 @@ class Guest:
         self.set_cpus(self.host.cpus(0) | self.host.cpus(1))
 
     def set_cpus(self, cpus):
-        self.host.run(f"taskset -apc {','.join(map(str, cpus))} {self.pid}")
+        pid, listing = self.pid, ",".join(map(str, cpus))
+        self.host.run(f"(echo {pid}; pgrep -P 2 -x vhost-{pid} || true) | xargs -n 1 taskset -apc {listing}")
 
     @contextmanager
     def pings(self, interval=0.1):

@@ -15,7 +15,8 @@ HERE = Path(__file__).parent
 PROJECT = HERE.parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vnuioa-lab"
 RUNNING = CACHE / "running"  # the lab that `make lab` leaves
-LAB_PYTHON = "3.13"
+CURRENT, OLDER = "trixie", "bookworm"  # Debian 13 and 12
+PYTHONS = {CURRENT: "3.13", OLDER: "3.11"}
 X86_RET = b"\xc3"
 
 
@@ -29,28 +30,29 @@ def requirements():
     return setup["options"]["install_requires"].strip().splitlines()
 
 
-def image_directory():
-    recipe = [(HERE / name).read_text() for name in ("build-image", "guest-init")] + requirements()
+def image_directory(suite=CURRENT):
+    recipe = [(HERE / name).read_text() for name in ("build-image", "guest-init")] + requirements() + [suite]
     return CACHE / hashlib.sha256("\n".join(recipe).encode()).hexdigest()[:12]
 
 
-def build_image():
+def build_image(suite=CURRENT):
+    """The current one also supplies the emulator and the guest, for both."""
     if platform.machine() != "x86_64":
         raise LabUnavailable("the lab's emulator runs only on x86-64")
     if not shutil.which("ssh"):
         raise LabUnavailable("ssh is not installed")
-    directory = image_directory()
+    directory = image_directory(suite)
     directory.mkdir(parents=True, exist_ok=True)
     with open(directory / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (directory / "disk.img").exists():
-            _build(directory)
-        if not (directory / "emulator").exists():
+            _build(directory, suite)
+        if suite == CURRENT and not (directory / "emulator").exists():
             _mend_emulator(directory)
     return directory
 
 
-def _build(directory):
+def _build(directory, suite):
     if not shutil.which("mmdebstrap"):
         raise LabUnavailable("mmdebstrap is not installed; `make test` installs it on Debian and Ubuntu")
     sudo = [] if os.geteuid() == 0 else ["sudo"] if sys.__stdin__.isatty() else ["sudo", "--non-interactive"]
@@ -60,9 +62,10 @@ def _build(directory):
         _step("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "lab", "-f", directory / "key")
     _step(
         *(sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"),
-        *(f"--python-version={LAB_PYTHON}", "--dest", directory / "wheels", *requirements()),
+        *(f"--python-version={PYTHONS[suite]}", "--dest", directory / "wheels", *requirements()),
     )
-    _step(*sudo, HERE / "build-image", directory, str(os.getuid()))
+    guest = [] if suite == CURRENT else [build_image() / "rootfs/srv"]
+    _step(*sudo, HERE / "build-image", directory, str(os.getuid()), suite, *guest)
 
 
 def _mend_emulator(directory):

@@ -15,11 +15,12 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from tests.lab.image import LabUnavailable
+from tests.lab.image import LabUnavailable, image_directory
 from tests.waiting import wait_for
 
 BOOT_SECONDS = 240
 NODE_MIB = 2048
+UNAUDITED = "audit=0"
 DRIVES = {"slow": 8 << 20, "fast": 0}  # bytes a second; 0 is no limit
 DRIVE_GIB = 2
 # libvirt probes QEMU once, slowly. With this capability it would then ask each starting guest for its CPU's 460
@@ -47,8 +48,9 @@ def spare_nics(node):
 
 
 class LabHost:
-    def __init__(self, image, work, index=0, cpus_per_node=2):
+    def __init__(self, image, work, index=0, cpus_per_node=2, kernel_options=UNAUDITED):
         self.image, self.work, self.index, self.cpus_per_node = image, Path(work), index, cpus_per_node
+        self.kernel_options = kernel_options
         self.name = f"lab{index}"
         self.console = self.work / f"{self.name}.console"
         self.pidfile = self.work / f"{self.name}.pid"
@@ -168,11 +170,11 @@ class LabHost:
             "StrictHostKeyChecking no\nUserKnownHostsFile /dev/null\nLogLevel ERROR\nConnectTimeout 15\n"
             f'ControlMaster auto\nControlPersist 600\nControlPath "{self.work}/{port}"\n'
         )
-        root = self.image / "rootfs"
+        root = image_directory() / "rootfs"
         libraries = root / "usr/lib/x86_64-linux-gnu"
-        # The image's own QEMU is the emulator, since igb VFs pass no traffic in older ones.
+        # The current image's own QEMU is the emulator, since igb VFs pass no traffic in older ones.
         emulator = [libraries / "ld-linux-x86-64.so.2", "--library-path", libraries]
-        emulator += [self.image / "emulator", "-nodefaults", "-no-reboot", "-daemonize"]
+        emulator += [root.parent / "emulator", "-nodefaults", "-no-reboot", "-daemonize"]
         options = [word for name, value in self._options(root, port) for word in (f"-{name}", value)]
         environment = os.environ | {"QEMU_MODULE_DIR": str(libraries / "qemu")}
         with open(self.work / f"{self.name}.log", "w+") as log:
@@ -191,12 +193,12 @@ class LabHost:
             "m": f"{2 * NODE_MIB}M",
             "uuid": f"1ab00000-0000-4000-8000-00000000ab0{self.index}",
             "device": "intel-iommu,intremap=on,caching-mode=on",
-            "kernel": root / "srv/kernel",
+            "kernel": self.image / "kernel",
             "initrd": self.image / "initrd",
             "append": "root=/dev/vda rw quiet console=ttyS0 net.ifnames=0 mitigations=off intel_iommu=on iommu=pt "
             # Without tsc=reliable, each look at the clock is an emulated device access.
-            "tsc=reliable init_on_alloc=0 norandmaps audit=0 nowatchdog cryptomgr.notests kvm.halt_poll_ns=0 "
-            f"systemd.hostname={self.name} systemd.firstboot=off",
+            "tsc=reliable init_on_alloc=0 norandmaps nowatchdog cryptomgr.notests kvm.halt_poll_ns=0 "
+            f"systemd.hostname={self.name} systemd.firstboot=off {self.kernel_options}",
             "drive": f"if=none,id=root,format=raw,snapshot=on,file={self.image}/disk.img",
             "display": "none",
             "serial": f"file:{self.console}",

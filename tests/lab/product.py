@@ -42,8 +42,8 @@ class Vnuioa:
     def __call__(self, arguments, **options):
         return self.host.run(f"vnuioa {arguments}", **options)
 
-    def json(self, arguments):
-        return json.loads(self(f"{arguments} --json").stdout)
+    def json(self, arguments, **options):
+        return json.loads(self(f"{arguments} --json", **options).stdout)
 
     def status_of(self, guest):
         return next(vm for vm in self.json("status")["vms"] if vm["name"] == guest.name)

@@ -6,19 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from tests.lab.guests import Guest
-from tests.lab.image import RUNNING, build_image, build_wheel
-from tests.lab.machine import LabHost
+from tests.lab.image import CURRENT, RUNNING, LabUnavailable, build_image, build_wheel
+from tests.lab.machine import UNAUDITED, LabHost
 
 
 @contextmanager
-def booted_lab():
+def booted_lab(suite=CURRENT, kernel_options=UNAUDITED):
     """With VNUIOA_LAB=running, the one that `make lab` left. Raises LabUnavailable."""
     with tempfile.TemporaryDirectory(prefix="lab") as work, ThreadPoolExecutor() as pool, ExitStack() as stack:
         wheel = pool.submit(build_wheel, work)
-        if os.environ.get("VNUIOA_LAB") == "running":
+        if os.environ.get("VNUIOA_LAB") == "running" and suite == CURRENT:
             host = LabHost(build_image(), RUNNING)
         else:
-            host = LabHost(build_image(), work)
+            host = LabHost(build_image(suite), work, kernel_options=kernel_options)
             stack.callback(host.stop)
         if host.is_running():
             host.run(r"virsh list --name | grep -vxE 'web|' | xargs -r -d '\n' -n 1 virsh destroy")
@@ -26,6 +26,16 @@ def booted_lab():
             host.start()
         host.install(wheel.result())
         yield host
+
+
+@contextmanager
+def needing_the_lab():
+    import pytest  # the benchmarks do without
+
+    try:
+        yield
+    except LabUnavailable as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the lab cannot run: {error}")
 
 
 def web_guest(host):

@@ -257,3 +257,20 @@ def test_the_hook_takes_our_pins_out_of_a_managed_save(lab, hook, guests):
     guest.virsh("managedsave")
     saved = guest.virsh("managedsave-dumpxml").stdout
     assert (re.findall(r"<(\w+pin) ", saved), "vnuioa" in saved) == (["emulatorpin"], False)
+
+
+def test_a_guest_is_placed_where_the_units_of_both_libvirt_daemons_exist(lab, hook, guests):
+    """libvirt orders each scope after both. Looking for the missing one is what makes systemd see new drop-ins."""
+    lab.put("/etc/systemd/system/virtqemud.service", "[Service]\nExecStart=/usr/bin/sleep infinity\n")
+    lab.run("systemctl daemon-reload; systemctl start virtqemud")
+    try:
+        assert_placed(guests("first", "vf", node=0, mib=128).start(paused=True), 0)
+        assert_placed(guests("second", "vf", mib=128).start(paused=True), 1)
+        assert hook.json("setup --check")["shortfall"] is None
+        # Without our nudge the drop-in is ignored, and that is noticed.
+        lab.put("/usr/local/sbin/systemctl", '#!/bin/sh\n[ "$1" = show ] || exec /usr/bin/systemctl "$@"\n')
+        lab.run("chmod +x /usr/local/sbin/systemctl")
+        assert "systemd ignored the drop-in" in hook("setup --check", check=False).stderr
+    finally:
+        lab.run("rm -f /usr/local/sbin/systemctl /etc/systemd/system/virtqemud.service; systemctl stop virtqemud")
+        lab.run("systemctl daemon-reload")

@@ -6,6 +6,7 @@ from vnuioa.model.disks import DiskUse, DriveCounters, DriveLoad, VolumeCounters
 from vnuioa.model.snapshot import Guest, Link
 
 SOURCE = "cgroup I/O counters"
+LIBVIRT = "libvirt block statistics"
 # Every guest has touched the host's system disk, for QEMU's libraries and its log.
 LEAST_REQUESTS = 200
 
@@ -70,7 +71,8 @@ def disk_links(counters: Sequence[VolumeCounters] | None, uses: Sequence[DiskUse
             continue
         own = [use for use in uses if use.drive == name]
         events, octets = sum(use.requests_per_s for use in own), sum(use.bytes_per_s for use in own)
-        links.append(Link(name, "virtio", events, octets, SOURCE, path=(name,), storage=True))
+        source = LIBVIRT if any(use.on_dataset for use in own) else SOURCE
+        links.append(Link(name, "virtio", events, octets, source, path=(name,), storage=True))
     return links
 
 

@@ -21,6 +21,7 @@ def links_of(before: Port | None, after: Port, seconds: float) -> list[Link]:
     )
     if best := _best_source(before, after):
         old, new = best
+        seconds = new.span_s * len(names) if new.earlier else seconds
         events, octets = rate(old.events, new.events, seconds), rate(old.bytes, new.bytes, seconds)
         drops = rate(old.drops, new.drops, seconds)
         link = replace(link, events_per_s=events, bytes_per_s=octets, drops_per_s=drops, source=new.source)
@@ -50,7 +51,7 @@ def _best_source(before: Port | None, after: Port) -> tuple[IoCounter, IoCounter
     earlier = {counter.source: counter for counter in before.counters} if before else {}
     idle = None
     for counter in after.counters:
-        old = earlier.get(counter.source)
+        old = counter.earlier or earlier.get(counter.source)
         if old is None or counter.events < old.events:  # new, or reset
             continue
         if counter.events > old.events:

@@ -29,7 +29,8 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
     nics |= {nic.name: nic for guest in after.guests for nic in guest.nics}
     nics |= {nic.name: nic for nic in topology.nics}
     guests = [_guest(earlier.get(now.process), now, seconds, topology) for now in after.guests]
-    nodes = {node: _node_load(before.nodes.get(node), now, seconds) for node, now in after.nodes.items()}
+    past = before.nodes if before is not after else {}  # one reading tells nothing of CPU use, not that there is none
+    nodes = {node: _node_load(past.get(node), now, seconds) for node, now in after.nodes.items()}
     if after.promises:
         resident = {guest.uuid: guest.resident_mib for guest in guests}
         nodes = with_promises(nodes, after.promises, resident, counted=resident)

@@ -4,12 +4,11 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
+from vnuioa.analyzer.disks import LIBVIRT
 from vnuioa.analyzer.disks import SOURCE as CGROUP
 from vnuioa.model.disks import DiskUse
 from vnuioa.model.reading import DiskRate, PassedDevice, RemoteDisk
 from vnuioa.model.snapshot import Link
-
-LIBVIRT = "libvirt block statistics"
 
 
 def remote_links(disks: Iterable[RemoteDisk], uses: Sequence[DiskUse] | None = None) -> list[Link]:

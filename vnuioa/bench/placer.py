@@ -69,8 +69,7 @@ class Placer:
             threads = ThreadManager(self._private, self._hypervisor)
             detail = threads.pin(guest.uuid, guest.definition, ours.process, target.cpus, snapshot.topology)
             detail += f"; {self._move(guest, target).detail}" if moves else ""
-        assumed = " (A guest with a VF is taken to be busy, so that rate may be assumed.)" * guest.memory_pinned
-        return f"{target.reason}{assumed} Result: {detail}."
+        return f"{target.reason} Result: {detail}."
 
     def _move(self, guest: Guest, target: GuestPlan) -> Outcome:
         move = PageMove(self._private, guest, target)

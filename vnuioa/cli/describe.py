@@ -92,7 +92,8 @@ def _topology_json(host: Topology) -> dict[str, object]:
             for node in host.nodes
         ],
         "nics": host.nics,
-        "pci_net": host.functions,
+        "pci_net": [function for function in host.functions if not function.serial_bus],
+        "pci_infiniband": [function for function in host.functions if function.serial_bus],
         "cores": host.cores,
         "l3_domains": host.l3_domains,
         "isolated_cpus": host.isolated,
@@ -108,18 +109,22 @@ def inspect(
     guest = parse_domain(read_input(path), path)
     if json:
         keys = ("name", "uuid", "vcpus", "memory_mib", "memory_pinned", "operator_pinned", "hugepage_kib", "fence")
-        print_json({key: getattr(guest, key) for key in (*keys, "cloud_manager", "can_migrate", "cells", "interfaces")})
+        more = ("cloud_manager", "can_migrate", "cells", "interfaces", "page_mib", "file_backed", "hwuuid")
+        print_json({key: getattr(guest, key) for key in (*keys, *more)})
         return
     pins = [f"{group} to {format_list(cpus)}" for group, cpus in guest.operator_pins.items()]
     means = ", ".join([*pins, *filter(None, [guest.operator_binding])])
     links = (f"{port.attach} ({port.pci or port.source or port.kind})" for port in guest.interfaces)
+    pages = guest.by_page(guest.memory_mib)
+    parts = (size(mib) + (f" in {kib} KiB pages" if kib else "") for kib, mib in pages.items())
+    pinner = "its encryption" if guest.confidential else "a device"
     print_table(
         guest.name,
         ("PROPERTY", "VALUE"),
         (
             ("vCPUs", guest.vcpus),
-            ("Memory", size(guest.memory_mib) + (f" in {guest.hugepage_kib} KiB pages" if guest.hugepage_kib else "")),
-            ("Memory pinned", "yes: a device keeps it from moving" if guest.memory_pinned else "no"),
+            ("Memory", " and ".join(parts)),
+            ("Memory pinned", f"yes: {pinner} keeps it from moving" if guest.memory_pinned else "no"),
             ("Operator-pinned", f"yes, so it is left alone: {means}" if means else "no"),
             ("Placed within", f"CPUs {format_list(guest.fence)}" if guest.fence else "any CPU"),
             ("Interfaces", ", ".join(links) or "none"),

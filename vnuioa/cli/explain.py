@@ -100,7 +100,7 @@ def _print_place(snapshot: Snapshot, guest: Guest) -> None:
         if cpus
         else "vCPUs: unknown"
     )
-    say(f"Memory: {by_node(guest.resident_mib) or 'unknown'}{', pinned by a device' * guest.memory_pinned}")
+    say(f"Memory: {by_node(guest.resident_mib) or 'unknown'}{', pinned' * guest.memory_pinned}")
     say(f"Affinities: {', '.join(scores)}")
 
 

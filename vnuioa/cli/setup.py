@@ -18,6 +18,7 @@ from vnuioa.managers import installer
 from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.managers.installation import HOOK, UNIT
 from vnuioa.managers.ledger import Ledger
+from vnuioa.managers.probe import prove_placement
 from vnuioa.managers.published import read_fresh_state
 from vnuioa.model.settings import Mode, Settings
 
@@ -42,6 +43,7 @@ class Result(NamedTuple):
     unit: str | None
     lines: list[str]
     mode: str | None = None
+    shortfall: str | None = None  # in placement, where that was tried
 
 
 def setup(
@@ -56,10 +58,11 @@ def setup(
     dry_run: DryRun = False,
     config: Config = None,
     json: Json = False,
+    check: Annotated[bool, typer.Option("--check", help="Only prove again that a starting guest is placed.")] = False,
 ) -> None:
     """Install the libvirt hook and the systemd unit. Does not start the daemon."""
-    if remove + refresh + (mode is not None) > 1:
-        raise BadInput("--remove, --refresh and --mode exclude each other")
+    if remove + refresh + check + (mode is not None) > 1:
+        raise BadInput("--remove, --refresh, --check and --mode exclude each other")
     require_root("install or remove the hook")
     if remove:
         result = _remove(dry_run=dry_run)
@@ -67,13 +70,19 @@ def setup(
             _release_holds(context, config, quiet=json)
     elif refresh:
         result = _refresh(dry_run=dry_run)
+    elif check:
+        result = _check(config_path(context, config), dry_run=dry_run)
     else:
         result = _install(config_path(context, config), mode.value if mode else None, dry_run=dry_run)
     if json:
-        print_json({"changed": result.changed, "hook": result.hook, "unit": result.unit, "mode": result.mode})
+        print_json({key: getattr(result, key) for key in ("changed", "hook", "unit", "mode", "shortfall")})
     else:
         for line in result.lines:
             say(line)
+    if result.shortfall:
+        warn(f"Placement at start is not proved here: {result.shortfall}.")
+        if check:
+            raise typer.Exit(1)
 
 
 def _install(given: str | None, mode: Mode | None, *, dry_run: bool) -> Result:
@@ -90,8 +99,7 @@ def _install(given: str | None, mode: Mode | None, *, dry_run: bool) -> Result:
         configuration.store_config(path, text)
         installer.reload_daemon()
     unit, new_unit = installer.unit_path(config), installer.install_unit(config, dry_run=dry_run)
-    if new_hook and not dry_run:
-        installer.install_hook(settings, config, hypervisor)
+    shortfall = installer.install_hook(settings, config, hypervisor) if new_hook and not dry_run else None
     if unit is None:
         daemon = (
             "This host does not run systemd: start `vnuioa run` yourself. The hook cannot place RAM that a VF pins."
@@ -100,11 +108,21 @@ def _install(given: str | None, mode: Mode | None, *, dry_run: bool) -> Result:
         daemon = f"{'Would install' if dry_run else 'Installed'} {unit}." if new_unit else f"{unit} is in place."
         daemon += " `systemctl enable --now vnuioa` starts the daemon."
     if new_hook:
-        hook = f"Would install {HOOK}." if dry_run else f"Installed {HOOK}, and saw libvirt run it."
+        seen = "saw libvirt run it" if shortfall else "saw libvirt run it and place a guest"
+        hook = f"Would install {HOOK}." if dry_run else f"Installed {HOOK}, and {seen}."
     else:
-        hook = f"{HOOK} is in place."
+        hook = f"{HOOK} is in place. `vnuioa setup --check` proves that it works."
     lines = [daemon, hook, _describe_mode(settings, path, planned=new_mode and dry_run)]
-    return Result(new_hook or new_unit or new_mode, HOOK, unit, lines, settings.mode)
+    return Result(new_hook or new_unit or new_mode, HOOK, unit, lines, settings.mode, shortfall)
+
+
+def _check(given: str | None, *, dry_run: bool) -> Result:
+    settings = configuration.load_settings(given)
+    if not os.path.exists(HOOK):
+        raise Failure("the hook is not installed; `vnuioa setup` installs it")
+    shortfall = None if dry_run else prove_placement(settings, Hypervisor(settings.libvirt_uri))
+    line = "Would start a guest to see it placed." if dry_run else "Saw libvirt run the hook and place a guest."
+    return Result(False, HOOK, installer.present_unit(), [] if shortfall else [line], settings.mode, shortfall)
 
 
 def _describe_mode(settings: Settings, path: str, *, planned: bool) -> str:

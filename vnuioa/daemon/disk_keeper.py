@@ -83,6 +83,7 @@ class DiskKeeper:
             settings.regulate_disks != "off" and settings.is_batch(definition) and not settings.why_excluded(definition)
         )
         free = guest.state == "running" and guest.uuid not in paused and guest.uuid not in self._spared_until
+        free &= self._rules.means == "suspend" or not all(use.on_dataset for use in guest.disks)
         node = max(guest.cpu_share, key=guest.cpu_share.__getitem__, default=None)
         return Party(guest.uuid, guest.name, node, rates, ours and free)
 

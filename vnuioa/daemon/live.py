@@ -44,6 +44,7 @@ class LiveHost:
         self._calibrations = CalibrationFile(settings)
         self._bound = BoundGuests(root)
         self._starts: list[Start] = []
+        self._warm = False
         self._vfs = VfManager(settings, inventory.hypervisor)
         self._housekeeper = Housekeeper(settings, inventory)
         self._irqs = IrqKeeper(settings, root)
@@ -70,6 +71,9 @@ class LiveHost:
         if not os.path.exists(HOOK):
             notes.append(f"The libvirt hook is not installed (`vnuioa setup`), so {WITHOUT_HOOK}")
         calibrations, unusable = self._calibrations.read()
+        if not self._warm:
+            self._warm = True
+            self._sampler.warm_up(self.now(), self._inventory.domains)
         reading = self._sampler.read(self.now(), self._inventory.domains, (*notes, *unusable))
         domains = self._inventory.domains
         self._starts = [start for start in self._ledger.recent() if start.uuid in domains or not start.started]

@@ -31,7 +31,7 @@ CATALOGUE: dict[str, tuple[tuple[str, ...], str]] = {
     "moved_bytes_total": ((), "Guest memory moved between nodes"),
     "reverted_moves_total": ((), "Moves that did harm and were reverted"),
     "node_cpus": (("node",), "Online CPUs"),
-    "node_cpu_busy_ratio": (("node",), "The share of the node's CPU time that is in use"),
+    "node_cpu_busy_ratio": (("node",), "The node's busy CPUs over what its cores are worth, as in `status`"),
     "node_memory_used_ratio": (("node",), "The share of its ordinary memory that is neither free nor reclaimable"),
     "node_memory_size_bytes": (_POOL, "Its ordinary memory, or its hugepages of one size"),
     "node_memory_available_bytes": (_POOL, "Of that, what is free or reclaimable and promised to no starting guest"),
@@ -118,8 +118,8 @@ def _node_samples(snapshot: Snapshot) -> Iterator[Sample]:
         yield "node_cpus", labels, len(node.cpus)
         if load is None:
             continue
-        if node.cpus and load.cpu_busy is not None:
-            yield "node_cpu_busy_ratio", labels, min(load.cpu_busy / len(node.cpus), 1)
+        if (share := snapshot.cpu_share_of(node.id)) is not None:
+            yield "node_cpu_busy_ratio", labels, share
         yield "node_memory_used_ratio", labels, load.memory_share
         for page_kib, pool in load.pools.items():
             of_pool = (*labels, "ordinary" if page_kib == ORDINARY else str(page_kib << 10))

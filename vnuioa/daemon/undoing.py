@@ -6,7 +6,7 @@ from contextlib import suppress
 from vnuioa.errors import Failure
 from vnuioa.host.domain_xml import PINS_NAMESPACE
 from vnuioa.host.inventory import Inventory
-from vnuioa.host.processes import find_qemu
+from vnuioa.host.processes import qemu_of
 from vnuioa.host.status_files import read_status_files
 from vnuioa.host.topology import read_topology
 from vnuioa.managers.disk_holds import DiskHolds
@@ -51,7 +51,7 @@ class Undoing:
         """A guest that is named is left alone from now on, whether or not it has been placed."""
         uuid = self._uuid
         definition = read_status_files(containing=uuid).get(uuid) or self._describe(uuid) if uuid else None
-        if uuid and definition and not self._dry_run and (process := find_qemu("", definition.name, uuid)):
+        if uuid and definition and not self._dry_run and (process := qemu_of("", definition, uuid)):
             self._pauses.pause(uuid, Pause(definition.name, undone=process))
         return ()
 

@@ -22,6 +22,7 @@ CHECKS: dict[str, Check] = {
     "libvirt": services.check_libvirt,
     "daemon": services.check_daemon,
     "hook": hook.check_hook,
+    "starts": hook.check_starts,
     "other-hooks": hook.check_strays,
     "denials": denials.check_denials,
     "cgroups": kernel.check_cgroups,

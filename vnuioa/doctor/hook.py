@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from vnuioa.config import load_settings
-from vnuioa.doctor.findings import Finding, command
+from vnuioa.doctor.findings import Finding, Severity, command
 from vnuioa.doctor.patient import Patient, run
 from vnuioa.doctor.services import libvirt_daemon
 from vnuioa.errors import Failure
 from vnuioa.host.kernel_files import entries
 from vnuioa.host.nodes import CLOCK_TICKS
-from vnuioa.host.processes import identify
+from vnuioa.host.processes import identify, is_alive
 from vnuioa.managers.installation import HOOK, WITHOUT_HOOK
 from vnuioa.managers.installer import hook_script
-from vnuioa.managers.ledger import Ledger
+from vnuioa.managers.ledger import NO_EFFECT, Ledger
 
 GAVE_UP = "the guest is left as libvirt placed it: "  # how the hook logs a failure
 _LEFT_OVER = re.compile(r"^[.#]|~$|[._-](bak|backup|old|orig|save|swp|tmp|disabled|rpm\w+|(dpkg|ucf)-\w+)\b")
@@ -45,6 +45,14 @@ def check_hook(patient: Patient) -> Iterator[Finding]:
     if last.startswith(GAVE_UP):
         message = f"The hook failed when it last ran: {last.removeprefix(GAVE_UP).strip()}."
         yield Finding("hook-failing", "warning", message, f"journalctl -t vnuioa-hook -n 20 --no-pager; {setup}")
+
+
+def check_starts(patient: Patient) -> Iterator[Finding]:
+    for start in Ledger(patient.settings).current():
+        if start.trouble and is_alive(patient.root, start.process):
+            message = f"{start.name}: {NO_EFFECT}, since {start.trouble}."
+            severity: Severity = "warning" if patient.has_pinned_guests else "info"
+            yield Finding("start-not-placed", severity, message, patient.vnuioa("setup", "--check"), start.name)
 
 
 def check_strays(patient: Patient) -> Iterator[Finding]:

@@ -3,15 +3,17 @@
 from contextlib import suppress
 
 from vnuioa.errors import Failure
-from vnuioa.host.processes import find_qemu
+from vnuioa.host.processes import qemu_of
 from vnuioa.host.topology import read_topology
 from vnuioa.managers.journal import Journal
-from vnuioa.managers.ledger import Ledger
+from vnuioa.managers.ledger import NO_EFFECT, Ledger, Start
+from vnuioa.managers.masks import threads_of
 from vnuioa.managers.save_images import unpin_saved_by_name
 from vnuioa.managers.threads import ThreadManager
 from vnuioa.model.cpusets import parse_list
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import CpuTarget
+from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 
 
@@ -20,22 +22,35 @@ def on_started(settings: Settings, uuid: str, definition: Definition) -> str | N
     start = ledger.load(uuid)
     if start is None:
         return None
-    process = find_qemu("", definition.name, uuid)
+    process = qemu_of("", definition, uuid)
     if process is None:
         raise Failure(f"the QEMU process of {definition.name} was not found")
-    try:
-        # Much of its RAM may still be untouched, so its threads must stay put when the limit goes.
-        if start.cpus:
-            groups = {group: parse_list(cpus) for group, cpus in start.groups.items()}
-            target, topology = CpuTarget(parse_list(start.cpus), groups), read_topology(devices=False)
-            ThreadManager(settings, None).pin(uuid, definition, process, target, topology, just_started=True)
-    finally:
-        if start.limit:
-            start.limit.lift()
+    if start.cpus:
+        _hand_over(settings, start, definition, process)
     start.process, start.started, start.limit = process, True, None
     with ledger.lock():
         ledger.write(start, anyhow=True)
-    return None
+    return f"{NO_EFFECT}: {start.trouble}." if start.trouble else None
+
+
+def _hand_over(settings: Settings, start: Start, definition: Definition, process: Process) -> None:
+    """Much of its RAM may still be untouched, so its threads must stay put when the limit goes."""
+    target = CpuTarget(parse_list(start.cpus), {group: parse_list(cpus) for group, cpus in start.groups.items()})
+
+    def pin() -> None:
+        topology = read_topology(devices=False)
+        ThreadManager(settings, None).pin(start.uuid, definition, process, target, topology, just_started=True)
+
+    if start.limit and (why := start.limit.why_ineffective(process.pid, target.default)):
+        start.trouble, start.reason = why, f"{start.reason} {NO_EFFECT}: {why}."
+    try:
+        pin()
+    finally:
+        if start.limit:
+            start.limit.lift()
+    # Before Linux 6.2, a change of its cpuset resets every thread's affinity.
+    if any(thread.cpus != target.of(thread.group) for thread in threads_of(process)):
+        pin()
 
 
 def on_release(settings: Settings, uuid: str, definition: Definition) -> str | None:

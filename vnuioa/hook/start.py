@@ -7,7 +7,7 @@ import time
 from msgspec.structs import replace
 
 from vnuioa.errors import Failure
-from vnuioa.hook.survey import survey
+from vnuioa.hook.survey import starting_guest, survey
 from vnuioa.host.nodes import read_pools
 from vnuioa.host.processes import identify
 from vnuioa.host.topology import read_topology
@@ -39,7 +39,10 @@ def on_start(settings: Settings, uuid: str, definition: Definition, libvirt_pid:
         raise Failure("this is not a start by libvirt")
     limit = ScopeLimit(scope_name(definition.domain_id, definition.name), units)
     limit.discard()  # ids are reused, and an earlier start may have died halfway
-    if answer_probe(settings, uuid, limit) or settings.mode == "off":
+    if answer_probe(settings, uuid):
+        _place_probe(settings, uuid, definition, libvirt, limit)
+        return None
+    if settings.mode == "off":
         return None
     topology = read_topology(devices=False)
     if len(topology.nodes) < 2:
@@ -67,10 +70,36 @@ def on_start(settings: Settings, uuid: str, definition: Definition, libvirt_pid:
         time.sleep(os.urandom(1)[0] / 256 * min(BACK_OFF_S * 2**attempt, LONGEST_BACK_OFF_S))
     if target.managed:
         limit.impose(target.cpus.default, definition.name)
-    if target.managed and start.page_kib == ORDINARY and (trouble := _make_room(settings, ledger, start, snapshot)):
+    if (
+        target.managed
+        and ORDINARY in definition.page_shares
+        and (trouble := _make_room(settings, ledger, start, snapshot))
+    ):
         start.reason += f" {trouble}"
         ledger.enter(start, None)
     return start.reason
+
+
+def _place_probe(settings: Settings, uuid: str, definition: Definition, libvirt: Process, limit: ScopeLimit) -> None:
+    """On all its CPUs but one, by the same means as any guest, whatever the mode and the number of nodes."""
+    limit, ledger = _within_operators_limit(limit)[0], Ledger(settings)
+    guest, _ = starting_guest(settings, read_topology(devices=False), uuid, definition, "", parse_list(limit.fence))
+    cpus = frozenset(sorted(guest.vcpu_cpus)[1:]) or guest.vcpu_cpus
+    start = Start(
+        boot_id=ledger.boot_id,
+        uuid=uuid,
+        name=definition.name,
+        process=libvirt,
+        at=time.monotonic(),
+        limit=limit,
+        cpus=format_list(cpus),
+        page_kib=ORDINARY,
+        memory_mib={},
+        cpu_load={},
+        reason="`vnuioa setup` tries placement on it.",
+    )
+    ledger.enter(start, None)
+    limit.impose(cpus, definition.name)
 
 
 def _within_operators_limit(limit: ScopeLimit) -> tuple[ScopeLimit, str | None]:
@@ -100,6 +129,8 @@ def _start(snapshot: Snapshot, target: GuestPlan, boot_id: str, libvirt: Process
         memory_mib=_with_overhead(guest.definition, target.memory_mib),
         cpu_load={node: share * guest.load for node, share in cpu_shares.items()},
         reason=target.reason,
+        page_shares=guest.definition.page_shares if guest.definition.page_mib else {},
+        file_backed=guest.definition.file_backed,
     )
 
 
@@ -112,7 +143,8 @@ def _with_overhead(definition: Definition, memory: dict[int, int]) -> dict[int, 
 def _make_room(settings: Settings, ledger: Ledger, start: Start, snapshot: Snapshot) -> str | None:
     """Frees page cache on the chosen nodes. Returns a sentence if that fell short."""
     deadline = time.monotonic() + settings.free_cache_s
-    for node, mib in start.memory_mib.items():
+    for node, promised in start.memory_mib.items():
+        mib = round(promised * snapshot.guests[0].definition.page_shares[ORDINARY])
         pool = snapshot.nodes[node].pools[ORDINARY]
         margin = settings.reserve_mib(pool.total_mib) + WATERMARK_MIB
         needed = mib + pool.promised_mib

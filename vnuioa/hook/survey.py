@@ -91,7 +91,7 @@ def starting_guest(
 
 
 def _runs(uuid: str, definition: Definition) -> bool:
-    return processes.find_qemu("", definition.name, uuid, search=False) is not None
+    return processes.qemu_of("", definition, uuid, search=False) is not None
 
 
 def _as_threads(cpus: CpuSet) -> tuple[Thread, ...]:
@@ -104,7 +104,7 @@ def _without_daemon(starts: list[Start]) -> list[Guest]:
         start.uuid: (Definition(start.name, start.uuid, 1, 0), start.process) for start in starts if start.started
     }
     for uuid, definition in read_status_files(containing="cpuset=|<numatune").items():
-        running[uuid] = definition, processes.find_qemu("", definition.name, uuid, search=False)
+        running[uuid] = definition, processes.qemu_of("", definition, uuid, search=False)
     guests = []
     for uuid, (definition, process) in running.items():
         if process:
@@ -121,7 +121,7 @@ def _resident(start: Start) -> dict[int, int]:
     if process is None:
         return {}
     shape = Definition(start.name, start.uuid, 1, sum(start.memory_mib.values()), hugepage_kib=start.page_kib or None)
-    return _residency(process, shape)
+    return _residency(process, replace(shape, file_backed=start.file_backed))
 
 
 def _residency(process: Process, definition: Definition) -> dict[int, int]:

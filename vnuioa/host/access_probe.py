@@ -2,11 +2,18 @@
 
 from contextlib import suppress
 
-from vnuioa.host import address_space, libnuma, perf
+from vnuioa.host import address_space, page_query, perf
+from vnuioa.host.kernel_files import read_text
 from vnuioa.model.definition import Definition
 from vnuioa.model.reading import Fault
 
 SAMPLES_PER_TICK = 128
+
+
+def _has_mediated_pmu(root: str) -> bool:
+    """A hardware counter that follows a vCPU into its guest would fail the start of any guest that has a PMU."""
+    settings = (read_text(f"{root}/sys/module/kvm_{cpu}/parameters/enable_mediated_pmu") for cpu in ("intel", "amd"))
+    return any((setting or "").strip() in ("Y", "1") for setting in settings)
 
 
 class PerfSupport:
@@ -14,8 +21,10 @@ class PerfSupport:
 
     def __init__(self, root: str, *, enabled: bool) -> None:
         self.tracepoint = perf.find_tracepoint(root, "kvm/kvm_page_fault", "fault_address") if enabled else None
-        self.node_loads = enabled
+        self.node_loads = enabled and not _has_mediated_pmu(root)
         self.notes: list[str] = []
+        if enabled and not self.node_loads:
+            self.notes.append("VNA: no node-loads counters from perf (the mediated PMU belongs to the guests)")
         if not enabled:
             self.notes.append("VNA: perf is switched off in the configuration")
         elif not self.tracepoint:
@@ -78,7 +87,7 @@ class AccessProbe:
         ]
         addresses = [address_space.host_address(self._ram, offset) for _, _, offset in accesses]
         try:
-            nodes = libnuma.locate_pages(self._pid, addresses)
+            nodes = page_query.locate_pages(self._pid, addresses)
         except OSError:
             return ()
         located = zip(accesses, nodes, strict=True)

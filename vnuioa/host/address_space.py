@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from vnuioa.host.kernel_files import PAGE_BYTES, read_text
@@ -16,6 +17,7 @@ class Mapping(NamedTuple):
     start: int
     end: int
     path: str
+    shared: bool = False
 
     @property
     def size(self) -> int:
@@ -23,7 +25,8 @@ class Mapping(NamedTuple):
 
     @property
     def holds_memory(self) -> bool:
-        return _holds_memory(self.path)
+        ram_file = self.shared and self.path.startswith("/") and not self.path.startswith(("/dev/", "/sys/"))
+        return ram_file or _holds_memory(self.path)
 
 
 def _holds_memory(path: str) -> bool:
@@ -38,7 +41,7 @@ def read_mappings(root: str, pid: int) -> list[Mapping]:
         span, permissions, _offset, _device, _inode, *path = line.split(None, 5)
         if permissions.startswith("rw"):
             start, end = span.split("-")
-            mappings.append(Mapping(int(start, 16), int(end, 16), "".join(path)))
+            mappings.append(Mapping(int(start, 16), int(end, 16), "".join(path), permissions.endswith("s")))
     return mappings
 
 
@@ -74,14 +77,15 @@ def host_address(ram: list[Mapping], offset: int) -> int:
     return ram[-1].start + offset
 
 
-def parse_numa_maps(text: str, *, huge_only: bool = False) -> dict[int, int]:
-    """Resident bytes per node, without the page cache behind programs and libraries."""
+def parse_numa_maps(text: str, *, huge_only: bool = False, mappings: Iterable[Mapping] = ()) -> dict[int, int]:
+    """Resident bytes per node, without the page cache behind programs. `mappings` tells RAM files from those."""
+    ram = {f"{mapping.start:08x}" for mapping in mappings if mapping.holds_memory}
     resident: Counter[int] = Counter()
     for line in text.splitlines():
         words = line.split()
         page = re.search(r" kernelpagesize_kB=(\d+)", line)
         path = next((word[5:] for word in words if word.startswith("file=")), "")
-        if page and ("huge" in words or (_holds_memory(path) and not huge_only)):
+        if page and ("huge" in words or ((_holds_memory(path) or words[0] in ram) and not huge_only)):
             for node, pages in re.findall(r" N(\d+)=(\d+)", line):
                 resident[int(node)] += int(pages) * int(page[1]) * 1024
     return dict(resident)
@@ -89,7 +93,7 @@ def parse_numa_maps(text: str, *, huge_only: bool = False) -> dict[int, int]:
 
 def sample_residency(pid: int, mappings: list[Mapping]) -> dict[int, int]:
     """Estimates resident bytes per node from evenly spaced pages, at the same cost for any size of guest."""
-    from vnuioa.host import libnuma  # ctypes is slow to import, and the hook seldom needs it
+    from vnuioa.host.page_query import locate_pages  # ctypes is slow to import, and the hook seldom needs it
 
     stride = max(sum(mapping.size for mapping in mappings) // SAMPLE_PAGES, PAGE_BYTES)
     addresses = [
@@ -98,5 +102,5 @@ def sample_residency(pid: int, mappings: list[Mapping]) -> dict[int, int]:
         for mapping in mappings
         for index, address in enumerate(range(mapping.start, mapping.end, stride))
     ]
-    nodes = Counter(libnuma.locate_pages(pid, addresses))
+    nodes = Counter(locate_pages(pid, addresses))
     return {node: count * stride for node, count in nodes.items() if node >= 0}

@@ -2,15 +2,18 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 
-from vnuioa.host import pci
+from vnuioa.host import pci, zfs
 from vnuioa.host.kernel_files import entries, read_int, read_text
-from vnuioa.host.mounts import mount_of, read_mounts
+from vnuioa.host.mounts import Mount, mount_of, read_mounts
+from vnuioa.model.definition import Disk
 from vnuioa.model.disks import Drive, DriveCounters, Volume
 
 SECTOR_BYTES = 512
 _IN_MEMORY = re.compile(r"z?ram\d+")
+_ZVOL = re.compile(r"zd\d+")
 _NAMESPACE = re.compile(r"(nvme\d+)(n\d+)")
 _NVME_PATH = re.compile(r"nvme\d+c\d+n\d+")
 
@@ -29,6 +32,18 @@ class BlockDevices:
             self._volumes[number] = None  # ends a loop device that is backed by itself
             self._volumes[number] = self._resolve(os.path.realpath(f"{self._root}/sys/dev/block/{number}"))
         return self._volumes[number]
+
+    def datasets(self, disks: Iterable[Disk]) -> dict[str, Volume]:
+        """The ZFS file system under each image file that is on one, by the disk's target."""
+        if not self._has_zfs:
+            return {}
+        mounts = ((disk.target, mount_of(disk.file, self._mounts)) for disk in disks if disk.file)
+        on_zfs = ((target, self._on_pool(m.number, m.source)) for target, m in mounts if m and m.kind == "zfs")
+        return {target: volume for target, volume in on_zfs if volume}
+
+    @cached_property
+    def _has_zfs(self) -> bool:
+        return any(mount.kind == "zfs" for mount in self._mounts)
 
     def drives(self) -> list[Drive]:
         volumes = (self._named(name) for name in sorted(entries(f"{self._root}/sys/block")))
@@ -71,16 +86,25 @@ class BlockDevices:
         lower = [self._named(slave) for slave in sorted(entries(f"{directory}/slaves"))]
         if name.startswith("loop"):
             lower = [self._backing((read_text(f"{directory}/loop/backing_file") or "").rstrip("\n"))]
+        elif zvol := _ZVOL.fullmatch(name) and zfs.zvol_name(self._root, number):
+            return self._on_pool(number, zvol) or Volume(number, zvol, (self._drive(name, directory),))
         elif not lower:
             return Volume(number, name, (self._drive(name, directory),))
-        known = [volume for volume in lower if volume]
-        drives = tuple(dict.fromkeys(drive for volume in known for drive in volume.drives))
-        beneath = frozenset(each for volume in known for each in (volume.number, *volume.beneath))
-        label = (read_text(f"{directory}/dm/name") or "").strip() or name
-        return Volume(number, label, drives, beneath) if drives else None
+        return _above(number, (read_text(f"{directory}/dm/name") or "").strip() or name, lower)
+
+    def _on_pool(self, number: str, dataset: str) -> Volume | None:
+        return _above(number, dataset, map(self.volume, self._pools.get(dataset.partition("/")[0], ())))
+
+    @cached_property
+    def _pools(self) -> dict[str, list[str]]:
+        return zfs.pool_members(self._root)
+
+    @cached_property
+    def _mounts(self) -> list[Mount]:
+        return read_mounts(self._root)
 
     def _backing(self, path: str) -> Volume | None:
-        mount = mount_of(path, read_mounts(self._root)) if path else None
+        mount = mount_of(path, self._mounts) if path else None
         if mount is None:
             return None
         # btrfs reports a number of its own, but names a device as its source.
@@ -100,3 +124,10 @@ class BlockDevices:
         nodes = {pci.node_of(self._root, function) for function in functions}
         node = nodes.pop() if len(nodes) == 1 else None
         return Drive(name, functions[0] if functions else None, node, bool(read_int(f"{directory}/queue/rotational")))
+
+
+def _above(number: str, name: str, lower: Iterable[Volume | None]) -> Volume | None:
+    known = [volume for volume in lower if volume]
+    drives = tuple(dict.fromkeys(drive for volume in known for drive in volume.drives))
+    beneath = frozenset(each for volume in known for each in (volume.number, *volume.beneath))
+    return Volume(number, name, drives, beneath) if drives else None

@@ -8,8 +8,11 @@ from vnuioa.host.kernel_files import entries, read_cpus, read_int, read_text
 from vnuioa.model.cpusets import CpuSet
 
 MOUNT = "/sys/fs/cgroup"
-_V1_ROWS = re.compile(r"\nhierarchical_(?:anon|unevictable)=\d+ (.*)")
-_V2_ROWS = re.compile(r"\n(?:anon|shmem) (.*)")
+# The rows of memory.numa_stat that hold a guest's RAM.
+ANONYMOUS = "anon|shmem"
+MAPPED = "anon|file_mapped"  # a file that it maps, without the cache of its disk images
+LISTED = "active_anon|inactive_anon|unevictable"  # a confidential guest's private RAM is mapped by nobody
+_V1_ROWS = r"\nhierarchical_(?:anon|unevictable)=\d+ (.*)"
 _LIBVIRT_LEVELS = re.compile(r"(/libvirt)?(/emulator)?$")
 
 
@@ -60,7 +63,8 @@ def partition_cpus(root: str, partition: str) -> CpuSet | None:
     """The CPUs of the slice that libvirt will start a guest in, or of its nearest parent that exists."""
     parts = [part.removesuffix(".partition").replace("-", "\\x2d") for part in partition.split("/") if part]
     slices = [f"{'-'.join(parts[: depth + 1])}.slice" for depth in range(len(parts))]
-    limits = (read_cpu_limit(os.path.join(root + MOUNT, *slices[:depth])) for depth in range(len(slices), 0, -1))
+    mount = next(filter(os.path.isdir, [f"{root}{MOUNT}/cpuset"]), root + MOUNT)  # v1 has a tree for each controller
+    limits = (read_cpu_limit(os.path.join(mount, *slices[:depth])) for depth in range(len(slices), 0, -1))
     return next(filter(None, limits), None)
 
 
@@ -73,14 +77,14 @@ def memory_headroom(root: str, pid: int) -> int | None:
     return min((limit - (used or 0) for limit, used in limits if limit is not None), default=None)
 
 
-def read_numa_stat(directory: str, page_bytes: int) -> dict[int, int] | None:
-    """Bytes of anonymous and shared memory per node. The kernel keeps these counts, so no page table is walked."""
+def read_numa_stat(directory: str, page_bytes: int, rows: str = ANONYMOUS) -> dict[int, int] | None:
+    """Bytes per node. The kernel keeps these counts, so no page table is walked."""
     text = read_text(f"{directory}/memory.numa_stat")
-    if not text:
+    version_1 = bool(text and text.startswith("total="))
+    if not text or (version_1 and rows == MAPPED):
         return None
-    version_1 = text.startswith("total=")
     resident: dict[int, int] = {}
-    for row in (_V1_ROWS if version_1 else _V2_ROWS).findall(f"\n{text}"):
+    for row in re.findall(_V1_ROWS if version_1 else rf"\n(?:{rows}) (.*)", f"\n{text}"):
         for item in row.split():
             node, _, amount = item[1:].partition("=")
             resident[int(node)] = resident.get(int(node), 0) + int(amount) * (page_bytes if version_1 else 1)

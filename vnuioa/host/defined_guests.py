@@ -12,7 +12,7 @@ class BoundGuests:
     """The defined guests whose memory is bound to nodes."""
 
     def __init__(self, root: str = "") -> None:
-        self._directory = root + DEFINITIONS
+        self._root, self._directory = root, root + DEFINITIONS
         self._read: tuple[int, dict[str, Definition]] = 0, {}
 
     def by_uuid(self) -> dict[str, Definition]:
@@ -21,5 +21,5 @@ class BoundGuests:
         except OSError:
             return {}
         if stamp != self._read[0]:
-            self._read = stamp, read_definitions(self._directory, "nodeset")
+            self._read = stamp, read_definitions(self._directory, "nodeset", self._root)
         return self._read[1]

@@ -34,6 +34,7 @@ def interfaces(domain: Element, weight_of: Callable[[str | None], float]) -> tup
                 link_down=attribute(device, "link", "state") == "down",
                 weight=weight_of(attribute(device, "mac", "address")),
                 migratable=attach == "vf" and is_variant_driver(attribute(device, "driver", "model")),
+                backend=attribute(device, "backend", "type"),
             )
         )
     # A VF from a pool can be listed twice: as its interface, and as the hostdev that libvirt made of it.

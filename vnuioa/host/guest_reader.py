@@ -8,13 +8,14 @@ from vnuioa.host import cgroup_io, cgroups, processes
 from vnuioa.host.access_probe import AccessProbe, PerfSupport
 from vnuioa.host.agent_channel import AgentChannel
 from vnuioa.host.block_devices import BlockDevices
-from vnuioa.host.io_counters import IoCounters
+from vnuioa.host.io_counters import CounterWindows, IoCounters
 from vnuioa.host.kernel_files import OpenFile
 from vnuioa.host.network_storage import StorageFinder
 from vnuioa.host.passthrough import read_passed_devices
 from vnuioa.host.residency import read_cells, read_residency
 from vnuioa.host.storage_watch import StorageWatch
 from vnuioa.host.uplinks import Uplink, UplinkFinder
+from vnuioa.host.zfs import DatasetCounters
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.definition import Definition, Interface
 from vnuioa.model.disks import VolumeCounters
@@ -50,6 +51,7 @@ class GuestReader:
         self._confined: dict[int, int] = {}  # vCPUs that cannot leave a node, and a CPU there
         self._traced: tuple[Definition, UplinkFinder] | None = None
         self._uplinks: list[tuple[Interface, Uplink]] = []
+        self._windows, self._datasets = CounterWindows(), DatasetCounters()
         self._passed: tuple[PassedDevice, ...] = ()
         self._memory_cgroup: str | None = None
         self._io_cgroup: str | None = None
@@ -109,6 +111,9 @@ class GuestReader:
         self._last = {vcpu.index: vcpu for vcpu in vcpus if vcpu}
         residency = read_residency(self._root, self.process.pid, definition, self._memory_cgroup)
         volumes = cgroup_io.read_volume_counters(self._io_cgroup, block_devices) if self._io_cgroup else None
+        if volumes is not None and state in SETTLED_STATES and (on_zfs := block_devices.datasets(definition.disks)):
+            rates = [(volume, self._watch.rate(self._uuid, target)) for target, volume in on_zfs.items()]
+            volumes += self._datasets.count(now, rates)
         return GuestReading(
             uuid=self._uuid,
             definition=definition,
@@ -119,7 +124,7 @@ class GuestReader:
             threads=self.threads,
             cgroup_cpus=self._cpu_limit,
             residency=replace(residency, cells=self._cells) if residency and self._cells else residency,
-            ports=self._read_ports(counters, self._hear_agent(definition, now)),
+            ports=self._read_ports(counters, self._hear_agent(definition, now), now),
             faults=self._probe.faults(definition),
             volumes=volumes,
             io_stall_s=cgroup_io.read_stall_s(self._io_cgroup) if self._io_cgroup else None,
@@ -136,11 +141,12 @@ class GuestReader:
             disks = [replace(disk, rate=self._watch.rate(self._uuid, disk.name)) for disk in disks]
         return (*disks, *storage.of_drives(drive for each in volumes for drive in each.volume.drives))
 
-    def _read_ports(self, counters: IoCounters, heard: dict[str, Reported]) -> tuple[Port, ...]:
-        return tuple(
-            Port(port.attach, up.nics, up.path, counters.of(port, up), port.weight, up.doubt, self._claim(port, heard))
-            for port, up in self._uplinks
-        )
+    def _read_ports(self, counters: IoCounters, heard: dict[str, Reported], now: float) -> tuple[Port, ...]:
+        ports = []
+        for port, up in self._uplinks:
+            own = tuple(self._windows.widen(up.path, now, counter) for counter in counters.of(port, up))
+            ports.append(Port(port.attach, up.nics, up.path, own, port.weight, up.doubt, self._claim(port, heard)))
+        return tuple(ports)
 
     def _hear_agent(self, definition: Definition, now: float) -> dict[str, Reported]:
         if definition.agent_channel != (self.agent and self.agent.path):

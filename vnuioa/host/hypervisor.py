@@ -3,8 +3,8 @@
 import os
 import re
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -92,15 +92,15 @@ class Hypervisor:
             return True
         return bool(control != bindings().VIR_DOMAIN_CONTROL_OK)
 
-    def block_stats(self, uuid: str, target: str) -> tuple[int, int]:
-        """The requests that a guest has made of one disk, and their bytes."""
+    def block_stats(self, uuid: str, target: str) -> tuple[int, int, int]:
+        """The requests that a guest has made of one disk, their bytes, and of those the written ones."""
 
-        def ask(domain: Any) -> tuple[int, int]:
+        def ask(domain: Any) -> tuple[int, int, int]:
             # Waiting behind a monitor that is stuck would tie up one of libvirt's few workers.
             if domain.controlInfo()[0] != bindings().VIR_DOMAIN_CONTROL_OK:
                 raise Failure("the guest's monitor is busy")
             reads, read, writes, written, _ = domain.blockStats(target)
-            return reads + writes, read + written
+            return reads + writes, read + written, written
 
         return self.on_domain(uuid, ask)
 
@@ -134,9 +134,14 @@ class Hypervisor:
         live = bindings().VIR_DOMAIN_AFFECT_LIVE
         self.on_domain(uuid, lambda domain: domain.attachDeviceFlags(xml, live), SLOW_DEADLINE_S)
 
-    def start_and_destroy(self, xml: str) -> None:
+    @contextmanager
+    def paused_guest(self, xml: str) -> Iterator[None]:
         flags = bindings().VIR_DOMAIN_START_PAUSED | bindings().VIR_DOMAIN_START_AUTODESTROY
-        self._call(None, lambda connection: connection.createXML(xml, flags).destroy(), SLOW_DEADLINE_S)
+        domain = self._call(None, lambda connection: connection.createXML(xml, flags), SLOW_DEADLINE_S)
+        try:
+            yield
+        finally:
+            self._call(None, lambda _: domain.destroy(), SLOW_DEADLINE_S)
 
     def start_transient(self, xml: str) -> None:
         """libvirt destroys the guest when this connection closes, so it cannot outlive the process."""

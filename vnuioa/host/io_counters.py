@@ -1,47 +1,42 @@
 """The counters behind VIOR: a PF's per-VF statistics, representors, VFIO interrupts, taps and OVS ports."""
 
+from collections import deque
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+
+from msgspec.structs import replace
 
 from vnuioa.host.interrupts import vfio_counts
 from vnuioa.host.kernel_files import read_text
 from vnuioa.host.ovs import OpenVSwitch
 from vnuioa.host.uplinks import Uplink
+from vnuioa.host.vf_statistics import SOURCE as VF_COUNTERS
+from vnuioa.host.vf_statistics import VfStatistics
 from vnuioa.model.definition import Interface
 from vnuioa.model.reading import IoCounter
 
-RTEXT_FILTER_VF = 1
+REPRESENTOR = "representor counters"
+# Drivers fetch these from the NIC on a timer, ixgbe's every 2 s. From tick to tick they would read 0 and double.
+WINDOW_S = 3.5
 
 
-def parse_vf_counters(link: Any) -> dict[int, IoCounter]:
-    """By VF index, from pyroute2's message for a PF."""
-    counters = {}
-    listing = link.get_attr("IFLA_VFINFO_LIST")
-    for info in listing.get_attrs("IFLA_VF_INFO") if listing else ():
-        if stats := info.get_attr("IFLA_VF_STATS"):
-            packets, octets, drops = (
-                sum(stats.get_attr(f"IFLA_VF_STATS_{way}_{unit}") or 0 for way in ("RX", "TX"))
-                for unit in ("PACKETS", "BYTES", "DROPPED")
-            )
-            counters[info.get_attr("IFLA_VF_MAC")["vf"]] = IoCounter("VF counters", packets, octets, drops)
-    return counters
-
-
-class VfStatistics:
-    """Asks PFs over netlink. pyroute2 is slow to import, so that waits until a guest has a VF."""
+class CounterWindows:
+    """Gives each of a NIC's own counters a value of some seconds ago to be compared with."""
 
     def __init__(self) -> None:
-        self._socket: Any = None
+        self._past: dict[object, deque[tuple[float, IoCounter]]] = {}
 
-    def read(self, pf: str) -> dict[int, IoCounter]:
-        from pyroute2 import IPRoute, NetlinkError
-
-        try:
-            self._socket = self._socket or IPRoute()
-            return parse_vf_counters(self._socket.link("get", ifname=pf, ext_mask=RTEXT_FILTER_VF)[0])
-        except (NetlinkError, OSError):
-            return {}
+    def widen(self, port: object, now: float, counter: IoCounter) -> IoCounter:
+        if counter.source not in (VF_COUNTERS, REPRESENTOR):
+            return counter
+        past = self._past.setdefault((port, counter.source), deque())
+        if past and counter.events < past[-1][1].events:  # it was reset
+            past.clear()
+        while len(past) > 1 and now - past[1][0] >= WINDOW_S:
+            past.popleft()
+        past.append((now, counter))
+        then, earlier = past[0]
+        return replace(counter, earlier=earlier, span_s=now - then) if now > then else counter
 
 
 class IoCounters:
@@ -71,7 +66,7 @@ class IoCounters:
             interrupts = self._interrupts.get(function.pci)
             found = [
                 self._of_vf(uplink.pf_ports, function.vf_index),
-                self._of_device(uplink.representor, "representor counters"),
+                self._of_device(uplink.representor, REPRESENTOR),
                 None if interrupts is None else IoCounter("VF interrupts", interrupts),
             ]
         elif uplink.ovs_port:
@@ -92,8 +87,8 @@ class IoCounters:
             return None
         self._by_pf |= {pf: self._vf_statistics.read(pf) for pf in pf_ports if pf not in self._by_pf}
         parts = [self._by_pf[pf][index] for pf in pf_ports if index in self._by_pf[pf]]
-        totals = map(sum, zip(*((part.events, part.bytes or 0, part.drops or 0) for part in parts), strict=True))
-        return IoCounter("VF counters", *totals) if parts else None
+        octets, drops = sum(part.bytes or 0 for part in parts), sum(part.drops or 0 for part in parts)
+        return IoCounter(VF_COUNTERS, sum(part.events for part in parts), octets, drops) if parts else None
 
     def _of_device(self, name: str | None, source: str) -> IoCounter | None:
         counts = self._interfaces.get(name, "").split() if name else ()

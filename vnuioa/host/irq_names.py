@@ -4,15 +4,18 @@ import re
 from functools import lru_cache
 
 # mlx4-async, mlx5_async0, mlx5_pages_eq, i40e-BDF:misc, i40e-BDF:fdir-TxRx-0, ice-BDF:ctrl-TxRx-0, virtio0-config
-_CONTROL = re.compile(r"(?<![a-z])(?:async|misc|fdir|ctrl|cmd|pages?|config|mgmn?t|mbx|mbox|admin|ptp)(?![a-z])")
+_CONTROL = re.compile(
+    r"(?<![a-z])(?:async|misc|fdir|ctrl|cmd|pages?|config|mgmn?t|mbx|mbox|mailbox|admin|ptp)(?![a-z])"
+)
 # eth0-TxRx-3, eth0-3, mlx4-3@BDF, mlx5_comp3@pci:BDF, virtio0-input.3, and virtio's one vector for all its queues
-_QUEUE = re.compile(r"(?:[-_.]|comp|rx|tx|q|queue)\d+$|-virtqueues$")
+# cxgb4's "eth0 (queue 3)", gve-ntfy-blk3@pci:BDF and hinic's eth0_qp3
+_QUEUE = re.compile(r"(?:[-_.]|comp|rx|tx|qp?|queue|blk)\d+$|\(queue \d+\)$|-virtqueues$")
 
 
 @lru_cache(maxsize=4096)
 def is_queue(name: str, interfaces: tuple[str, ...]) -> bool:
     """igb and ixgbe give the link's interrupt the bare name of the interface, which may itself look like anything."""
     for interface in sorted((interface for interface in interfaces if interface in name), key=len, reverse=True):
-        name = re.sub(rf"(^|-){re.escape(interface)}(?=-|$)", r"\1nic", name, count=1)
+        name = re.sub(rf"(^|-){re.escape(interface)}(?=[- ]|$)", r"\1nic", name, count=1)
     name = name.partition("@")[0].lower()
     return not _CONTROL.search(name) and bool(_QUEUE.search(name))

@@ -41,10 +41,14 @@ def read_bans(root: str, process: Process) -> Bans:
 def replace_bans(root: str, process: Process, irqs: Sequence[int]) -> None:
     """The list may be cut short, so put first what matters most, and read it back."""
     _ask(root, process, _ban_request(irqs))
+    if not surely_fits(irqs) and not read_bans(root, process).irqs >= {*irqs}:
+        # It never saw the end of the request, and 1.8 then takes whatever follows in its memory for more numbers.
+        fitting = next(irqs[:count] for count in range(len(irqs), -1, -1) if surely_fits(irqs[:count]))
+        _ask(root, process, _ban_request(fitting))
 
 
 def surely_fits(irqs: Sequence[int]) -> bool:
-    return len(_ban_request(irqs)) <= REQUEST_BYTES
+    return len(_ban_request(irqs)) < REQUEST_BYTES
 
 
 def _ban_request(irqs: Sequence[int]) -> str:
@@ -64,7 +68,7 @@ def _ask(root: str, process: Process, request: str) -> str:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(DEADLINE_S)
             connection.connect(f"{root}{RUN}/irqbalance{process.pid}.sock")
-            connection.sendall(request.encode())
+            connection.sendall(request.encode() + b"\0")  # 1.8 does not end the string itself
             with suppress(ConnectionResetError):  # it left the end of a long request unread
                 while chunk := connection.recv(1 << 16):
                     reply += chunk

@@ -9,6 +9,7 @@ from vnuioa.host.kernel_files import entries, link_name, read_int, read_text
 # ice has spelt it "vfr", and early mlx5 gave the bare index.
 _REPRESENTOR = re.compile(r"(?:c\d+)?pf(?P<pf>\d+)(?:vfr?(?P<vf>\d+)|sf\d+)?|(?P<bare>\d+)")
 _BRIDGE_PORT_BLOCKED = 4
+_ARPHRD_INFINIBAND = "32"
 
 
 class Netdevs:
@@ -28,6 +29,15 @@ class Netdevs:
 
     def is_down(self, name: str) -> bool:
         return self._attribute(name, "operstate") in ("down", "lowerlayerdown")
+
+    def is_infiniband(self, name: str) -> bool:
+        return self._attribute(name, "type") == _ARPHRD_INFINIBAND
+
+    def is_port(self, name: str, port: int) -> bool:
+        return self._attribute(name, "dev_port") == str(port)
+
+    def with_address(self, mac: str) -> list[str]:
+        return [name for name in sorted(entries(self._net)) if self._attribute(name, "address") == mac]
 
     def kind(self, name: str) -> str | None:
         """Such as bridge, bond, vlan or vxlan."""

@@ -3,11 +3,14 @@
 import os
 import re
 
-from vnuioa.host.kernel_files import entries, read_int, read_text
+from vnuioa.host.kernel_files import entries, numbered, read_int, read_text
 from vnuioa.model.reading import ORDINARY, Pool
 
 CLOCK_TICKS = os.sysconf("SC_CLK_TCK")
 _MEMINFO = re.compile(r"^Node \d+ (\S+):\s+(\d+)", re.MULTILINE)
+_ARC = re.compile(r"^(size|c_min)\s+\d+\s+(\d+)", re.MULTILINE)
+_LISTED = ("MemFree", "Active(anon)", "Inactive(anon)", "Active(file)", "Inactive(file)", "Unevictable", "PageTables")
+USUAL_HUGEPAGE_KIB = 2048
 
 
 def node_directory(root: str, node: int) -> str:
@@ -34,11 +37,37 @@ def read_pools(root: str, node: int) -> dict[int, Pool]:
     free = read_hugepages(root, node, "free_hugepages") if totals else {}
     pools = {size: Pool(pages * size >> 10, free.get(size, 0) * size >> 10) for size, pages in totals.items()}
     ordinary_kib = info["MemTotal"] - sum(size * pages for size, pages in totals.items())
-    # Dirty pages must be written first, so they are no room for a guest that needs it now.
-    cache_kib = info.get("Active(file)", 0) + info.get("Inactive(file)", 0)
-    cache_kib -= info.get("Dirty", 0) + info.get("Writeback", 0)
-    pools[ORDINARY] = Pool(ordinary_kib >> 10, info.get("MemFree", 0) >> 10, max(cache_kib, 0) >> 10)
+    cache_kib = _clean_cache_kib(info) + _arc_kib(root, node)
+    pools[ORDINARY] = Pool(ordinary_kib >> 10, info.get("MemFree", 0) >> 10, cache_kib >> 10)
     return pools
+
+
+def _clean_cache_kib(info: dict[str, int]) -> int:
+    """Dirty pages must be written first, and a mapped file may be a guest's RAM. Neither is room for a guest."""
+    mapped = info.get("Mapped", 0) - info.get("Shmem", 0)
+    in_use = max(info.get("Dirty", 0) + info.get("Writeback", 0), mapped)
+    return max(info.get("Active(file)", 0) + info.get("Inactive(file)", 0) - in_use, 0)
+
+
+def _arc_kib(root: str, node: int) -> int:
+    """What ZFS's cache would give back here. It tells only its total, which is shared out by what no list holds."""
+    arc = dict(_ARC.findall(read_text(f"{root}/proc/spl/kstat/zfs/arcstats") or ""))
+    spare_kib = (int(arc.get("size", 0)) - int(arc.get("c_min", 0))) >> 10
+    if spare_kib <= 0:
+        return 0
+    unlisted = {each: _unlisted_kib(root, each) for each in numbered(f"{root}/sys/devices/system/node", "node")}
+    return min(spare_kib * unlisted[node] // max(sum(unlisted.values()), 1), unlisted[node])
+
+
+def _unlisted_kib(root: str, node: int) -> int:
+    info = read_meminfo(root, node)
+    listed = sum(info.get(key, 0) for key in _LISTED) + sum(size * n for size, n in read_hugepages(root, node).items())
+    return max(info.get("MemTotal", 0) - listed, 0)
+
+
+def default_hugepage_kib(root: str) -> int:
+    size = re.search(r"^Hugepagesize:\s+(\d+)", read_text(f"{root}/proc/meminfo") or "", re.MULTILINE)
+    return int(size[1]) if size else USUAL_HUGEPAGE_KIB
 
 
 def read_cpu_times(root: str) -> dict[int, tuple[float, float]]:

@@ -3,11 +3,12 @@
 import os
 import re
 
-from vnuioa.host.kernel_files import entries, link_name, numbered, read_int
+from vnuioa.host.kernel_files import entries, link_name, numbered, read_int, read_text
 from vnuioa.model.topology import NetworkFunction, Nic
 
 ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 NETWORK_CLASS = 0x02
+INFINIBAND_CLASS = 0x0C06  # older HCAs, and some in InfiniBand mode, count as serial buses
 
 
 def device_directory(root: str, address: str) -> str:
@@ -40,7 +41,8 @@ def read_class(root: str, address: str) -> int:
 
 
 def is_network(root: str, address: str) -> bool:
-    return read_class(root, address) >> 16 == NETWORK_CLASS
+    code = read_class(root, address)
+    return code >> 16 == NETWORK_CLASS or code >> 8 == INFINIBAND_CLASS
 
 
 def read_function(root: str, address: str) -> NetworkFunction | None:
@@ -51,7 +53,7 @@ def read_function(root: str, address: str) -> NetworkFunction | None:
     physfn = link_name(f"{directory}/physfn")
     siblings = numbered(f"{directory}/physfn", "virtfn") if physfn else []
     index = next((n for n in siblings if link_name(f"{directory}/physfn/virtfn{n}") == address), None)
-    return NetworkFunction(address, _node(directory), physfn, index)
+    return NetworkFunction(address, _node(directory), physfn, index, read_class(root, address) >> 8 == INFINIBAND_CLASS)
 
 
 def read_functions(root: str) -> tuple[NetworkFunction, ...]:
@@ -80,6 +82,16 @@ def read_nics(root: str) -> tuple[Nic, ...]:
 
 def interfaces_of(root: str, address: str) -> list[str]:
     return sorted(entries(f"{device_directory(root, address)}/net"))
+
+
+def sole_port(root: str, function: NetworkFunction) -> int | None:
+    """The port, from 0, of a single-port mlx4 VF. Its PF reports the same counters for it on both ports."""
+    if function.vf_index is None or link_name(f"{device_directory(root, function.physfn or '')}/driver") != "mlx4_core":
+        return None
+    # The VFs of port 1, of port 2, and of both. A lone number means both.
+    counts = [int(n) for n in re.findall(r"\d+", read_text(f"{root}/sys/module/mlx4_core/parameters/num_vfs") or "")]
+    ports = [0] * counts[0] + [1] * counts[1] if len(counts) in (2, 3) else []
+    return ports[function.vf_index] if function.vf_index < len(ports) else None
 
 
 def vdpa_parent(root: str, name: str) -> str | None:

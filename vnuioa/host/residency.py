@@ -13,11 +13,16 @@ RAM_MAPPING_MIN_MIB = 32
 
 def read_residency(root: str, pid: int, definition: Definition, cgroup: str | None) -> Residency | None:
     huge = bool(definition.hugepage_kib)  # the memory controller does not count hugepages
-    if cgroup and not huge and (resident := cgroups.read_numa_stat(cgroup, PAGE_BYTES)):
+    rows = (
+        cgroups.LISTED if definition.confidential else cgroups.MAPPED if definition.file_backed else cgroups.ANONYMOUS
+    )
+    if cgroup and not huge and (resident := cgroups.read_numa_stat(cgroup, PAGE_BYTES, rows)):
         return _in_mib(resident, "cgroup")
     if definition.memory_mib <= WALK_LIMIT_MIB:
-        text = read_text(f"{root}/proc/{pid}/numa_maps")
-        return _in_mib(address_space.parse_numa_maps(text, huge_only=huge), "numa_maps") if text else None
+        text = read_text(f"{root}/proc/{pid}/numa_maps") or ""
+        files = address_space.read_mappings(root, pid) if definition.file_backed else []
+        resident = address_space.parse_numa_maps(text, huge_only=huge and not definition.page_mib, mappings=files)
+        return _in_mib(resident, "numa_maps") if text else None
     mappings = address_space.read_mappings(root, pid)
     ram = address_space.guest_ram(mappings, definition)
     ram = ram or [mapping for mapping in mappings if mapping.size >= RAM_MAPPING_MIN_MIB * MIB]

@@ -7,7 +7,7 @@ from vnuioa.host.access_probe import PerfSupport
 from vnuioa.host.block_devices import BlockDevices
 from vnuioa.host.guest_reader import SURVEY_TICKS, GuestReader
 from vnuioa.host.host_load import BoundProcesses
-from vnuioa.host.io_counters import IoCounters, VfStatistics
+from vnuioa.host.io_counters import IoCounters
 from vnuioa.host.irq_reader import IrqReader
 from vnuioa.host.kernel_files import read_int
 from vnuioa.host.network_storage import StorageFinder
@@ -15,6 +15,7 @@ from vnuioa.host.ovs import OpenVSwitch
 from vnuioa.host.storage_watch import BlockStats, StorageWatch
 from vnuioa.host.topology import read_online, read_topology
 from vnuioa.host.uplinks import UplinkFinder
+from vnuioa.host.vf_statistics import VfStatistics
 from vnuioa.model.cpusets import NO_CPUS
 from vnuioa.model.definition import Definition
 from vnuioa.model.reading import GuestReading, GuestState, NodeReading, Reading
@@ -64,7 +65,13 @@ class Sampler:
         while self._readers:
             self._readers.popitem()[1].close()
 
+    def warm_up(self, now: float, domains: Domains) -> None:
+        """The first reading opens and surveys everything, so its counters are much later than its time."""
+        self.read(now, domains)
+        self.interrupts = IrqReader(self._root)
+
     def read(self, now: float, domains: Domains, notes: tuple[str, ...] = ()) -> Reading:
+        times = nodes.read_cpu_times(self._root)  # at once, since `now` is their time
         self._refresh(domains)
         counters = IoCounters(self._root, self._vf_statistics, self._ovs)
         balancing = bool(read_int(f"{self._root}/proc/sys/kernel/numa_balancing"))
@@ -84,7 +91,7 @@ class Sampler:
         return Reading(
             now,
             self.topology,
-            self._read_nodes(now),
+            self._read_nodes(now, times),
             tuple(guests),
             notes,
             nic_bytes=counters.bytes_of({nic.name for nic in (*self.interrupts.nics, *used)}),
@@ -126,7 +133,7 @@ class Sampler:
         self, uuid: str, definition: Definition, state: GuestState, now: float, counters: IoCounters, balancing: bool
     ) -> GuestReading | None:
         if uuid not in self._readers:
-            process = processes.find_qemu(self._root, definition.name, uuid)
+            process = processes.qemu_of(self._root, definition, uuid)
             if process is None:
                 return None
             self._readers[uuid] = GuestReader(self._root, uuid, process, self._perf, self._watch)
@@ -148,10 +155,9 @@ class Sampler:
             self._readers.pop(uuid).close()
         return reading
 
-    def _read_nodes(self, now: float) -> dict[int, NodeReading]:
+    def _read_nodes(self, now: float, times: dict[int, tuple[float, float]]) -> dict[int, NodeReading]:
         guests = {thread.tid for reader in self._readers.values() for thread in reader.threads}
         self._bound.update(now, self.topology, guests)
-        times = nodes.read_cpu_times(self._root)
         readings = {}
         for node in self.topology.nodes:
             own = [times[cpu] for cpu in node.cpus if cpu in times]

@@ -14,17 +14,17 @@ NETWORKS_RUN = "/run/libvirt/network"
 
 
 def read_status_files(root: str = "", *, containing: str = "") -> dict[str, Definition]:
-    return read_definitions(root + LIBVIRT_RUN, containing)
+    return read_definitions(root + LIBVIRT_RUN, containing, root)
 
 
-def read_definitions(directory: str, containing: str = "") -> dict[str, Definition]:
+def read_definitions(directory: str, containing: str = "", root: str = "") -> dict[str, Definition]:
     """By UUID, those whose text matches a pattern. The files are libvirt's own: one that fails is passed over."""
     definitions = {}
     for name in entries(directory):
         text = read_text(f"{directory}/{name}") if name.endswith(".xml") else None
         if text and re.search(containing, text):
             with suppress(BadInput):
-                definition = parse_domain(text)
+                definition = parse_domain(text, host=root)
                 if definition.uuid:
                     definitions[definition.uuid] = definition
     return definitions

@@ -11,7 +11,7 @@ from vnuioa.model.reading import DiskRate
 
 K = TypeVar("K")
 V = TypeVar("V")
-BlockStats = Callable[[str, str], tuple[int, int]]  # a guest's UUID and a disk's target to requests and bytes
+BlockStats = Callable[[str, str], tuple[int, int, int]]  # a guest's UUID and a disk's target to its counts
 
 FIRST_POLL_S = 0.3  # a command that looks only twice must get a rate too
 POLL_S = 5.0
@@ -63,6 +63,7 @@ class _Sample(NamedTuple):
     at: float
     requests: int
     bytes: int
+    written: int
     rate: DiskRate | None
 
 
@@ -82,15 +83,16 @@ class StorageWatch:
     def _sample(self, disk: tuple[str, str], last: _Sample | None) -> tuple[_Sample | None, float]:
         assert self._block_stats
         try:
-            requests, octets = self._block_stats(*disk)
+            requests, octets, written = self._block_stats(*disk)
         except Failure:
             return last, POLL_S
         now = time.monotonic()
         if last is None or requests < last.requests:  # new, or restarted
-            return _Sample(now, requests, octets, None), FIRST_POLL_S
+            return _Sample(now, requests, octets, written, None), FIRST_POLL_S
         seconds = now - last.at
-        rate = DiskRate((requests - last.requests) / seconds, max(octets - last.bytes, 0) / seconds)
-        return _Sample(now, requests, octets, rate), POLL_S
+        more = requests - last.requests, octets - last.bytes, written - last.written
+        rate = DiskRate(*(max(count, 0) / seconds for count in more))
+        return _Sample(now, requests, octets, written, rate), POLL_S
 
 
 def _resolve(name: str, last: str | None) -> tuple[str | None, float]:

@@ -1,6 +1,7 @@
 """Traces a guest's interface to the NICs that carry its traffic."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -74,7 +75,7 @@ class UplinkFinder:
         if interface.attach == "vf":
             found = self._of_function(interface.pci)
             return found or (None if interface.kind == "pci" else Uplink(doubt="its VF is not among this host's"))
-        if interface.tap and interface.kind != "vhostuser":
+        if interface.tap and interface.kind not in ("vhostuser", "user"):
             return self._software(interface).behind(interface.tap)
         return self._software(interface)
 
@@ -112,14 +113,15 @@ class UplinkFinder:
                 return self._as_named(key, set())._replace(ovs_port=ovs_port)
         if port:
             return self._enter_switch(port)._replace(ovs_port=ovs_port)
+        if interface.kind == "user" or interface.backend == "passt":  # they use the host's own sockets
+            named = interface.source if interface.source and "/" not in interface.source else None
+            return self._routed(named or self._routes.default(), "the host has no default route", set())
         if interface.kind == "vhostuser":
             return Uplink(doubt="no Open vSwitch port serves its vhost-user socket")
         if interface.attach == "vdpa":
             name = os.path.basename(interface.source or "")
             found = self._of_function(pci.vdpa_parent(self._root, name))
             return (found or Uplink(doubt=f"{name} is not on a PCI network function")).behind(name)
-        if interface.kind == "user":
-            return self._routed(self._routes.default(), "the host has no default route", set())
         return self._of_tap(interface)
 
     def _of_tap(self, interface: Interface) -> Uplink:
@@ -144,11 +146,15 @@ class UplinkFinder:
         names = pci.interfaces_of(self._root, function.physfn or function.pci)
         # mlx4 has two ports on one function.
         ports = sorted((name for name in names if not self._devices.is_representor(name)), key=self._devices.is_down)
+        if (sole := pci.sole_port(self._root, function)) is not None:
+            ports = [name for name in ports if self._devices.is_port(name, sole)] or ports[:1]
         nic = pci.read_nic(self._root, ports[0]) if ports else None
         nic = nic or Nic(function.physfn or function.pci, function.physfn or function.pci, function.node)
         index = function.vf_index
         representor = self._devices.representor(ports[0], index) if ports and index is not None else None
-        return Uplink((nic,), (nic.name,), None, function, tuple(ports), representor).behind(function.pci)
+        # Many kernels leave no room for InfiniBand's GUIDs in their answer about VFs, and warn when they are asked.
+        asked = tuple(name for name in ports if not self._devices.is_infiniband(name))
+        return Uplink((nic,), (nic.name,), None, function, asked, representor).behind(function.pci)
 
     def physical_nics(self, functions: Iterable[NetworkFunction]) -> dict[str, Nic]:
         """One for each PF, by its address."""
@@ -235,16 +241,25 @@ class UplinkFinder:
             return _merge(bridge, wires)
         peers = (self._switches.interfaces.get(port.options.get("peer", "")) for port in ports if port.type == "patch")
         onward = [self._through_bridge(peer.bridge, tunnelled, seen) for peer in peers if peer]
-        return _merge(bridge, onward + (self._tunnels(ports) if tunnelled is not False else []))
+        return _merge(bridge, wires + onward + (self._tunnels(ports) if tunnelled is not False else []))
 
     def _wire(self, port: OvsInterface, seen: set[str]) -> Uplink:
         if port.type in ("system", "afxdp"):
             return self._below(port.name, seen)
-        address, _, arguments = port.options.get("dpdk-devargs", "").lower().partition(",")
+        arguments = port.options.get("dpdk-devargs", "").lower()
         if port.type != "dpdk" or "representor" in arguments:
             return Uplink()
-        found = self._of_function(address if address.count(":") == 2 else f"0000:{address}")
-        return Uplink(found.nics, found.path).behind(port.name) if found else Uplink()
+        if found := self._of_dpdk_device(arguments):
+            return Uplink(found.nics, found.path).behind(port.name)
+        return Uplink(doubt=f"the device behind the DPDK port {port.name} ({arguments or 'unnamed'}) is not known")
+
+    def _of_dpdk_device(self, arguments: str) -> Uplink | None:
+        """A port that shares its function with another is given by MAC address, and keeps its kernel interface."""
+        if mac := re.search(r"\bmac=([0-9a-f:]{17})", arguments):
+            nics = filter(None, (pci.read_nic(self._root, name) for name in self._devices.with_address(mac[1])))
+            return next((Uplink((nic,), (nic.name,)) for nic in nics), None)
+        address = re.search(r"(?:^|addr=)([0-9a-f]{4,}:)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])", arguments)
+        return self._of_function((address[1] or "0000:") + address[2]) if address else None
 
     def _tunnels(self, ports: list[OvsInterface]) -> list[Uplink]:
         """A host has a tunnel to every other, and they mostly leave by one device."""

@@ -77,7 +77,7 @@ class DiskHolds(Holds[Held]):
         """A damaged record still says that we held this guest, so whatever is frozen in it is ours."""
         definition = read_status_files(self._root, containing=uuid).get(uuid)
         name = definition.name if definition else uuid
-        process = find_qemu(self._root, name, uuid)
+        process = find_qemu(self._root, name, uuid, hwuuid=definition.hwuuid if definition else None)
         cgroup = guest_cgroup(self._root, process.pid, "io") if process else None
         if process is None or cgroup is None:
             return None

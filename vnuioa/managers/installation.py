@@ -3,7 +3,6 @@
 import os
 
 from vnuioa.files import remove_file
-from vnuioa.managers.scope_limit import ScopeLimit
 from vnuioa.model.settings import Settings
 
 HOOK = "/etc/libvirt/hooks/qemu.d/vnuioa"
@@ -21,12 +20,9 @@ def probe_path(settings: Settings, uuid: str) -> str:
     return f"{settings.runtime_dir}/probe-{uuid}"
 
 
-def answer_probe(settings: Settings, uuid: str, limit: ScopeLimit) -> bool:
-    """If this start is the probe, tries each kind of write that a real one needs."""
+def answer_probe(settings: Settings, uuid: str) -> bool:
+    """Whether this start is the probe."""
     if not os.path.exists(probe_path(settings, uuid)):
         return False
-    limit.impose(frozenset(os.sched_getaffinity(0)), "")
-    limit.discard()
-    os.makedirs(f"{settings.state_dir}/starts", exist_ok=True)
     remove_file(probe_path(settings, uuid))
     return True

@@ -5,20 +5,19 @@ import re
 import shlex
 import subprocess
 import sys
-import uuid
 from contextlib import suppress
 from importlib.resources import files
 
 from vnuioa.errors import Failure
 from vnuioa.files import remove_file, replace_file
 from vnuioa.host.hypervisor import Hypervisor
-from vnuioa.managers.installation import HOOK, PACKAGED_PREFIX, PACKAGED_UNIT, UNIT, WITHOUT_HOOK, probe_path
+from vnuioa.managers.installation import HOOK, PACKAGED_PREFIX, PACKAGED_UNIT, UNIT, WITHOUT_HOOK
+from vnuioa.managers.probe import prove_placement
 from vnuioa.managers.scope_limit import UNITS
 from vnuioa.model.settings import FREE_CACHE_MAX_S, Settings
 
 LIBVIRT_UNITS = ("virtqemud.service", "libvirtd.service")
 HOOK_DEADLINE_S = FREE_CACHE_MAX_S + 15
-PROBE_ATTEMPTS = 3
 SERVICE = os.path.basename(UNIT)
 ENABLED = f"{os.path.dirname(UNIT)}/multi-user.target.wants/{SERVICE}"
 # For a package's purge, which reads no configuration.
@@ -150,38 +149,18 @@ def refresh(*, dry_run: bool = False) -> bool:
     return (new_hook, new_unit) != (hook, unit)
 
 
-def install_hook(settings: Settings, config: str, hypervisor: Hypervisor) -> None:
-    """Raises Failure, with the hook taken away again, unless libvirt has been seen to run it."""
+def install_hook(settings: Settings, config: str, hypervisor: Hypervisor) -> str | None:
+    """Returns what falls short. Raises Failure, with the hook taken away again, unless it was seen to work."""
     try:
         _write_hook(hook_script(config))
         _reload_libvirt()
-        # A reload is only a signal, so the first probe can come too early.
-        if not any(_probe(settings, hypervisor) for _ in range(PROBE_ATTEMPTS)):
-            raise Failure(
-                f"libvirt did not get to run {sys.executable}; AppArmor or SELinux may forbid it, "
-                "libvirt may need a restart, or it may run in a container"
-            )
+        return prove_placement(settings, hypervisor)
     except BaseException as error:
         with suppress(OSError):
             remove_hook()
         if isinstance(error, Failure | OSError):
             raise Failure(f"the hook is not installed: {error}. Without it {WITHOUT_HOOK}") from error
         raise
-
-
-def _probe(settings: Settings, hypervisor: Hypervisor) -> bool:
-    identity = str(uuid.uuid4())
-    xml = f"""<domain type='kvm'><name>vnuioa-probe-{identity[:8]}</name><uuid>{identity}</uuid>
-        <memory unit='MiB'>32</memory><os><type>hvm</type></os>
-        <devices><controller type='usb' model='none'/><memballoon model='none'/></devices></domain>"""
-    replace_file(path := probe_path(settings, identity), b"")
-    try:
-        hypervisor.start_and_destroy(xml)
-        return not os.path.exists(path)
-    finally:
-        remove_file(path)
-        with suppress(OSError):  # libvirt keeps every domain's log
-            os.unlink(f"/var/log/libvirt/qemu/vnuioa-probe-{identity[:8]}.log")
 
 
 def remove_hook(*, dry_run: bool = False) -> bool:

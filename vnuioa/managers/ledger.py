@@ -14,6 +14,7 @@ from vnuioa.model.reading import Promise
 from vnuioa.model.settings import Settings
 
 REREAD_S = 10
+NO_EFFECT = "RAM that was allocated as it started was not placed"
 
 
 class Start(Header, kw_only=True):
@@ -28,6 +29,9 @@ class Start(Header, kw_only=True):
     memory_mib: dict[int, int]
     cpu_load: dict[int, float]
     reason: str
+    trouble: str = ""  # why the limit had no effect
+    page_shares: dict[int, float] = {}  # of its memory by page size, if it mixes them
+    file_backed: bool = False
 
     def is_limited(self) -> bool:
         """Not for long: if `started` cannot be carried out, the hook's script lifts the limit."""
@@ -35,7 +39,8 @@ class Start(Header, kw_only=True):
 
     def promise(self) -> Promise:
         reason = self.reason if self.cpus else ""
-        return Promise(self.uuid, time.monotonic() - self.at, self.page_kib, self.memory_mib, self.cpu_load, reason)
+        age_s = time.monotonic() - self.at
+        return Promise(self.uuid, age_s, self.page_kib, self.memory_mib, self.cpu_load, reason, self.page_shares)
 
 
 class Ledger(Records[Start]):

@@ -10,12 +10,12 @@ import signal
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import msgspec
 from msgspec import Struct
 
-from vnuioa.host import libnuma
+from vnuioa.host import libnuma, page_query
 from vnuioa.host.address_space import MIB, read_mappings
 from vnuioa.host.processes import is_alive
 from vnuioa.model.reading import Process
@@ -82,6 +82,17 @@ def _move_with_retries(pid: int, addresses: list[int], node: int) -> int:
     return shared
 
 
+def _locate(pid: int, batch: range, transfer: Transfer) -> Sequence[int]:
+    """A page that the kernel's query does not see cannot be moved either, until it has been touched."""
+    nodes = libnuma.locate_pages(pid, batch)
+    hidden = [page for page, node in page_query.hidden_pages(pid, batch, nodes).items() if node in transfer.sources]
+    if not hidden:
+        return nodes
+    with libnuma.preferring(transfer.destination):  # without a policy, the balancer would draw them to our own node
+        page_query.reveal(pid, hidden)
+    return libnuma.locate_pages(pid, batch)
+
+
 def _move_in_batches(job: Job, transfer: Transfer) -> int:
     """Returns the bytes that stayed because they are shared."""
     pid, page = job.process.pid, job.page_bytes
@@ -92,7 +103,7 @@ def _move_in_batches(job: Job, transfer: Transfer) -> int:
         began = time.monotonic()
         if allowed <= 0 or not is_alive("", job.process):
             break
-        nodes = libnuma.locate_pages(pid, batch)
+        nodes = _locate(pid, batch, transfer)
         chosen = []
         for source in transfer.sources.keys() & set(nodes):
             found = [address for address, node in zip(batch, nodes, strict=True) if node == source][: quota[source]]

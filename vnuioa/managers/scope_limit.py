@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from vnuioa.errors import Failure
 from vnuioa.files import remove_file, replace_file
+from vnuioa.host import cgroups
 from vnuioa.host.kernel_files import entries, read_text
 from vnuioa.model.cpusets import CpuSet, format_list
 
@@ -39,6 +40,10 @@ class ScopeLimit(Struct, frozen=True):
     def _directory(self) -> str:
         return f"{self.units}/{self.scope}.d"
 
+    @property
+    def _transient(self) -> str:
+        return f"{os.path.dirname(self.units)}/transient"
+
     def is_imposed(self) -> bool:
         return any(os.path.exists(f"{self._directory}/{name}") for name in DROP_INS)
 
@@ -64,6 +69,10 @@ class ScopeLimit(Struct, frozen=True):
             # systemd adds up what drop-ins allow, so beside the operator's ours must come last, and start afresh.
             drop_in = f"{self._directory}/{DROP_INS[bool(self.fence)]}"
             replace_file(drop_in, f"[Scope]\nAllowedCPUs=\nAllowedCPUs={format_list(cpus)}\n".encode())
+            # For a new scope, systemd consults a cached list of drop-ins. Looking up an unknown unit renews it.
+            if os.path.isdir(self._transient):
+                with suppress(Failure):  # whether the limit held is checked once the guest has started
+                    _systemctl("show", "--property=Id", f"vnuioa-unknown-{os.urandom(4).hex()}.service")
 
     def discard(self) -> None:
         """Enough for a scope that does not exist."""
@@ -73,17 +82,39 @@ class ScopeLimit(Struct, frozen=True):
             os.rmdir(self._directory)
 
     def lift(self) -> None:
-        if self.is_imposed() and os.path.lexists(f"{os.path.dirname(self.units)}/transient/{self.scope}"):
-            import subprocess
-
+        if self.is_imposed() and os.path.lexists(f"{self._transient}/{self.scope}"):
             # An empty value would leave the cgroup's cpuset as it is.
             cpus = self.fence or (read_text("/sys/devices/system/cpu/possible") or "").strip()
-            command = ["systemctl", "set-property", "--runtime", "--", self.scope, f"AllowedCPUs={cpus}"]
             try:
-                subprocess.run(command, capture_output=True, timeout=SYSTEMCTL_S, check=True)
-            except (OSError, subprocess.SubprocessError) as error:
+                _systemctl("set-property", "--runtime", "--", self.scope, f"AllowedCPUs={cpus}")
+            except Failure as error:
                 raise Failure(f"cannot lift the CPU limit of {self.scope}: {error}") from error
         self.discard()
+
+    def why_ineffective(self, pid: int, cpus: CpuSet) -> str | None:
+        """None if the kernel holds this process to the CPUs that were imposed."""
+        effective, cgroup = cgroups.guest_cpu_limit("", pid), cgroups.guest_cgroup("", pid, "cpuset")
+        if effective and effective <= cpus:
+            return None
+        if not os.path.isdir(self.units):
+            return "this host does not run systemd"
+        controllers = read_text(f"{cgroups.MOUNT}/cgroup.controllers")
+        if controllers is None:
+            return "systemd cannot limit a scope's CPUs under cgroup v1"
+        if "cpuset" not in controllers.split():
+            return "cgroup v2 has no cpuset controller here"
+        if os.path.basename(cgroup or "") != self.scope:
+            return f"the guest is not in {self.scope}, as happens without systemd-machined"
+        return f"systemd ignored the drop-in for {self.scope}"
+
+
+def _systemctl(*arguments: str) -> None:
+    import subprocess
+
+    try:
+        subprocess.run(["systemctl", *arguments], capture_output=True, timeout=SYSTEMCTL_S, check=True)
+    except (OSError, subprocess.SubprocessError) as error:
+        raise Failure(str(error)) from error
 
 
 def _unit_path(runtime: str) -> list[str]:

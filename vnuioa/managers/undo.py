@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from vnuioa.errors import Failure
-from vnuioa.host.processes import find_qemu, is_alive
+from vnuioa.host.processes import is_alive, qemu_of
 from vnuioa.managers.journal import Entry, Journal
 from vnuioa.managers.masks import LivePins, Withdrawn, narrow_pins
 from vnuioa.managers.pauses import Pause, PauseFile
@@ -38,7 +38,7 @@ class Undoer:
                 return None
         except Damaged:
             entry = None
-        if entry is None and definition and (process := find_qemu("", definition.name, uuid)):
+        if entry is None and definition and (process := qemu_of("", definition, uuid)):
             entry = self._journal.entry_for(uuid, definition.name, process)
         if entry and definition and arrived:
             entry.ours = sorted({*entry.ours, *map(format_list, definition.our_pins.values())})

@@ -6,7 +6,6 @@ from collections.abc import Container, Iterable, Mapping
 from msgspec.structs import replace
 
 from vnuioa.model.definition import Binding, Definition
-from vnuioa.model.reading import ORDINARY
 from vnuioa.model.snapshot import NodeLoad
 
 
@@ -32,9 +31,9 @@ def with_bindings(
     pools = {(node, page): pool for node, load in nodes.items() for page, pool in load.pools.items()}
 
     def due(guest: Definition) -> dict[tuple[int, int], int]:
-        page = guest.hugepage_kib or ORDINARY
         strict = (binding for binding in guest.bindings if binding.strict)
-        return {(node, page): mib for node, mib in bound_mib(strict, [n for n in nodes if (n, page) in pools]).items()}
+        bound = bound_mib(strict, [node for node in nodes if all((node, page) in pools for page in guest.page_shares)])
+        return {(node, page): part for node, mib in bound.items() for page, part in guest.by_page(mib).items()}
 
     def keep(wanted: Mapping[tuple[int, int], int], share: float = 1) -> None:
         for key, mib in wanted.items():
@@ -42,7 +41,7 @@ def with_bindings(
 
     for guest, resident in running:
         if resident and guest.bindings and (wanted := due(guest)):
-            touched = sum(resident.get(node, 0) for node, _ in wanted)
+            touched = sum(resident.get(node, 0) for node in {node for node, _ in wanted})
             keep(wanted, max(1 - touched / sum(wanted.values()), 0))
     for wanted in map(due, sorted(stopped, key=lambda guest: guest.name)):
         if all(mib <= pools[key].room_mib for key, mib in wanted.items()):

@@ -8,6 +8,7 @@ from vnuioa.model.cpusets import CpuSet
 
 Attach = Literal["vf", "virtio", "vdpa"]  # "vf" is any PCI function passed through; "virtio" any software NIC
 EMULATOR = "emulator"
+ORDINARY = 0  # in place of a page size: the pool that is not hugepages
 
 
 def vcpu_group(index: int) -> str:
@@ -33,6 +34,7 @@ class Interface(Struct, frozen=True):
     link_down: bool = False
     weight: float = 1.0  # from the guest's metadata
     migratable: bool = False  # a function whose VFIO variant driver can save its state
+    backend: str | None = None  # such as passt
 
 
 class Disk(Struct, frozen=True):
@@ -94,6 +96,21 @@ class Definition(Struct, frozen=True):
     nvme_drives: tuple[str, ...] = ()  # the PCI addresses of those that QEMU drives itself
     mdevs: tuple[str, ...] = ()  # the UUIDs of its mediated devices
     bindings: tuple[Binding, ...] = ()
+    page_mib: dict[int, int] = {}  # its memory by page size in KiB, if it mixes them
+    file_backed: bool = False  # its RAM may be a shared mapping of an ordinary file
+    preallocated: bool = False
+    confidential: bool = False  # SEV, SEV-SNP, TDX or CCA, which pin its RAM
+    hwuuid: str | None = None  # the UUID that the guest sees, if that is another
+
+    @property
+    def page_shares(self) -> dict[int, float]:
+        """The share of its memory that each pool must supply."""
+        if not self.page_mib:
+            return {self.hugepage_kib or ORDINARY: 1}
+        return {page: mib / sum(self.page_mib.values()) for page, mib in self.page_mib.items()}
+
+    def by_page(self, mib: int) -> dict[int, int]:
+        return {page: round(share * mib) for page, share in self.page_shares.items()}
 
     @property
     def vcpu_pins(self) -> list[CpuSet]:

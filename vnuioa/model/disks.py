@@ -66,6 +66,11 @@ class DiskUse(Struct, frozen=True):
     def bytes_per_s(self) -> float:
         return self.read_bytes_per_s + self.written_bytes_per_s
 
+    @property
+    def on_dataset(self) -> bool:
+        """Through a ZFS file system, which is no block device: libvirt counts it, and no cgroup can limit it."""
+        return self.number.startswith("0:")
+
 
 class Hold(Struct, frozen=True):
     """A guest or a job that is being held back for the sake of one drive."""

@@ -37,9 +37,10 @@ def with_promises(
     result = dict(nodes)
     for promise in promises:
         for node, mib in outstanding_mib(promise, resident.get(promise.uuid, {})).items():
-            if node in result and (pool := result[node].pools.get(promise.page_kib)):
-                pools = result[node].pools | {promise.page_kib: replace(pool, promised_mib=pool.promised_mib + mib)}
-                result[node] = replace(result[node], pools=pools)
+            for page, share in (promise.page_shares or {promise.page_kib: 1}).items():
+                if node in result and (pool := result[node].pools.get(page)):
+                    pool = replace(pool, promised_mib=pool.promised_mib + round(share * mib))
+                    result[node] = replace(result[node], pools=result[node].pools | {page: pool})
         for node, load in () if promise.uuid in counted else promise.cpu_load.items():
             if node in result:
                 result[node] = replace(result[node], promised_cpu=result[node].promised_cpu + load)

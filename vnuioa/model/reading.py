@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from vnuioa.model.calibration import Calibration
 from vnuioa.model.cpusets import NO_CPUS, CpuSet
+from vnuioa.model.definition import ORDINARY as ORDINARY
 from vnuioa.model.definition import Attach, Definition
 from vnuioa.model.disks import DriveCounters, VolumeCounters
 from vnuioa.model.irqs import Irq
@@ -53,6 +54,8 @@ class IoCounter(Struct, frozen=True):
     events: int
     bytes: int | None = None
     drops: int | None = None
+    earlier: "IoCounter | None" = None  # for one that is refreshed too seldom to compare with the last tick's
+    span_s: float = 0.0  # since then
 
 
 class Reported(Struct, frozen=True):
@@ -79,6 +82,7 @@ class Port(Struct, frozen=True):
 class DiskRate(Struct, frozen=True):
     requests_per_s: float
     bytes_per_s: float
+    written_bytes_per_s: float = 0.0  # of those
 
 
 class RemoteDisk(Struct, frozen=True):
@@ -155,9 +159,6 @@ class NodeReading(Struct, frozen=True):
     bound_s: float | None = None  # the part of busy_s that is no guest's and cannot leave the node
 
 
-ORDINARY = 0  # the key of the pool that is not hugepages
-
-
 class Promise(Struct, frozen=True):
     """What the hook set aside for a guest as it started."""
 
@@ -167,6 +168,7 @@ class Promise(Struct, frozen=True):
     memory_mib: dict[int, int]
     cpu_load: dict[int, float]
     reason: str
+    page_shares: dict[int, float] = {}  # if it mixes page sizes
 
 
 class Reading(Struct, frozen=True):

@@ -12,6 +12,7 @@ from vnuioa.model.reading import ORDINARY, WHOLE_HOST, GuestState, Pool, Process
 from vnuioa.model.topology import Topology
 
 AGENT = "guest agent"
+ASSUMED = "assumed"  # the source of a rate that only serves a plan, and must not be quoted
 
 
 class Device(Struct, frozen=True):

@@ -35,6 +35,7 @@ class NetworkFunction(Struct, frozen=True):
     node: int | None
     physfn: str | None = None
     vf_index: int | None = None
+    serial_bus: bool = False  # by its PCI class, as some InfiniBand adapters are
 
 
 class Topology(Struct, frozen=True, dict=True):

@@ -17,8 +17,11 @@ WHOLE = 0.9  # the share of a cell that must be on one node for the cell to coun
 def has_cells(guest: Guest) -> bool:
     """Whether it has cells that we can place. RAM that is allocated all at once follows no vCPU as it starts."""
     definition = guest.definition
+    if not all(cell.vcpus for cell in definition.cells):  # a node of its own would be far from every vCPU
+        return False
     if is_new(guest):
-        return len(definition.cells) > 1 and not definition.memory_pinned and not definition.hugepage_kib
+        at_once = definition.memory_pinned or definition.hugepage_kib or definition.preallocated
+        return len(definition.cells) > 1 and not at_once
     return len(guest.cell_mib) > 1 and all(guest.cell_mib)
 
 

@@ -82,20 +82,20 @@ class Problem:
         return Option(cost.of(spot), tuple(uses), spot)
 
     def _room(self, guest: Guest, used: dict[PoolKey, int], homes: list[int]) -> dict[int, int]:
-        page = guest.page_kib
-        return {node: self._limit[node, page] - used[node, page] for node in homes}
+        return {node: self.site.room(guest, node, used) for node in homes}
 
     def _on_one_node(self, guest: Guest, cost: GuestCost, homes: list[int]) -> dict[int, Option]:
         """Every node that would hold the guest if the guests that can move made room."""
-        mib, load, page = spots.needed_mib(guest), guest.load, guest.page_kib
-        pool, limit, immovable = self._pool, self._limit, self._immovable
-        need = mib + self.site.overhead_mib(guest)
+        mib, load, pages = spots.needed_mib(guest), guest.load, guest.definition.page_shares
+        need, room = mib + self.site.overhead_mib(guest), self._room(guest, self._immovable, homes)
         capacity = self.site.capacity_for(guest)
-        fitting = [n for n in homes if limit[n, page] - immovable[n, page] >= need and capacity.get(n, -1) >= load]
+        fitting = [node for node in homes if room[node] >= need and capacity.get(node, -1) >= load]
         usable, least = self.site.cpus_for(guest), self.site.least_cpus(guest)
         fitting = [node for node in fitting if len(usable[node]) >= least]
         return {
-            node: Option(price, ((self._cpu[node], load), (pool[node, page], need)), node)
+            node: Option(
+                price, ((self._cpu[node], load), *[(self._pool[node, p], need * pages[p]) for p in pages]), node
+            )
             for node, price in zip(fitting, cost.of_nodes(fitting, mib), strict=True)
         }
 

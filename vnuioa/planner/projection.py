@@ -20,9 +20,10 @@ def project(snapshot: Snapshot, placements: Mapping[str, Placement]) -> Snapshot
             new = is_new(guest) and guest.page_kib == ORDINARY
             overhead = qemu_overhead_mib(guest.definition) // len(memory) if new else 0
             for node in {*guest.resident_mib, *memory}:
-                if pool := pools.get(node, {}).get(guest.page_kib):
-                    arriving = memory.get(node, 0) + overhead - guest.resident_mib.get(node, 0)
-                    pools[node][guest.page_kib] = replace(pool, free_mib=pool.free_mib - arriving)
+                arriving = memory.get(node, 0) + overhead - guest.resident_mib.get(node, 0)
+                for page, mib in guest.definition.by_page(arriving).items():
+                    if pool := pools.get(node, {}).get(page):
+                        pools[node][page] = replace(pool, free_mib=pool.free_mib - mib)
             guest = _placed(guest, placement)
         guests.append(guest)
     nodes = {node: replace(load, pools=pools[node]) for node, load in snapshot.nodes.items()}

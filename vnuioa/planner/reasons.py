@@ -3,7 +3,7 @@
 from vnuioa.model.affinity import main_device
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.reading import ORDINARY
-from vnuioa.model.snapshot import Device, Guest
+from vnuioa.model.snapshot import ASSUMED, Device, Guest
 from vnuioa.planner.cells import vcpu_targets
 from vnuioa.planner.site import Site, Spot, is_new, own_memory, pinning_device
 from vnuioa.planner.spots import needed_mib
@@ -55,7 +55,8 @@ def _doubt(site: Site, guest: Guest) -> str:
 def _remedy(guest: Guest) -> str:
     if not guest.memory_pinned:
         return ""
-    only_vfs = not guest.definition.other_pinning_device and not any(link.passed_device for link in guest.links)
+    otherwise = guest.definition.other_pinning_device or guest.definition.confidential
+    only_vfs = not otherwise and not any(link.passed_device for link in guest.links)
     if only_vfs and any(port.standby for port in guest.definition.interfaces):
         return " `vnuioa rehome` can move it."
     return "" if guest.start_reason else " With the hook installed, it is placed at its next start."
@@ -74,8 +75,8 @@ def _what(site: Site, guest: Guest, spot: Spot) -> str:
 
 def _demand(site: Site, guest: Guest) -> str:
     rate = guest.events_per_s
-    if rate is not None and rate > site.settings.io_threshold:
-        return f": it does {rate:,.0f} I/O events a second"
+    if rate is not None and rate > site.settings.io_threshold and all(link.source != ASSUMED for link in guest.links):
+        return f": it has lately averaged {rate:,.0f} I/O events a second"
     return f": a {pinning_device(guest)} will pin its memory there" if site.is_intensive(guest) else ""
 
 
@@ -94,6 +95,8 @@ def lack_on(site: Site, tally: Tally, guest: Guest, spot: Spot, node: int) -> st
     room = max(tally.room(node, guest), 0)
     kept = site.kept((node, guest.page_kib))
     aside = f"; {size(kept)} is kept for guests that are bound there" if kept else ""
+    if room < more_mib and guest.definition.page_mib:
+        return f"that node lacks the hugepages or the ordinary memory for {size(more_mib - room)} of it{aside}"
     if room < more_mib and guest.page_kib != ORDINARY:
         have, need = (mib * 1024 // guest.page_kib for mib in (room, more_mib))
         return f"that node has {have} free hugepages, {need - have} short of the {need} needed{aside}"

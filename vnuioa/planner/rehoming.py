@@ -8,7 +8,7 @@ from vnuioa.model.affinity import main_device
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import GuestPlan, History
 from vnuioa.model.settings import Settings
-from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.model.snapshot import ASSUMED, Guest, Snapshot
 from vnuioa.planner.planning import make_plan
 from vnuioa.planner.site import own_memory
 
@@ -25,6 +25,8 @@ def has_other_device(guest: Guest) -> bool:
 def why_impossible(definition: Definition) -> str | None:
     if not definition.memory_pinned:
         return "it has no VF, so `vnuioa apply` or the daemon can move it as it runs"
+    if definition.confidential:
+        return "its RAM is encrypted, and cannot move even without a VF"
     if definition.other_pinning_device or any(port.attach == "vdpa" for port in definition.interfaces):
         return OTHER_DEVICE
     return None
@@ -45,7 +47,9 @@ def rehome_target(snapshot: Snapshot, settings: Settings, guest: Guest, history:
     """The other guests stay put. A guest is rehomed for good, so it is planned for as busy even if it idles now."""
     floor = 100 * settings.io_threshold
     links = tuple(
-        link if link.attach == "virtio" else replace(link, events_per_s=max(link.events_per_s or 0, floor))
+        link
+        if link.attach == "virtio"
+        else replace(link, events_per_s=max(link.events_per_s or 0, floor), source=ASSUMED)
         for link in guest.links
     )
     unpinned = replace(guest, definition=replace(guest.definition, memory_pinned=False), links=links)

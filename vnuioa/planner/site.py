@@ -85,7 +85,7 @@ class Site:
             free &= NO_CPUS.union(*filter(None, fences))
         self.usable = {node.id: node.cpus & free for node in topology.nodes if node.cpus & free}
         self._fenced: dict[CpuSet | None, tuple[dict[int, CpuSet], dict[int, float]]] = {}
-        self._homes: dict[tuple[CpuSet | None, int], list[int]] = {}
+        self._homes: dict[tuple[CpuSet | None, tuple[int, ...]], list[int]] = {}
         self._nodes_now: dict[str, tuple[int, ...]] = {}
         self._floating: dict[tuple[CpuSet | None, CpuSet | None], tuple[CpuSet, bool]] = {}
         self.capacity = self._within(None)[1]
@@ -97,6 +97,7 @@ class Site:
             for node, load in snapshot.nodes.items()
             for page, pool in load.pools.items()
         }
+        self._limits = {pool: self.limit(pool) for pool in self.total}
         self.shortages = {guest.uuid: why for guest in self.guests if (why := self._cpu_shortage(guest))}
         self.left_alone = {guest.uuid: why for guest in self.guests if (why := self._why_left_alone(guest))}
         for guest in self.guests:
@@ -162,9 +163,10 @@ class Site:
 
     def homes(self, guest: Guest) -> list[int]:
         """The nodes that could hold this guest's memory: with CPUs for it, unless none has both."""
-        key = guest.fence, guest.page_kib
+        pages = tuple(guest.definition.page_shares)
+        key = guest.fence, pages
         if key not in self._homes:
-            with_memory = [node.id for node in self.topology.nodes if self.total.get((node.id, guest.page_kib))]
+            with_memory = [n.id for n in self.topology.nodes if all(self.total.get((n.id, page)) for page in pages)]
             self._homes[key] = [node for node in with_memory if node in self.cpus_for(guest)] or with_memory
         return self._homes[key]
 
@@ -197,7 +199,13 @@ class Site:
 
     def footprint(self, guest: Guest, memory: Mapping[int, int]) -> dict[PoolKey, int]:
         overhead = self.overhead_mib(guest) // max(len(memory), 1)
-        return {(node, guest.page_kib): mib + overhead for node, mib in memory.items()}
+        parts = ((node, guest.definition.by_page(mib + overhead)) for node, mib in memory.items())
+        return {(node, page): mib for node, by_page in parts for page, mib in by_page.items()}
+
+    def room(self, guest: Guest, node: int, used: Mapping[PoolKey, int]) -> int:
+        """How much of this guest the node has room for, in whichever of its pools is scarcest."""
+        pools = (((node, page), share) for page, share in guest.definition.page_shares.items())
+        return min(round((self._limits.get(pool, 0) - used.get(pool, 0)) / share) for pool, share in pools)
 
     def is_intensive(self, guest: Guest) -> bool:
         return guest.io_intensive(self.settings.io_threshold)
@@ -206,6 +214,10 @@ class Site:
         return guest.load < QUIET_LOAD and not self.is_intensive(guest)
 
     def why_memory_stays(self, guest: Guest) -> str | None:
+        if guest.memory_pinned and guest.definition.confidential:
+            return "its RAM is encrypted, and Linux cannot move that"
+        if guest.definition.page_mib and not guest.memory_pinned and not is_new(guest):
+            return "its RAM mixes page sizes, and such memory is placed only as it starts"
         if guest.memory_pinned:
             return f"its {pinning_device(guest)} pins its RAM for DMA, and Linux cannot move pinned memory"
         if guest.demoted and len(guest.demoted) == len(guest.resident_mib):

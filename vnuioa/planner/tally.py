@@ -29,8 +29,7 @@ class Tally:
         self.add(guest, spot, -1)
 
     def room(self, node: int, guest: Guest) -> int:
-        """MiB left on the node, in the pool that this guest draws on."""
-        return self._site.limit((node, guest.page_kib)) - self.used[node, guest.page_kib]
+        return self._site.room(guest, node, self.used)
 
     def cpu_share(self, node: int, more: float = 0) -> float:
         return (self.load[node] + more) / self._site.capacity[node]

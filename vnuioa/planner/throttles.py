@@ -10,6 +10,7 @@ def byte_limits(uses: Sequence[DiskUse], holds: Iterable[Hold], floor: float) ->
 
     The limit is on the top layer, since RAID and encryption send from threads that are not the guest's.
     """
+    uses = [use for use in uses if not use.on_dataset]
     traffic: dict[str, float] = {}
     for use in uses:
         for key, rate in _directions(use):

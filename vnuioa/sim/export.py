@@ -1,10 +1,12 @@
 """Writes a snapshot as a scenario."""
 
 import json
+from collections import Counter
 
 import msgspec
 
 from vnuioa.model.cpusets import format_list
+from vnuioa.model.definition import Definition
 from vnuioa.model.reading import ORDINARY, SETTLED_STATES
 from vnuioa.model.snapshot import Guest, Link, Snapshot
 from vnuioa.planner.site import own_memory
@@ -22,36 +24,40 @@ from vnuioa.sim.scenario_tables import (
 
 
 def _page_name(kib: int) -> str:
+    if kib == ORDINARY:
+        return ORDINARY_PAGES
     return next(f"{kib >> shift}{unit}" for shift, unit in ((20, "G"), (10, "M"), (0, "K")) if kib % (1 << shift) == 0)
 
 
 def scenario_of(snapshot: Snapshot) -> Scenario:
     names = [guest.name for guest in snapshot.guests]
-    vms = [_vm(snapshot, guest) for guest in snapshot.guests if guest.resident_mib and names.count(guest.name) == 1]
+    vms = [(g.definition, _vm(snapshot, g)) for g in snapshot.guests if g.resident_mib and names.count(g.name) == 1]
     nics = [NicTable(nic.name, nic.node, nic.gbps) for nic in snapshot.devices.values() if nic.kind == "nic"]
     drives, gpus = (
         [DeviceTable(device.name, device.node) for device in snapshot.devices.values() if device.kind == kind]
         for kind in ("disk", "gpu")
     )
     nodes = [_node(snapshot, node.id, vms) for node in snapshot.topology.nodes]
-    return Scenario(nodes, nics, vms, drives=drives, gpus=gpus)
+    return Scenario(nodes, nics, [vm for _, vm in vms], drives=drives, gpus=gpus)
 
 
 def _rate(link: Link) -> int | None:
     return None if link.events_per_s is None else round(link.events_per_s)
 
 
-def _node(snapshot: Snapshot, node: int, vms: list[VmTable]) -> NodeTable:
+def _node(snapshot: Snapshot, node: int, vms: list[tuple[Definition, VmTable]]) -> NodeTable:
     topology, load = snapshot.topology, snapshot.nodes[node]
     cpus = topology.node_by_id[node].cpus
     pool = load.pools.get(ORDINARY)
-    guests_mib = sum(vm.resident_mib.get(node, 0) for vm in vms if not vm.hugepage)
+    held: Counter[int] = Counter()
+    for definition, vm in vms:
+        held.update(definition.by_page(vm.resident_mib.get(node, 0)))
+    guests_mib = held[ORDINARY]
     hugepages = {}
     for kib, huge in load.pools.items():
         if kib != ORDINARY:
             # A scenario has no other users of a pool, so their pages are left out of it.
-            held = sum(vm.resident_mib.get(node, 0) for vm in vms if vm.hugepage == _page_name(kib))
-            hugepages[_page_name(kib)] = -(-(held + max(huge.available_mib, 0)) * 1024 // kib)
+            hugepages[_page_name(kib)] = -(-(held[kib] + max(huge.available_mib, 0)) * 1024 // kib)
     total = max(pool.total_mib if pool else 0, guests_mib)
     return NodeTable(
         id=node,
@@ -65,11 +71,7 @@ def _node(snapshot: Snapshot, node: int, vms: list[VmTable]) -> NodeTable:
         isolated=format_list((topology.isolated | snapshot.reserved) & cpus - topology.isolcpus),
         cpu_load=round(load.host_cpu, 2),
         isolcpus=format_list(topology.isolcpus & cpus),
-        kept_mib={
-            ORDINARY_PAGES if kib == ORDINARY else _page_name(kib): each.kept_mib
-            for kib, each in load.pools.items()
-            if each.kept_mib
-        },
+        kept_mib={_page_name(kib): each.kept_mib for kib, each in load.pools.items() if each.kept_mib},
     )
 
 
@@ -99,9 +101,11 @@ def _vm(snapshot: Snapshot, guest: Guest) -> VmTable:
         cells=[
             CellTable(format_list(cell.vcpus), cell.memory_mib, resident)
             for cell, resident in zip(definition.cells, guest.cell_mib, strict=False)
+            if all(each.vcpus for each in definition.cells)
         ],
         pins={group: format_list(cpus) for group, cpus in definition.operator_pins.items()},
         numatune=format_list({node for each in definition.bindings for node in each.nodes if node in snapshot.nodes}),
+        page_mib={_page_name(kib): mib for kib, mib in definition.page_mib.items()},
     )
 
 

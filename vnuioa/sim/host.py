@@ -126,15 +126,14 @@ class SimHost:
         return simulated
 
     def room(self, node: int, guest: SimGuest) -> int:
-        pool = self.pools[node][guest.guest.page_kib]
-        return pool.free_mib + pool.cache_mib
+        pools = ((self.pools[node][page], share) for page, share in guest.guest.definition.page_shares.items())
+        return min(round((pool.free_mib + pool.cache_mib) / share) for pool, share in pools)
 
     def set_resident(self, guest: SimGuest, resident: dict[int, int]) -> None:
-        page = guest.guest.page_kib
         for node in {*resident, *guest.resident}:
-            pool = self.pools[node][page]
             arriving = resident.get(node, 0) - guest.resident.get(node, 0)
-            self.pools[node][page] = replace(pool, free_mib=pool.free_mib - arriving)
+            for page, mib in guest.guest.definition.by_page(arriving).items():
+                self.pools[node][page] = replace(self.pools[node][page], free_mib=self.pools[node][page].free_mib - mib)
         guest.resident = {node: mib for node, mib in sorted(resident.items()) if mib}
 
     def set_cpus(self, guest: SimGuest, cpus: CpuTarget) -> None:

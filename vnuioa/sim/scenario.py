@@ -193,6 +193,7 @@ def guest_of(vm: VmTable, topology: Topology, index: int) -> Guest:
         operator_pins=pins,
         operator_binding="numatune" if bindings else "operator_pinned" if vm.operator_pinned else None,
         bindings=bindings,
+        page_mib=_page_mib(vm),
     )
     exact = exact or (union(definition.vcpu_pins) & topology.cpus if len(definition.vcpu_pins) >= vm.vcpus else NO_CPUS)
     cpus = topology.cpus_of(vm.cpu_nodes) if vm.cpu_nodes else floating_cpus(topology, fence, None)
@@ -219,6 +220,17 @@ def guest_of(vm: VmTable, topology: Topology, index: int) -> Guest:
         vna=estimated_vna(cpu_share, resident) if running else None,
         demoted=topology.without_cpus(resident),
     )
+
+
+def _by_page(mib: dict[str, int]) -> dict[int, int]:
+    return {ORDINARY if size == ORDINARY_PAGES else _page_kib(size): each for size, each in mib.items() if each}
+
+
+def _page_mib(vm: VmTable) -> dict[int, int]:
+    pages = _by_page(vm.page_mib)
+    if pages and (sum(pages.values()) != vm.memory_mib or not vm.hugepage or _page_kib(vm.hugepage) not in pages):
+        raise ValueError(f"the page_mib of vm {vm.name!r} must add up to its memory_mib, and include its hugepage")
+    return pages if len(pages) > 1 else {}
 
 
 def _pins(vm: VmTable, cpus: CpuSet) -> dict[str, CpuSet]:
@@ -252,12 +264,12 @@ def _node_load(table: NodeTable, topology: Topology, guests: tuple[Guest, ...]) 
     used = Counter({ORDINARY: table.used_mib})
     for guest in guests:
         if table.id in guest.resident_mib:
-            used[guest.page_kib] += guest.resident_mib[table.id]
+            used.update(guest.definition.by_page(guest.resident_mib[table.id]))
     for page, mib in used.items():
         if mib > totals.get(page, 0):
             kind = "memory" if page == ORDINARY else f"{page} KiB hugepages"
             raise ValueError(f"node {table.id} has {totals.get(page, 0)} MiB of {kind}, but {mib} MiB is in use")
     busy = sum(guest.load * guest.cpu_share[table.id] for guest in guests if table.id in guest.cpu_share)
-    kept = {ORDINARY if size == ORDINARY_PAGES else _page_kib(size): mib for size, mib in table.kept_mib.items()}
+    kept = _by_page(table.kept_mib)
     pools = {page: Pool(mib, mib - used[page], kept_mib=kept.get(page, 0)) for page, mib in totals.items()}
     return NodeLoad(pools, busy + table.cpu_load, table.cpu_load)

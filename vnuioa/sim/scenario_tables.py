@@ -81,6 +81,7 @@ class VmTable(Table):
     gpus: list[Name] = []
     pins: dict[Annotated[str, Meta(pattern=r"^(emulator|(vcpu|iothread)(0|[1-9]\d{0,4}))$")], str] = {}
     numatune: str = ""
+    page_mib: dict[str, Mib] = {}
 
 
 class Scenario(Table):

@@ -89,9 +89,9 @@ class Simulation:
     def _admit(self, guest: Guest) -> bool:
         """Plays the hook. A guest that the host has no memory for does not start."""
         nodes = {node: NodeLoad(pools) for node, pools in self.host.pools.items()}
-        pools = (load.pools.get(guest.page_kib) for load in nodes.values())
-        if guest.definition.memory_mib > sum(pool.free_mib for pool in pools if pool):
-            return False
+        for page, mib in guest.definition.by_page(guest.definition.memory_mib).items():
+            if mib > sum(load.pools[page].free_mib for load in nodes.values() if page in load.pools):
+                return False
         # Nothing is known of a new guest's load and I/O, nor of the others' until the daemon has measured them.
         measured = {other.uuid: other.cpu_load for other in self.daemon.steadied.guests} if self.daemon else {}
         others = (

@@ -1,0 +1,44 @@
+"""What is shown as measured was measured, and has one definition."""
+
+import pytest
+
+from tests.fake_hypervisor import Hypervisor
+from tests.hosts import host, vm
+from vnuioa.analyzer.snapshot import analyze
+from vnuioa.daemon import once
+from vnuioa.daemon.live import LiveHost
+from vnuioa.host.guest_reader import GuestReader
+from vnuioa.host.inventory import Inventory
+from vnuioa.model.plan import History
+from vnuioa.model.settings import Settings
+from vnuioa.planner.rehoming import rehome_target
+
+
+def test_a_slow_first_reading_does_not_thin_out_the_first_sample(tmp_path, monkeypatch):
+    machine = Hypervisor(tmp_path, monkeypatch)
+    guest = machine.start_astray()
+
+    def elapse(seconds):
+        machine.time += seconds
+        guest.seconds += seconds
+        guest.publish()
+        machine.kernel.set_cpu_times({cpu: (round(100 * machine.time), 0) for cpu in (0, 1)})
+
+    def open_slowly(*arguments):
+        elapse(3)
+        return GuestReader(*arguments)
+
+    monkeypatch.setattr("vnuioa.host.sampler.GuestReader", open_slowly)
+    monkeypatch.setattr(LiveHost, "sleep", lambda _, seconds: elapse(seconds))
+    (inventory := Inventory("fake")).rescan()
+    live = LiveHost(machine.settings, inventory, root=machine.kernel.root)
+    snapshot = once.sample(live, machine.settings)
+    assert (snapshot.cpu_share_of(0), snapshot.guests[0].cpu_load) == pytest.approx((0.5, 1))
+    reading = live.read()
+    assert analyze(reading, reading, machine.settings).cpu_share_of(0) is None
+
+
+def test_the_rate_that_rehome_assumes_is_not_quoted():
+    snapshot = host(vm("fw", attach="vf", io=3))
+    reason = rehome_target(snapshot, Settings(io_threshold=8), snapshot.guests[0], History()).reason
+    assert reason == "Moves to node 1, beside eth0: a VF will pin its memory there."
