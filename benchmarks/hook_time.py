@@ -1,7 +1,7 @@
 """How long the hook adds to a start, all its calls together, and whether it places many guests that start at once.
 
 The real script and Python run in a private mount namespace, where /sys shows two nodes of one CPU each and /run is
-empty. Processes of our own stand in for QEMU. Only the guests that start at once have a scope, and so a call to
+empty. Processes of our own stand in for QEMU. Only the guests that start at once have a scope, and so calls to
 systemctl, for which a script stands in that takes as long as the real one does in the lab.
 """
 
@@ -35,7 +35,7 @@ def pretend_to_have_two_nodes(directory: str) -> None:
     for path in ("devices/system/node", "class/net"):
         subprocess.run(["mount", "--bind", f"{directory}/sys/{path}", f"/sys/{path}"], check=True)
     subprocess.run(["mount", "-t", "tmpfs", "none", "/run"], check=True)
-    for path in ("/run/systemd/system", "/run/systemd/transient", "/run/libvirt/qemu"):
+    for path in ("/run/systemd/system", "/run/libvirt/qemu"):
         os.makedirs(path)
     tree.write("config.toml", f'state_dir = "{directory}/state"')
     tree.write("systemctl", f"#!/bin/sh\nsleep {SYSTEMCTL_S}\n")
@@ -79,7 +79,9 @@ def one_by_one(directory: str) -> Row:
     result = (
         f"{first:.0f} ms on an empty host, {last:.0f} ms beside {STARTS - 20} or more guests that have just started"
     )
-    method = "median of 20 starts each, all calls together, on a pretended two-node host; without the call to systemctl"
+    method = (
+        "median of 20 starts each, all calls together, on a pretended two-node host; without its calls to systemctl"
+    )
     return Row(
         "Time that the hook adds to a start", result, f"{TARGET_MS} ms", max(first, last) <= TARGET_MS, HERE, method
     )
@@ -87,6 +89,7 @@ def one_by_one(directory: str) -> Row:
 
 def all_at_once(directory: str) -> Row:
     shutil.rmtree(f"{directory}/state", ignore_errors=True)
+    os.makedirs("/run/systemd/transient")
     with ExitStack() as stack, ThreadPoolExecutor(STARTS) as pool:
         guests = [StandIn(directory, number, stack) for number in range(STARTS + 1, 2 * STARTS + 1)]
         for guest in guests:

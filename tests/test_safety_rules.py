@@ -240,7 +240,9 @@ class HostLife(RuleBasedStateMachine):
         for domain in running(self):
             for tid, group in domain.groups.items():
                 expected = domain.theirs.get(group, domain.floating) & domain.allowed
-                assert domain.cpus_of(tid) == expected, (domain.name, group)
+                # An emulatorpin confines the other threads, which keep the mask that libvirt first gave them.
+                least = expected & domain.cpuset if domain.cpuset and group in domain.theirs else expected
+                assert least <= domain.cpus_of(tid) <= expected, (domain.name, group)
 
 
 def run_lives(count, steps):

@@ -174,3 +174,11 @@ def test_a_pause_shows_in_the_snapshot_and_the_history(machine, capsys):
     machine.vnuioa("history", "web", "--json")
     actions = json.loads(capsys.readouterr().out)["actions"]
     assert [action["kind"] for action in actions] == ["pause", "pause", "resume", "resume"]
+
+
+def test_nothing_of_ours_narrows_an_operators_second_emulatorpin(machine):
+    guest = machine.start()
+    machine.libvirt.operator_pins(guest, "emulator", {0, 1})
+    machine.ticks(3)
+    machine.libvirt.operator_pins(guest, "emulator", {0, 1, 2})
+    assert (machine.journalled(), guest.cpus_of(guest.pid + 1)) == ([], {0, 1, 2})

@@ -18,7 +18,7 @@ from pathlib import Path
 from tests.lab.image import LabUnavailable, image_directory
 from tests.waiting import wait_for
 
-BOOT_SECONDS = 240
+BOOTS, BOOT_SECONDS = 6, 240
 NODE_MIB = 2048
 UNAUDITED = "audit=0"
 DRIVES = {"slow": 8 << 20, "fast": 0}  # bytes a second; 0 is no limit
@@ -120,7 +120,7 @@ class LabHost:
 
     def start(self):
         # Now and then the emulated kernel loses a timer interrupt while booting. Only the boot is retried.
-        for _ in range(3):
+        for _ in range(BOOTS):
             self.stop()
             self._launch()
             self._made.clear()

@@ -6,6 +6,7 @@ from tests.lab.image import OLDER
 from tests.lab.session import booted_lab, needing_the_lab
 from tests.waiting import wait_for
 
+HOOK = "/etc/libvirt/hooks/qemu.d/vnuioa"
 EVERYWHERE = {0, 1, 2, 3}
 LIMITS = "find /run/systemd/system -name 'machine-qemu*'"
 
@@ -62,6 +63,9 @@ class TestAsInstalled:
     def test_rehome(self, vnuioa, guests):
         astray = guests("astray", "failover", slot=5, mib=160).start_with_ram_on(0).wait_until_up()
         wait_for(astray.has_vf, "the guest to take its VF")
+        if astray.share_on(0) < 0.99:
+            astray.pin_ram_on(0)
+        assert astray.share_on(0) >= 0.99
         vnuioa.configure(single_call_max_mib=0)
         vnuioa("rehome astray")
         assert (astray.is_on(1), astray.has_vf()) == (True, True)
@@ -91,14 +95,21 @@ class TestCgroupV1:
 class TestSELinux:
     kernel_options = "security=selinux enforcing=1"
 
-    def test_guests_are_placed_at_start(self, lab, vnuioa, guests):
+    def test_a_hook_that_would_fail_every_start_is_never_installed(self, lab, vnuioa):
         assert lab.out("getenforce") == "Enforcing"
-        assert ":virtd_t:" in lab.out("cat /proc/$(pidof libvirtd)/attr/current")
-        assert "saw libvirt run it and place a guest" in vnuioa("setup").stdout
-        assert_starts_placed(guests)
-        vnuioa("setup --remove")
+        why = "SELinux forbids libvirt (virtd_t) to run a file labelled virt_etc_rw_t"
+        assert why in vnuioa("setup", check=False).stderr
+        found = findings(vnuioa)
+        assert (why in found["hook-missing"], "selinux-denial" in found) == (True, False)
+        assert lab.out("find /etc/libvirt/hooks -type f") == ""
+        lab.put(HOOK, "#!/bin/sh\n")  # as if SELinux had been switched on after `setup`
+        assert why in findings(vnuioa)["hook-forbidden"]
+        lab.run(f"rm {HOOK}")
 
-    def test_a_busy_guest_moves_and_is_undone(self, vnuioa, web):
+    def test_a_busy_guest_moves_and_is_undone(self, request, lab, vnuioa):
+        lab.run("setenforce 0")  # this policy does not let libvirt 9 start a guest at all
+        web = request.getfixturevalue("web")
+        lab.run("setenforce 1")
         assert_moves_and_is_undone(vnuioa, web)
 
 

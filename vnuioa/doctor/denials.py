@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from vnuioa.doctor.findings import Finding, NoEvidence
 from vnuioa.doctor.patient import Patient
+from vnuioa.host.selinux import is_enforcing
 from vnuioa.managers.installation import HOOK
 from vnuioa.text import counted
 
@@ -19,11 +20,12 @@ _FIELDS = re.compile(r"\b(?:operation|profile|name|path|comm|scontext|tcontext|t
 _OURS = re.compile(r"vnuioa|/etc/libvirt/hooks|virt_hook")
 # A confined QEMU never runs our code, whatever its guest is called.
 _GUEST = re.compile(r'profile="libvirt-|scontext=\S*:svirt_')
+_HARMLESS = "{ execmem }"  # libvirt's libraries ask for it, and do without
 
 
 def check_denials(patient: Patient) -> Iterator[Finding]:
     apparmor = patient.read("/sys/module/apparmor/parameters/enabled") == "Y"
-    if not apparmor and patient.read("/sys/fs/selinux/enforce") != "1":
+    if not apparmor and not is_enforcing(patient.root):
         return
     # `setup` proves the hook that it installs, so what was denied before then is mended.
     installed = os.lstat(patient.root + HOOK).st_ctime if patient.has(HOOK) else 0
@@ -39,7 +41,7 @@ def check_denials(patient: Patient) -> Iterator[Finding]:
 
 
 def _concerns_us(line: str) -> bool:
-    return bool(_OURS.search(line)) and not _GUEST.search(line)
+    return bool(_OURS.search(line)) and not _GUEST.search(line) and _HARMLESS not in line
 
 
 def _describe(module: str, lines: list[str]) -> str:

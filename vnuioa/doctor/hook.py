@@ -12,6 +12,7 @@ from vnuioa.doctor.findings import Finding, Severity, command
 from vnuioa.doctor.patient import Patient, run
 from vnuioa.doctor.services import libvirt_daemon
 from vnuioa.errors import Failure
+from vnuioa.host import selinux
 from vnuioa.host.kernel_files import entries
 from vnuioa.host.nodes import CLOCK_TICKS
 from vnuioa.host.processes import identify, is_alive
@@ -25,9 +26,17 @@ _LEFT_OVER = re.compile(r"^[.#]|~$|[._-](bak|backup|old|orig|save|swp|tmp|disabl
 
 def check_hook(patient: Patient) -> Iterator[Finding]:
     setup, script = patient.vnuioa("setup"), patient.read(HOOK)
+    forbidden = selinux.why_libvirt_cannot_run(HOOK, patient.root)
+    if forbidden and patient.has(HOOK):
+        message = f"{forbidden}, as {HOOK} is. No guest can start, and a restart of libvirt would stop running ones."
+        yield Finding(
+            "hook-forbidden", "error", message, f"{command('rm', HOOK)}; systemctl reload {libvirt_daemon(patient)}"
+        )
+        return
     if not patient.has(HOOK):
         needed = patient.acts and patient.has_pinned_guests
         message = f"The libvirt hook is not installed, so {WITHOUT_HOOK}."
+        message += f" {forbidden}, so `setup` will not install it until the policy allows that." if forbidden else ""
         yield Finding("hook-missing", "warning" if needed else "info", message, setup)
         return
     values = _values(script or "")

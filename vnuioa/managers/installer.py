@@ -10,6 +10,7 @@ from importlib.resources import files
 
 from vnuioa.errors import Failure
 from vnuioa.files import remove_file, replace_file
+from vnuioa.host import selinux
 from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.managers.installation import HOOK, PACKAGED_PREFIX, PACKAGED_UNIT, UNIT, WITHOUT_HOOK
 from vnuioa.managers.probe import prove_placement
@@ -120,13 +121,20 @@ def install_unit(config: str, *, dry_run: bool = False) -> bool:
     return stale
 
 
-def _write_hook(script: str) -> None:
+def _make_hook_directories() -> None:
     hooks = os.path.dirname(directory := os.path.dirname(HOOK))
     if missing := {path for path in (os.path.dirname(hooks), hooks, directory) if not os.path.isdir(path)}:
         made = sorted(missing.union(_read(MADE_DIRECTORIES).splitlines()))
         replace_file(MADE_DIRECTORIES, "".join(f"{path}\n" for path in made).encode())
+        os.makedirs(directory)
+        if selinux.is_enforcing():  # a policy may have a label for hooks, which a new directory does not get by itself
+            with suppress(OSError):
+                subprocess.run(["restorecon", *sorted(missing)], capture_output=True, check=False)
+
+
+def _write_hook(script: str) -> None:
     # Drafted outside qemu.d, where libvirt would run it too.
-    replace_file(HOOK, script.encode(), mode=0o755, draft_in=hooks)
+    replace_file(HOOK, script.encode(), mode=0o755, draft_in=os.path.dirname(os.path.dirname(HOOK)))
 
 
 def hook_is_current(config: str) -> bool:
@@ -152,6 +160,9 @@ def refresh(*, dry_run: bool = False) -> bool:
 def install_hook(settings: Settings, config: str, hypervisor: Hypervisor) -> str | None:
     """Returns what falls short. Raises Failure, with the hook taken away again, unless it was seen to work."""
     try:
+        _make_hook_directories()
+        if why := selinux.why_libvirt_cannot_run(os.path.dirname(os.path.dirname(HOOK))):  # where it is drafted
+            raise Failure(f"{why}, as the hook would be, and every start would then fail")
         _write_hook(hook_script(config))
         _reload_libvirt()
         return prove_placement(settings, hypervisor)

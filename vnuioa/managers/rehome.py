@@ -40,7 +40,8 @@ class Rehoming:
             self._vfs.unplug(hold, definition, unplug_s)
             # First, so that the pages that the VF pins on its return are allocated on the new node too.
             threads = ThreadManager(self._settings, self._hypervisor)
-            self._progress(threads.pin(guest.uuid, definition, guest.process, target.cpus, topology).capitalize())
+            pinned = threads.pin(guest.uuid, definition, guest.process, target.cpus, topology)
+            self._progress(pinned[0].upper() + pinned[1:])
             outcome = self._move(replace(guest, definition=self._hypervisor.describe(guest.uuid)[0]), target)
         finally:
             self._progress("Plugging the VF back in")

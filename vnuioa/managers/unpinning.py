@@ -41,7 +41,9 @@ class Unpinning:
         entry.ours = sorted({*entry.ours, *(format_list(thread.cpus) for thread in after)})
         if trouble:
             raise Failure(f"its pins were made through libvirt, and stay in its live XML: {trouble}")
-        if stuck := [t for t in after if t.cpus in self._ours and t.cpus < masks[t.tid] & self._available]:
+        theirs = self._definition.operator_pins if self._definition else {}
+        free = (thread for thread in after if thread.group not in theirs)
+        if stuck := [t for t in free if t.cpus in self._ours and t.cpus < masks[t.tid] & self._available]:
             raise Failure(f"{len(stuck)} threads are still confined; a cgroup's cpuset may be holding them")
         entry.waits_for = format_list(self._missing({*masks.values(), *[self._widest] * entry.via_libvirt}))
         if entry.waits_for:
@@ -57,9 +59,11 @@ class Unpinning:
         """None for a thread whose mask is not ours."""
         entry = self._entry
         if pin := self._definition and self._definition.operator_pins.get(thread.group):
-            # libvirt sets only the main thread's mask, so ours would go on narrowing the others.
+            # libvirt sets only the main thread's mask. With a wide one, the others follow this pin and the next.
             narrowed = {*self._as_seen(pin), *(mask & pin for mask in self._ours)}
-            return pin if thread.group == EMULATOR and thread.cpus in narrowed else None
+            if thread.group != EMULATOR or thread.tid == entry.process.pid or thread.cpus not in narrowed:
+                return None
+            return self._widest if self._widest & pin & self._available else self._widest | pin
         if thread.cpus not in self._ours and not entry.damaged:
             return None
         before = entry.before.get(thread.tid, entry.before.get(entry.process.pid))
