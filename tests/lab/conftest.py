@@ -7,7 +7,7 @@ from tests.lab.guests import Guest
 from tests.lab.image import RUNNING
 from tests.lab.machine import LabHost
 from tests.lab.product import Vnuioa
-from tests.lab.session import booted_lab, needing_the_lab, web_guest
+from tests.lab.session import booting_lab, needing_the_lab, web_guest
 
 BOOT = pytest.StashKey()
 
@@ -27,10 +27,8 @@ def pytest_collection_finish(session):
 
 def booting(config):
     if BOOT not in config.stash:
-        stack, pool = ExitStack(), ThreadPoolExecutor()
-        config.add_cleanup(stack.close)
-        config.add_cleanup(pool.shutdown)  # runs first, or the emulator might start after it was stopped
-        config.stash[BOOT] = pool.submit(stack.enter_context, booted_lab())
+        config.add_cleanup((stack := ExitStack()).close)
+        config.stash[BOOT] = stack.enter_context(booting_lab())
     return config.stash[BOOT]
 
 

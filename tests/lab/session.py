@@ -2,30 +2,43 @@
 
 import os
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 from tests.lab.guests import Guest
-from tests.lab.image import CURRENT, RUNNING, LabUnavailable, build_image, build_wheel
+from tests.lab.image import CURRENT, RUNNING, LabUnavailable, build_image, build_wheel, image_directory
 from tests.lab.machine import UNAUDITED, LabHost
 
 
-@contextmanager
-def booted_lab(suite=CURRENT, kernel_options=UNAUDITED):
-    """With VNUIOA_LAB=running, the one that `make lab` left. Raises LabUnavailable."""
-    with tempfile.TemporaryDirectory(prefix="lab") as work, ThreadPoolExecutor() as pool, ExitStack() as stack:
+def _boot(suite, work, kernel_options):
+    with ThreadPoolExecutor() as pool:
         wheel = pool.submit(build_wheel, work)
-        if os.environ.get("VNUIOA_LAB") == "running" and suite == CURRENT:
-            host = LabHost(build_image(), RUNNING)
-        else:
-            host = LabHost(build_image(suite), work, kernel_options=kernel_options)
-            stack.callback(host.stop)
+        host = LabHost(build_image(suite), work, kernel_options=kernel_options)
         if host.is_running():
             host.run(r"virsh list --name | grep -vxE 'web|' | xargs -r -d '\n' -n 1 virsh destroy")
         else:
             host.start()
         host.install(wheel.result())
-        yield host
+        return host
+
+
+@contextmanager
+def booting_lab(suite=CURRENT, kernel_options=UNAUDITED):
+    """Gives a future. The work is another process's, since tests that run meanwhile patch os and subprocess."""
+    with ExitStack() as stack:
+        if os.environ.get("VNUIOA_LAB") == "running" and suite == CURRENT:
+            work = RUNNING
+        else:
+            work = stack.enter_context(tempfile.TemporaryDirectory(prefix="lab"))
+            stack.callback(LabHost(image_directory(suite), work).stop)
+        yield stack.enter_context(ProcessPoolExecutor(1)).submit(_boot, suite, work, kernel_options)
+
+
+@contextmanager
+def booted_lab(*arguments):
+    """With VNUIOA_LAB=running, the one that `make lab` left. Raises LabUnavailable."""
+    with booting_lab(*arguments) as booting:
+        yield booting.result()
 
 
 @contextmanager
