@@ -175,3 +175,9 @@ def test_a_hook_that_is_not_called_or_does_not_finish_fails_the_probe(machine, m
     machine.libvirt.hooked = False
     with pytest.raises(Failure, match="did not get to run"):
         prove_placement(machine.settings, machine.libvirt)
+
+
+def test_a_limit_that_systemd_does_not_lift_fails_the_probe(machine, monkeypatch):
+    monkeypatch.setattr("subprocess.run", lambda *_, **__: None)
+    with pytest.raises(Failure, match="could not lift"):
+        prove_placement(machine.settings, machine.libvirt)

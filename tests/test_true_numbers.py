@@ -1,7 +1,9 @@
 """What is shown as measured was measured, and has one definition."""
 
 import pytest
+from msgspec.structs import replace
 
+from tests.contended import contended_state, metrics_of
 from tests.fake_hypervisor import Hypervisor
 from tests.hosts import host, vm
 from vnuioa.analyzer.snapshot import analyze
@@ -11,6 +13,7 @@ from vnuioa.host.guest_reader import GuestReader
 from vnuioa.host.inventory import Inventory
 from vnuioa.model.plan import History
 from vnuioa.model.settings import Settings
+from vnuioa.planner.planning import make_plan
 from vnuioa.planner.rehoming import rehome_target
 
 
@@ -42,3 +45,10 @@ def test_the_rate_that_rehome_assumes_is_not_quoted():
     snapshot = host(vm("fw", attach="vf", io=3))
     reason = rehome_target(snapshot, Settings(io_threshold=8), snapshot.guests[0], History()).reason
     assert reason == "Moves to node 1, beside eth0: a VF will pin its memory there."
+
+
+def test_the_metrics_and_status_give_one_cpu_share_on_a_host_with_smt():
+    cores = {0: {"cores": [f"{cpu},{cpu + 8}" for cpu in range(8)]}}
+    snapshot = host(vm("web", load=5.0), node_keys=cores)
+    page = metrics_of(replace(contended_state(), snapshot=snapshot, plan=make_plan(snapshot, Settings())))
+    assert page("node_cpu_busy_ratio", node="0") == snapshot.cpu_share_of(0) == 5 / (8 * 1.25)

@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from vnuioa.errors import Failure
 from vnuioa.files import remove_file, replace_file
+from vnuioa.host.cgroups import guest_cpu_limit
 from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.managers.installation import probe_path
 from vnuioa.managers.ledger import Ledger
@@ -57,7 +58,10 @@ def _shortfall(settings: Settings, identity: str) -> str | None:
         return f"placement could not be tried, as {why}"
     if start is None or not start.started:
         raise Failure(f"the hook ran, but failed to place a guest; {SEE_LOG}")
-    if any(thread.cpus != parse_list(start.cpus) for thread in threads_of(start.process)):
+    cpus = parse_list(start.cpus)
+    if len(cpus) > 1 and guest_cpu_limit("", start.process.pid) == cpus:  # one CPU may be all that guests can have
+        raise Failure("the hook could not lift its limit from a guest's scope")
+    if any(thread.cpus != cpus for thread in threads_of(start.process)):
         return "a guest's threads did not keep the CPUs that the hook gave them"
     if start.trouble:
         return f"threads are pinned, but RAM that a VF or hugepages allocate at once is not placed: {start.trouble}"

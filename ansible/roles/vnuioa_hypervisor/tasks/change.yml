@@ -32,6 +32,11 @@
       changed_when: __vnuioa_hypervisor_setup.rc == 0 and (__vnuioa_hypervisor_setup.stdout | from_json).changed
       when: not __vnuioa_hypervisor_imagined
 
+    - name: Say where placement at start falls short
+      ansible.builtin.debug:
+        msg: "{{ __vnuioa_hypervisor_setup.stderr }}"
+      when: __vnuioa_hypervisor_setup.stderr | default('') | length > 0
+
     # A reload cannot change every key, and a restart moves no guest.
     - name: Run the daemon with this configuration
       ansible.builtin.systemd_service:
