@@ -22,5 +22,8 @@ def test_a_busy_page_and_those_behind_it_are_tried_again_and_a_stuck_one_is_give
 
     monkeypatch.setattr(libnuma, "move_pages", move_pages)
     monkeypatch.setattr(libnuma, "locate_pages", lambda _pid, addresses: [nodes[page] for page in addresses])
-    assert page_mover._move_with_retries(1, list(nodes), 1) == 1
+    assert page_mover._move_with_retries(1, list(nodes), 1) == (1, [stuck])
     assert (list(nodes.values()), tries[shared]) == ([0, 1, 1, 1, 1, 0], 1)
+    nodes[6] = 0
+    monkeypatch.setattr(page_mover, "LAST_PAUSES_S", ())
+    assert (page_mover._move_with_retries(1, [stuck, 6], 1, last=True), nodes[6]) == ((0, [stuck]), 1)

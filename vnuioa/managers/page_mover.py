@@ -22,6 +22,8 @@ from vnuioa.model.reading import Process
 
 BATCH_BYTES = 16 * MIB
 RETRY_PAUSES_S = (0.001, 0.01, 0.05)
+LAST_PAUSES_S = (0.2, 0.5, 1.0)  # for the pages that were still busy after those, all together at the end
+LAST_PAGES = 4096
 _PR_SET_PDEATHSIG = 1
 _CAPABILITY_VERSION_3 = 0x20080522
 _CAP_SYS_NICE = 23
@@ -68,18 +70,22 @@ def _batches(job: Job, transfer: Transfer) -> Iterator[range]:
             yield range(first, min(first + width, end), job.page_bytes)
 
 
-def _move_with_retries(pid: int, addresses: list[int], node: int) -> int:
-    """Returns how many are shared. A page under I/O is busy for a moment, and the kernel gives up on those after it."""
+def _move_with_retries(pid: int, addresses: list[int], node: int, *, last: bool = False) -> tuple[int, list[int]]:
+    """Returns how many are shared, and those still busy.
+
+    A page under I/O is busy for a moment, and the kernel gives up on those after it. So in the end each goes alone.
+    """
     shared = 0
-    for pause in (*RETRY_PAUSES_S, None):
-        statuses = libnuma.move_pages(pid, addresses, node)
+    for pause in (*(LAST_PAUSES_S if last else RETRY_PAUSES_S), None):
+        groups = [[address] for address in addresses] if last else [addresses]
+        statuses = [status for group in groups for status in libnuma.move_pages(pid, group, node)]
         shared += statuses.count(-errno.EACCES)
         unsure = [a for a, status in zip(addresses, statuses, strict=True) if status in (libnuma.UNTRIED, -errno.EBUSY)]
         addresses = [a for a, at in zip(unsure, libnuma.locate_pages(pid, unsure), strict=True) if 0 <= at != node]
         if not addresses or pause is None:
             break
         time.sleep(pause)
-    return shared
+    return shared, addresses
 
 
 def _locate(pid: int, batch: range, transfer: Transfer) -> Sequence[int]:
@@ -98,7 +104,7 @@ def _move_in_batches(job: Job, transfer: Transfer) -> int:
     pid, page = job.process.pid, job.page_bytes
     allowed = transfer.limit_mib * MIB // page
     quota = Counter({node: allowed if mib is None else mib * MIB // page for node, mib in transfer.sources.items()})
-    shared = 0
+    shared, busy = 0, list[int]()
     for batch in _batches(job, transfer):
         began = time.monotonic()
         if allowed <= 0 or not is_alive("", job.process):
@@ -110,10 +116,13 @@ def _move_in_batches(job: Job, transfer: Transfer) -> int:
             quota[source] -= len(found)
             chosen += found
         if chosen := chosen[:allowed]:
-            refused = _move_with_retries(pid, chosen, transfer.destination)
+            refused, left = _move_with_retries(pid, chosen, transfer.destination)
+            busy += left[: LAST_PAGES - len(busy)]
             shared += refused
             allowed -= len(chosen) - refused
             time.sleep(max((len(chosen) - refused) * page / MIB / job.mib_per_s - (time.monotonic() - began), 0))
+    if busy and is_alive("", job.process):
+        shared += _move_with_retries(pid, busy, transfer.destination, last=True)[0]
     return shared * page
 
 
