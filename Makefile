@@ -81,10 +81,10 @@ bench-lab: .venv/dev-installed lab-packages
 	$(BIN)/python -m benchmarks.lab
 
 lab: .venv/dev-installed lab-packages
-	$(BIN)/python -m tests.lab up
+	$(BIN)/python -m testbed.lab up
 
 lab-down: .venv/dev-installed
-	$(BIN)/python -m tests.lab down
+	$(BIN)/python -m testbed.lab down
 
 clean:
 	rm -rf .venv build dist *.egg-info .*_cache .hypothesis vnuioa/guest/sais/*.o

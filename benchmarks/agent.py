@@ -11,7 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from benchmarks.report import HERE, Row, show
-from tests.fake_tree import FakeTree
+from testbed.fake_tree import FakeTree
 from vnuioa.host.sampler import Sampler
 from vnuioa.model.agent_report import CHANNEL_NAME
 

@@ -4,7 +4,7 @@ from itertools import product
 
 from benchmarks.report import Row
 from benchmarks.throughput import HOSTS
-from tests import temperament
+from testbed import temperament
 from vnuioa.model.settings import Settings
 from vnuioa.sim.scenario import load_scenario
 from vnuioa.sim.workloads import WORKLOADS, lives

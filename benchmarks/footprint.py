@@ -9,9 +9,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from benchmarks.report import HERE, Row
-from tests.fake_disks import FakeDisks
-from tests.fake_tree import FakeTree
-from tests.random_hosts import random_scenario
+from testbed.fake_disks import FakeDisks
+from testbed.fake_tree import FakeTree
+from testbed.random_hosts import random_scenario
 from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.loop import Daemon
 from vnuioa.daemon.publisher import Publisher

@@ -19,10 +19,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.report import HERE, Row, show
-from tests.fake_tree import FakeTree
-from vnuioa.host.processes import read_allowed
+from testbed.fake_tree import FakeTree
+from vnuioa.host.cpu.processes import read_allowed
+from vnuioa.managers.cpu.scope_limit import scope_name
 from vnuioa.managers.installer import hook_script
-from vnuioa.managers.scope_limit import scope_name
 
 TARGET_MS = 250
 STARTS = 100

@@ -6,11 +6,11 @@ import sys
 import time
 
 from benchmarks.report import LAB, Row, show
-from tests.lab.guests import Guest, start_together
-from tests.lab.image import CACHE
-from tests.lab.product import Vnuioa
-from tests.lab.session import booted_lab, web_guest
-from tests.waiting import wait_for
+from testbed.lab.guests import Guest, start_together
+from testbed.lab.image import CACHE
+from testbed.lab.product import Vnuioa
+from testbed.lab.session import booted_lab, web_guest
+from testbed.waiting import wait_for
 
 STARTS = 10
 WATCH_S = 60

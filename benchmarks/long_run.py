@@ -5,12 +5,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tests.hosts import GIB, host
+from testbed.hosts import GIB, host
 from vnuioa.cli.main import build_app
 from vnuioa.daemon import service as _service  # noqa: F401
 from vnuioa.daemon.publisher import Publisher
 from vnuioa.host.hypervisor import bindings
-from vnuioa.host.vf_statistics import VfStatistics
+from vnuioa.host.net.vf_statistics import VfStatistics
 from vnuioa.model.settings import Settings
 from vnuioa.sim.scenario import guest_of
 from vnuioa.sim.scenario_tables import LinkTable, VmTable

@@ -2,9 +2,9 @@
 
 import highspy
 
-from vnuioa.planner.cost import OVERFULL
-from vnuioa.planner.problem import Problem
-from vnuioa.planner.site import Site, Spot
+from vnuioa.planner.placement.cost import OVERFULL
+from vnuioa.planner.placement.problem import Problem
+from vnuioa.planner.placement.view import Site, Spot
 
 
 def solve(problem: Problem, seconds: float, gap: float = 1e-4) -> tuple[list[int], float]:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from benchmarks.optimum import solve
 from benchmarks.report import Row
-from tests.random_hosts import random_scenario
+from testbed.random_hosts import random_scenario
 from vnuioa.model.plan import History
 from vnuioa.model.settings import Settings
-from vnuioa.planner.cost import GuestCost
-from vnuioa.planner.default_policy import least_cost
-from vnuioa.planner.problem import Problem
-from vnuioa.planner.site import Site, Spot
+from vnuioa.planner.placement.cost import GuestCost
+from vnuioa.planner.placement.default_policy import least_cost
+from vnuioa.planner.placement.problem import Problem
+from vnuioa.planner.placement.view import Site, Spot
 from vnuioa.sim.scenario import snapshot_of
 
 HOSTS = 200

@@ -7,8 +7,8 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.report import HERE, Row, show
-from tests.sais.gluster import BRICKS, FILE_MIB, start_volume
-from tests.sais.rig import RigUnavailable, built_rig
+from testbed.sais.gluster import BRICKS, FILE_MIB, start_volume
+from testbed.sais.rig import RigUnavailable, built_rig
 from vnuioa.guest.sais.rfs import SOCKET_TABLE
 
 LOOPS = 8

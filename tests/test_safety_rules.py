@@ -17,10 +17,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from tests.fake_hypervisor import Hypervisor
-from tests.fake_libvirt import Domain, StartFailed
+from testbed.fake_hypervisor import Hypervisor
+from testbed.fake_libvirt import Domain, StartFailed
+from vnuioa.host.cpu.processes import identify
 from vnuioa.host.domain_xml import PINS_NAMESPACE
-from vnuioa.host.processes import identify
 from vnuioa.managers.pauses import PauseFile
 from vnuioa.model.cpusets import format_list
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.fake_hypervisor import Hypervisor
-from tests.fake_libvirt import save_image
+from testbed.fake_hypervisor import Hypervisor
+from testbed.fake_libvirt import save_image
 from vnuioa.config import salvage_settings
 from vnuioa.host.domain_xml import PINS_NAMESPACE
 from vnuioa.managers.pauses import PauseFile
@@ -106,7 +106,7 @@ def test_an_undo_that_meets_a_pin_under_way_wins(machine, monkeypatch, patience)
     """The undo runs once the pin is journalled. It either waits, or has ended before the first thread is pinned."""
     guest, pin = machine.start_astray(vcpus=1), machine.libvirt.pin
     undo = threading.Thread(target=machine.vnuioa, args=("undo",))
-    monkeypatch.setattr("vnuioa.managers.undo.PIN_WAIT_S", patience)
+    monkeypatch.setattr("vnuioa.managers.cpu.undo.PIN_WAIT_S", patience)
     monkeypatch.setattr(machine.kernel, "new_process", lambda *_: None)
 
     def pin_after_the_undo(*arguments):

@@ -9,7 +9,7 @@ own_unit=/etc/systemd/system/vnuioa.service
 compile() {
     "$python" -I - <<'EOF' || warn "$python cannot run vNUIOA"
 import vnuioa.hook.__main__, vnuioa.hook.start, vnuioa.hook.finish
-import vnuioa.host.libnuma, vnuioa.host.routes, vnuioa.managers.page_cache
+import vnuioa.host.memory.libnuma, vnuioa.host.net.routes, vnuioa.managers.memory.page_cache
 import vnuioa.cli.main, vnuioa.cli.placing, vnuioa.cli.release_holds
 import vnuioa.daemon.service
 EOF

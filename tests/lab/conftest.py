@@ -3,11 +3,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.lab.guests import Guest
-from tests.lab.image import RUNNING
-from tests.lab.machine import LabHost
-from tests.lab.product import Vnuioa
-from tests.lab.session import booting_lab, needing_the_lab, web_guest
+from testbed.lab.guests import Guest
+from testbed.lab.image import RUNNING
+from testbed.lab.machine import LabHost
+from testbed.lab.product import Vnuioa
+from testbed.lab.session import booting_lab, needing_the_lab, web_guest
 
 BOOT = pytest.StashKey()
 

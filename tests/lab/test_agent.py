@@ -1,6 +1,6 @@
 """The packaged agent inside a guest."""
 
-from tests.waiting import wait_for
+from testbed.waiting import wait_for
 
 PORT = 24007
 # The guest borrows the lab host's /usr, read-only, for its Python and libbpf.

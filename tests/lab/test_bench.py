@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.lab.machine import pf_bus
-from tests.waiting import wait_for
+from testbed.lab.machine import pf_bus
+from testbed.waiting import wait_for
 
 OUT, LOG = "/tmp/bench-test", "/tmp/bench-test.log"
 SMALL = f"--peer 192.0.2.1 --duration 1 --vcpus 1 --memory 256 --output {OUT}"

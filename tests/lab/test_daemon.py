@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.waiting import wait_for
+from testbed.waiting import wait_for
 
 EVERYWHERE = {0, 1, 2, 3}
 

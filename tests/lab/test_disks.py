@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tests.lab.contention import contention
-from tests.waiting import wait_for
+from testbed.lab.contention import contention
+from testbed.waiting import wait_for
 
 # Nothing is to move.
 SETTINGS = {"batch": ["batch-*"], "io_threshold": 1e9, "move_gib_per_hour": 0}

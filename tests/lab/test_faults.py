@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.lab import crashing_daemon
-from tests.waiting import wait_for
+from testbed.lab import crashing_daemon
+from testbed.waiting import wait_for
 
 EVERYWHERE = {0, 1, 2, 3}
 PINGED = {"io_threshold": 5}  # pings are enough I/O, and leave the emulator time for the rest

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from tests.lab.guests import start_together
-from tests.lab.product import CONFIG
-from tests.nova import FLOATING, PINNED, nova_domain
-from tests.waiting import wait_for
+from testbed.lab.guests import start_together
+from testbed.lab.product import CONFIG
+from testbed.nova import FLOATING, PINNED, nova_domain
+from testbed.waiting import wait_for
 
 HOOKS = "/etc/libvirt/hooks/qemu.d"
 EVERYWHERE = {0, 1, 2, 3}

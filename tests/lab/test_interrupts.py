@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from tests.lab.guests import parse_cpus
-from tests.lab.product import CONFIG
-from tests.waiting import wait_for
+from testbed.lab.guests import parse_cpus
+from testbed.lab.product import CONFIG
+from testbed.waiting import wait_for
 
 DROP_IN = "/run/systemd/system/irqbalance.service.d"
 ASK_FOR_BANS = """

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from tests.lab.guests import parse_cpus
-from tests.waiting import wait_for
+from testbed.lab.guests import parse_cpus
+from testbed.waiting import wait_for
 
 ALL = {0, 1, 2, 3}
 IRQ_CPU = {"lan0a": 1, "lan1a": 2}

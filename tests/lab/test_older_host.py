@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.lab.image import OLDER
-from tests.lab.session import booted_lab, needing_the_lab
-from tests.waiting import wait_for
+from testbed.lab.image import OLDER
+from testbed.lab.session import booted_lab, needing_the_lab
+from testbed.waiting import wait_for
 
 HOOK = "/etc/libvirt/hooks/qemu.d/vnuioa"
 EVERYWHERE = {0, 1, 2, 3}
@@ -117,7 +117,7 @@ class TestSELinux:
 MARKED = """
 import ctypes, mmap, os, time
 from vnuioa.host import libnuma, page_query, processes
-from vnuioa.managers.page_mover import Job, Transfer, carry_out
+from vnuioa.managers.memory.page_mover import Job, Transfer, carry_out
 
 size = 32 << 20
 memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)

@@ -16,7 +16,7 @@ def test_topology_has_both_nodes_with_their_pfs_and_vfs(vnuioa):
 
 
 def test_vf_statistics_are_read_from_the_pf(lab):
-    script = "from vnuioa.host.vf_statistics import VfStatistics; print(sorted(VfStatistics().read('pf1')))"
+    script = "from vnuioa.host.net.vf_statistics import VfStatistics; print(sorted(VfStatistics().read('pf1')))"
     assert lab.out(f'/opt/vnuioa/bin/python -c "{script}"') == "[0, 1, 2, 3, 4, 5]"
 
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.lab.guests import Guest
-from tests.waiting import wait_for
+from testbed.lab.guests import Guest
+from testbed.waiting import wait_for
 
 
 def failover_guest(lab):
@@ -48,7 +48,7 @@ def test_rehome_under_ping(vnuioa, astray):
 
 
 def test_only_the_forwarding_entry_that_is_missing_counts_as_ours(lab):
-    ask = "from vnuioa.host.forwarding import is_accepted\n"
+    ask = "from vnuioa.host.net.forwarding import is_accepted\n"
     ask += "print(*(is_accepted(pf, '52:54:00:AB:00:01') for pf in ('pf1', 'pf0')))"
     try:
         lab.run("bridge fdb add 52:54:00:ab:00:01 dev pf1 self")

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.lab.guests import Guest
-from tests.lab.product import CONFIG
-from tests.packages import debs  # noqa: F401
-from tests.playbooks import Controller
+from testbed.lab.guests import Guest
+from testbed.lab.product import CONFIG
+from testbed.packages import debs  # noqa: F401
+from testbed.playbooks import Controller
 
 HOSTILE = "{{ 6*7 }}|<b>"
 HOOK = "/etc/libvirt/hooks/qemu.d/vnuioa"

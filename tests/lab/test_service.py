@@ -3,8 +3,8 @@
 import json
 import re
 
-from tests.lab.product import CONFIG, LESSONS
-from tests.waiting import wait_for
+from testbed.lab.product import CONFIG, LESSONS
+from testbed.waiting import wait_for
 
 PROFILE = "/etc/apparmor.d/usr.sbin.libvirtd"
 STATE_DIR = "/root/vnuioa-state"

@@ -1,6 +1,6 @@
 """Drives and network storage draw guests as NICs do."""
 
-from tests.waiting import wait_for
+from testbed.waiting import wait_for
 
 SERVER = "192.0.2.1"
 ON_BR0 = "192.0.2.2/24 dev br0"

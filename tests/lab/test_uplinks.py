@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.waiting import wait_for
+from testbed.waiting import wait_for
 
 # Only node 1's NIC is active in the bond. Open vSwitch's provider network and the default route leave by node 1 too,
 # and its tunnel by node 0.
@@ -107,5 +107,5 @@ def test_each_guest_reaches_the_nic_behind_its_layers(cloud, lab, vnuioa, guests
             "-- set bridge br-pmd datapath_type=dummy -- add-port br-pmd polled -- set interface polled type=dummy-pmd"
         )
         vnuioa.wait_for(lambda: patched.runs_on({2}), "the guest to leave the polling core")
-    script = "from vnuioa.host.ovs import OpenVSwitch; print(OpenVSwitch('').counters()['tap-provider'].events)"
+    script = "from vnuioa.host.net.ovs import OpenVSwitch; print(OpenVSwitch('').counters()['tap-provider'].events)"
     assert int(lab.out(f'/opt/vnuioa/bin/python -c "{script}"')) > 50

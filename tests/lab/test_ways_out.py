@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.lab.product import CONFIG
-from tests.waiting import wait_for
+from testbed.lab.product import CONFIG
+from testbed.waiting import wait_for
 
 EVERYWHERE = {0, 1, 2, 3}
 STATE = "/var/lib/vnuioa"
@@ -117,7 +117,7 @@ def test_a_mask_that_a_narrowed_slice_hides_is_undone_too(lab, vnuioa, web, no_b
 
 HOLD = """
 import sys
-from vnuioa.host.processes import identify
+from vnuioa.host.cpu.processes import identify
 from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.model.settings import Settings
 holds, guest = DiskHolds(Settings()), (sys.argv[1], "web", identify("", int(sys.argv[2])))

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from vnuioa.analyzer.disks import drive_loads
 from vnuioa.batch.results import DriveResult
 from vnuioa.errors import BadInput
-from vnuioa.host.block_devices import BlockDevices
+from vnuioa.host.block.devices import BlockDevices
 from vnuioa.model.disks import Bound, DriveCounters, DriveLoad
 from vnuioa.text import listed
 

@@ -11,7 +11,7 @@ from vnuioa.batch.cores import Core
 from vnuioa.batch.meter import Meter
 from vnuioa.batch.results import JobResult
 from vnuioa.batch.sessions import Member, read_bytes_moved, read_sessions, send, was_stopped_twice
-from vnuioa.host.block_devices import SECTOR_BYTES
+from vnuioa.host.block.devices import SECTOR_BYTES
 
 
 class Job:

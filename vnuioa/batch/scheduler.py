@@ -17,7 +17,7 @@ from vnuioa.batch.results import JobResult, Summary
 from vnuioa.batch.sessions import Member, read_sessions
 from vnuioa.batch.signals import ENDING, caught_signals
 from vnuioa.model.disks import Regulation
-from vnuioa.planner.regulation import Party, Regulator, Rules
+from vnuioa.planner.disks.regulation import Party, Regulator, Rules
 from vnuioa.text import byte_rate, duration
 
 GRACE_S = 10.0  # for an interrupted job to clean up

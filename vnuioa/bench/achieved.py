@@ -7,10 +7,11 @@ from msgspec import Struct
 
 from vnuioa.bench.rails import Rail
 from vnuioa.bench.schedule import Pinning
-from vnuioa.host import address_space, processes
-from vnuioa.host.interrupts import parse_interrupts
-from vnuioa.host.irq_affinity import function_irqs, read_affinity
+from vnuioa.host.cpu import processes
+from vnuioa.host.irq.affinity import function_irqs, read_affinity
+from vnuioa.host.irq.interrupts import parse_interrupts
 from vnuioa.host.kernel_files import read_text
+from vnuioa.host.memory import address_space
 from vnuioa.model.cpusets import NO_CPUS, union
 from vnuioa.model.definition import Definition
 from vnuioa.model.topology import Topology

@@ -11,9 +11,9 @@ from msgspec import Struct
 
 from vnuioa.errors import Failure
 from vnuioa.files import open_lock, try_lock
-from vnuioa.host import forwarding
-from vnuioa.host.irq_affinity import function_irqs, read_affinity, write_affinity
-from vnuioa.host.processes import read_boot_id
+from vnuioa.host.cpu.processes import read_boot_id
+from vnuioa.host.irq.affinity import function_irqs, read_affinity, write_affinity
+from vnuioa.host.net import forwarding
 from vnuioa.managers.lasting import LastingFile
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.plan import Outcome

@@ -12,15 +12,15 @@ from vnuioa.daemon.ports import Host
 from vnuioa.daemon.service import connect
 from vnuioa.errors import Failure
 from vnuioa.host.hypervisor import Hypervisor
-from vnuioa.managers.memory import PageMove
-from vnuioa.managers.rehome import Rehoming
-from vnuioa.managers.threads import ThreadManager
+from vnuioa.managers.cpu.threads import ThreadManager
+from vnuioa.managers.memory.page_move import PageMove
+from vnuioa.managers.memory.rehome import Rehoming
 from vnuioa.model.plan import GuestPlan, History, Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.planning import make_plan
-from vnuioa.planner.rehoming import rehome_target
-from vnuioa.planner.site import own_memory
+from vnuioa.planner.placement.guests import make_plan
+from vnuioa.planner.placement.rehoming import rehome_target
+from vnuioa.planner.placement.view import own_memory
 
 LOAD_S = int(SAMPLE_S) + 2
 UNPLUG_S = 60.0

@@ -8,10 +8,10 @@ from msgspec import Struct
 from vnuioa.bench.rails import Rail
 from vnuioa.bench.schedule import Case, Layout, Sitting, cases_of, make_schedule
 from vnuioa.errors import Failure
-from vnuioa.host.nodes import read_pools
+from vnuioa.host.memory.nodes import read_pools
 from vnuioa.model.cpusets import CpuSet
-from vnuioa.model.definition import Definition
-from vnuioa.model.reading import ORDINARY, Pool
+from vnuioa.model.definition import ORDINARY, Definition
+from vnuioa.model.reading import Pool
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import qemu_overhead_mib
 from vnuioa.model.topology import Topology

@@ -11,8 +11,8 @@ from vnuioa.analyzer.latency import describe_nic
 from vnuioa.errors import BadInput, Failure
 from vnuioa.host import pci
 from vnuioa.host.kernel_files import link_name, read_int
-from vnuioa.host.netdevs import Netdevs
-from vnuioa.host.uplinks import UplinkFinder
+from vnuioa.host.net.netdevs import Netdevs
+from vnuioa.host.net.uplinks import UplinkFinder
 from vnuioa.model.definition import Definition, Interface
 from vnuioa.model.settings import Settings
 from vnuioa.model.topology import Topology

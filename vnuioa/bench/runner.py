@@ -23,11 +23,11 @@ from vnuioa.bench.workloads import NETSERVER, WORKLOADS
 from vnuioa.errors import Failure
 from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.host.kernel_files import read_int, read_text
-from vnuioa.host.nodes import read_pools
-from vnuioa.managers.page_cache import free_cache
-from vnuioa.managers.threads import ThreadManager
+from vnuioa.host.memory.nodes import read_pools
+from vnuioa.managers.cpu.threads import ThreadManager
+from vnuioa.managers.memory.page_cache import free_cache
+from vnuioa.model.definition import ORDINARY
 from vnuioa.model.plan import CpuTarget
-from vnuioa.model.reading import ORDINARY
 from vnuioa.model.settings import Settings
 
 BOOT_ATTEMPTS = 3

@@ -15,8 +15,8 @@ from vnuioa.batch.sessions import read_bytes_moved
 from vnuioa.cli.options import Config, Json, settings_from
 from vnuioa.cli.output import number, print_json, print_table, say, warn
 from vnuioa.errors import BadInput
-from vnuioa.host.topology import read_topology
-from vnuioa.planner.regulation import rules_from
+from vnuioa.host.cpu.topology import read_topology
+from vnuioa.planner.disks.regulation import rules_from
 from vnuioa.text import byte_rate, counted, size
 
 MIB = 1 << 20

@@ -25,8 +25,8 @@ from vnuioa.cli.options import Config, DryRun, Json, check_names, config_path, s
 from vnuioa.cli.output import print_json, say, warn
 from vnuioa.errors import BadInput, Failure
 from vnuioa.files import replace_file
+from vnuioa.host.cpu.topology import read_topology
 from vnuioa.host.hypervisor import Hypervisor
-from vnuioa.host.topology import read_topology
 from vnuioa.model.settings import Settings
 from vnuioa.text import duration, listed, plain
 

@@ -11,10 +11,10 @@ from vnuioa.cli.live import require_root
 from vnuioa.cli.options import Config, Json, settings_from
 from vnuioa.cli.output import print_json, print_table, say, warn
 from vnuioa.errors import BadInput, Failure
-from vnuioa.host.ovs import OpenVSwitch
-from vnuioa.host.read_latency import time_reads
-from vnuioa.host.topology import read_topology
-from vnuioa.host.uplinks import UplinkFinder
+from vnuioa.host.cpu.topology import read_topology
+from vnuioa.host.net.ovs import OpenVSwitch
+from vnuioa.host.net.read_latency import time_reads
+from vnuioa.host.net.uplinks import UplinkFinder
 from vnuioa.managers.calibrations import CalibrationFile
 from vnuioa.model.calibration import Calibration, summarise
 from vnuioa.model.snapshot import Device

@@ -10,8 +10,8 @@ from vnuioa.cli.options import Json
 from vnuioa.cli.output import number, print_json, print_table, say, warn
 from vnuioa.errors import BadInput
 from vnuioa.files import read_input
+from vnuioa.host.cpu.topology import read_topology
 from vnuioa.host.domain_xml import parse_domain
-from vnuioa.host.topology import read_topology
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.topology import Topology
 from vnuioa.text import size

@@ -12,7 +12,7 @@ from vnuioa.managers.published import State, read_fresh_state
 from vnuioa.model.plan import Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
-from vnuioa.planner.planning import make_plan
+from vnuioa.planner.placement.guests import make_plan
 
 if TYPE_CHECKING:
     from vnuioa.daemon.ports import Host
@@ -49,8 +49,8 @@ def current(settings: Settings, scenario: str | None = None) -> tuple[Snapshot, 
 def with_every_nic(snapshot: Snapshot, settings: Settings) -> Snapshot:
     """Adds the VFs and the unused PFs, which a tick has no need to read."""
     from vnuioa.analyzer.latency import describe_nic
-    from vnuioa.host.topology import read_topology
-    from vnuioa.host.uplinks import UplinkFinder
+    from vnuioa.host.cpu.topology import read_topology
+    from vnuioa.host.net.uplinks import UplinkFinder
 
     topology = read_topology()
     pfs = UplinkFinder("").physical_nics(topology.functions).values()

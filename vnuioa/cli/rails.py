@@ -8,8 +8,8 @@ from vnuioa.cli.live import current, with_every_nic
 from vnuioa.cli.options import Config, Json, ScenarioFile, settings_from
 from vnuioa.cli.output import number, print_json, print_table, say
 from vnuioa.model.plan import History
+from vnuioa.planner.placement.view import Site
 from vnuioa.planner.rails import Detour, Rail, Recommendation, detours, rails_of, recommend
-from vnuioa.planner.site import Site
 
 _HOLDS = {True: "yes", False: "NO", None: None}
 

@@ -13,14 +13,14 @@ from vnuioa.cli.output import print_json, say
 from vnuioa.cli.switches import find_guest
 from vnuioa.errors import Failure
 from vnuioa.host.hypervisor import Hypervisor
+from vnuioa.managers.memory.rehome import Rehoming
 from vnuioa.managers.recording import Recording
-from vnuioa.managers.rehome import Rehoming
 from vnuioa.model.affinity import main_device
 from vnuioa.model.plan import GuestPlan, History, Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.rehoming import OTHER_DEVICE, has_other_device, rehome_target, why_impossible, why_unsafe
-from vnuioa.planner.site import own_memory
+from vnuioa.planner.placement.rehoming import OTHER_DEVICE, has_other_device, rehome_target, why_impossible, why_unsafe
+from vnuioa.planner.placement.view import own_memory
 from vnuioa.text import node_names
 
 

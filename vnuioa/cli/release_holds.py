@@ -11,7 +11,7 @@ from vnuioa.cli.output import say, warn
 from vnuioa.config import salvage_settings
 from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.managers.disk_holds import DiskHolds
-from vnuioa.managers.unplugging import LATE_UNPLUG_S, VfManager
+from vnuioa.managers.memory.unplugging import LATE_UNPLUG_S, VfManager
 
 RETRY_S = 2.0
 DYING_S = 5.0  # the owner that started us may not have quite gone yet

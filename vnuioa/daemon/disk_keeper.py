@@ -5,15 +5,15 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec.structs import replace
 
 from vnuioa.errors import Failure
-from vnuioa.host.block_devices import BlockDevices
+from vnuioa.host.block.devices import BlockDevices
 from vnuioa.managers.disk_holds import RELEASED, DiskHolds
 from vnuioa.managers.guardian import Guardian
 from vnuioa.model.disks import Hold, Regulation
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.regulation import Party, Regulator, Rules, rules_from
-from vnuioa.planner.throttles import byte_limits
+from vnuioa.planner.disks.regulation import Party, Regulator, Rules, rules_from
+from vnuioa.planner.disks.throttles import byte_limits
 
 BACK_OFF_S = 900.0
 SPELL_GAP_S = 10.0  # holds that follow each other more closely are reported as one spell

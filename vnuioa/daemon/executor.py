@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from vnuioa.daemon.ports import REHOMING, Host, Move
+from vnuioa.model.definition import ORDINARY
 from vnuioa.model.plan import GuestPlan, Outcome, Plan
-from vnuioa.model.reading import ORDINARY, SETTLED_STATES
+from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 

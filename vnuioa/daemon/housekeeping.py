@@ -10,14 +10,14 @@ from msgspec.structs import replace
 
 from vnuioa.errors import Failure
 from vnuioa.host.inventory import Inventory
+from vnuioa.managers.cpu.masks import narrow_pins
+from vnuioa.managers.cpu.undo import Undoer
+from vnuioa.managers.cpu.unpinning import available_cpus
 from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.managers.journal import Journal
 from vnuioa.managers.ledger import Ledger
-from vnuioa.managers.masks import narrow_pins
+from vnuioa.managers.memory.unplugging import VfManager
 from vnuioa.managers.save_images import unpin_saved
-from vnuioa.managers.undo import Undoer
-from vnuioa.managers.unpinning import available_cpus
-from vnuioa.managers.unplugging import VfManager
 from vnuioa.model.cpusets import parse_list
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import Outcome

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from vnuioa.errors import Failure
-from vnuioa.host.irq_reader import IRQ_TICKS
-from vnuioa.host.irqbalance import find_irqbalance, read_bans
+from vnuioa.host.irq.irqbalance import find_irqbalance, read_bans
+from vnuioa.host.irq.reader import IRQ_TICKS
+from vnuioa.managers.irq.masks import ALL, IMMOVABLE, NO_ROOM, IrqManager, Round, irq_outcome
 from vnuioa.managers.irq_journal import IrqJournal, Owner
-from vnuioa.managers.irqs import ALL, IMMOVABLE, NO_ROOM, IrqManager, Round, irq_outcome
 from vnuioa.managers.pauses import HOST, PauseFile
 from vnuioa.model.irqs import Irq
 from vnuioa.model.plan import IrqTarget, Outcome

@@ -8,7 +8,7 @@ from msgspec import Struct
 from vnuioa.daemon.executor import Step
 from vnuioa.errors import Failure
 from vnuioa.files import store_json
-from vnuioa.host.processes import read_boot_id
+from vnuioa.host.cpu.processes import read_boot_id
 from vnuioa.managers.stored import load_json
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings

@@ -17,13 +17,13 @@ from vnuioa.host.defined_guests import BoundGuests
 from vnuioa.host.inventory import Inventory
 from vnuioa.host.sampler import Sampler
 from vnuioa.managers.calibrations import CalibrationFile
+from vnuioa.managers.cpu.masks import Withdrawn
+from vnuioa.managers.cpu.threads import ThreadManager
 from vnuioa.managers.installation import HOOK, WITHOUT_HOOK
 from vnuioa.managers.ledger import Ledger, Start
-from vnuioa.managers.masks import Withdrawn
-from vnuioa.managers.memory import PageMove
+from vnuioa.managers.memory.page_move import PageMove
+from vnuioa.managers.memory.unplugging import VfManager
 from vnuioa.managers.pauses import PauseFile
-from vnuioa.managers.threads import ThreadManager
-from vnuioa.managers.unplugging import VfManager
 from vnuioa.model.definition import Definition
 from vnuioa.model.disks import Regulation
 from vnuioa.model.plan import GuestPlan, IrqTarget, Outcome

@@ -17,11 +17,11 @@ from vnuioa.model.plan import History, Outcome, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.irqs import with_irqs
-from vnuioa.planner.planning import Policy, make_plan
+from vnuioa.planner.placement.guests import Policy, make_plan
+from vnuioa.planner.placement.rehoming import next_to_rehome
+from vnuioa.planner.placement.view import own_memory
 from vnuioa.planner.projection import project
-from vnuioa.planner.rehoming import next_to_rehome
 from vnuioa.planner.restraint import Restraint
-from vnuioa.planner.site import own_memory
 from vnuioa.planner.steadying import Steadier
 from vnuioa.planner.trials import Trials, Verdict
 from vnuioa.text import node_names

@@ -10,7 +10,7 @@ from vnuioa.model.plan import History, Outcome, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.irqs import after_pins, with_irqs
-from vnuioa.planner.planning import make_plan
+from vnuioa.planner.placement.guests import make_plan
 from vnuioa.planner.trials import Trials
 
 SAMPLE_S = 2.0  # some PFs refresh their per-VF counters only this often

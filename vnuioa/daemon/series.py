@@ -7,7 +7,8 @@ from typing import NamedTuple
 from vnuioa import __version__
 from vnuioa.managers.published import State
 from vnuioa.model.affinity import affinities, remote_events_per_s
-from vnuioa.model.reading import ORDINARY, WHOLE_HOST
+from vnuioa.model.definition import ORDINARY
+from vnuioa.model.reading import WHOLE_HOST
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.contention import HOLD_KINDS, Contention

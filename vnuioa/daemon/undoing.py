@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from vnuioa.errors import Failure
+from vnuioa.host.cpu.processes import qemu_of
+from vnuioa.host.cpu.topology import read_topology
 from vnuioa.host.domain_xml import PINS_NAMESPACE
 from vnuioa.host.inventory import Inventory
-from vnuioa.host.processes import qemu_of
 from vnuioa.host.status_files import read_status_files
-from vnuioa.host.topology import read_topology
+from vnuioa.managers.cpu.undo import Undoer
 from vnuioa.managers.disk_holds import DiskHolds
-from vnuioa.managers.irqs import IrqManager
+from vnuioa.managers.irq.masks import IrqManager
 from vnuioa.managers.journal import Journal
 from vnuioa.managers.ledger import Ledger
+from vnuioa.managers.memory.unplugging import VfManager
 from vnuioa.managers.pauses import Pause, PauseFile
 from vnuioa.managers.save_images import unpin_saved
-from vnuioa.managers.undo import Undoer
-from vnuioa.managers.unplugging import VfManager
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings

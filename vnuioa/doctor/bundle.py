@@ -22,7 +22,7 @@ from vnuioa.model.plan import Plan
 from vnuioa.model.settings import PolicyName, Settings
 from vnuioa.model.topology import Topology
 from vnuioa.planner.irqs import IrqLimits, after_pins, plan_irqs, with_irqs
-from vnuioa.planner.planning import make_plan
+from vnuioa.planner.placement.guests import make_plan
 
 T = TypeVar("T")
 FORMAT = 1

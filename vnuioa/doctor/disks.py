@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from vnuioa.doctor.findings import Finding
 from vnuioa.doctor.patient import Patient
-from vnuioa.host.block_devices import BlockDevices
+from vnuioa.host.block.devices import BlockDevices
 from vnuioa.host.cgroups import MOUNT
 from vnuioa.text import listed
 

@@ -13,9 +13,9 @@ from vnuioa.doctor.patient import Patient, run
 from vnuioa.doctor.services import libvirt_daemon
 from vnuioa.errors import Failure
 from vnuioa.host import selinux
+from vnuioa.host.cpu.processes import identify, is_alive
 from vnuioa.host.kernel_files import entries
-from vnuioa.host.nodes import CLOCK_TICKS
-from vnuioa.host.processes import identify, is_alive
+from vnuioa.host.memory.nodes import CLOCK_TICKS
 from vnuioa.managers.installation import HOOK, WITHOUT_HOOK
 from vnuioa.managers.installer import hook_script
 from vnuioa.managers.ledger import NO_EFFECT, Ledger

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from vnuioa.doctor.findings import Finding, Severity
 from vnuioa.doctor.patient import Patient
-from vnuioa.host import perf
 from vnuioa.host.cgroups import MOUNT
+from vnuioa.host.memory import perf
 
 _MACHINED = ("/usr/lib/systemd/systemd-machined", "/lib/systemd/systemd-machined")
 

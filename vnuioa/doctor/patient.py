@@ -14,11 +14,11 @@ from vnuioa.daemon.service import allow_many_files
 from vnuioa.doctor.findings import command
 from vnuioa.doctor.secrets import public_uri
 from vnuioa.errors import Failure
+from vnuioa.host.cpu.topology import read_topology
 from vnuioa.host.deadlines import Deadlines, TimedOut
 from vnuioa.host.inventory import Inventory
 from vnuioa.host.kernel_files import numbered, read_text
 from vnuioa.host.status_files import read_status_files
-from vnuioa.host.topology import read_topology
 from vnuioa.model.plan import History, Plan
 from vnuioa.model.snapshot import Snapshot
 from vnuioa.model.topology import Topology

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from vnuioa.analyzer.latency import describe_nic
 from vnuioa.doctor.findings import Finding, Severity, command
 from vnuioa.doctor.patient import Patient
-from vnuioa.host.nodes import node_directory
-from vnuioa.host.uplinks import UplinkFinder
+from vnuioa.host.memory.nodes import node_directory
+from vnuioa.host.net.uplinks import UplinkFinder
 from vnuioa.managers.calibrations import CalibrationFile
 from vnuioa.managers.installation import HOOK
 from vnuioa.managers.journal import Journal
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.model.squeezing import floating_cpus
-from vnuioa.planner.rehoming import why_unsafe
+from vnuioa.planner.placement.rehoming import why_unsafe
+from vnuioa.planner.placement.view import mostly_set_aside, own_memory
 from vnuioa.planner.remedies import Circumstances, for_pinned_memory, passed_through, stranded_memory, why_restart
-from vnuioa.planner.site import mostly_set_aside, own_memory
 from vnuioa.text import listed, node_names, size
 
 SKEW = 2  # a pool is short if another node's is more than this many times its size

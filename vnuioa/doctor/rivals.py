@@ -8,7 +8,7 @@ from contextlib import suppress
 from vnuioa.doctor.findings import Finding
 from vnuioa.doctor.patient import Patient
 from vnuioa.errors import Failure
-from vnuioa.host.irqbalance import find_irqbalance, read_bans
+from vnuioa.host.irq.irqbalance import find_irqbalance, read_bans
 from vnuioa.host.kernel_files import PAGE_BYTES
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list
 from vnuioa.text import size

@@ -9,9 +9,9 @@ from msgspec import Struct
 
 from vnuioa.doctor.findings import Finding, NoEvidence, Severity, command
 from vnuioa.doctor.patient import Patient
+from vnuioa.host.cpu.processes import is_alive
 from vnuioa.host.deadlines import TimedOut
 from vnuioa.host.kernel_files import read_text
-from vnuioa.host.processes import is_alive
 from vnuioa.managers.pauses import HOST, PauseFile
 from vnuioa.managers.published import FRESH_S, state_path
 from vnuioa.text import duration

@@ -7,7 +7,7 @@ from vnuioa.doctor.patient import Patient
 from vnuioa.host.kernel_files import entries
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.settings import LOOPBACK
-from vnuioa.planner.site import mostly_set_aside
+from vnuioa.planner.placement.view import mostly_set_aside
 from vnuioa.text import listed
 
 Doubt = tuple[str, Severity, str]  # the key, how grave it is, and the rest of the sentence

@@ -3,13 +3,13 @@
 from contextlib import suppress
 
 from vnuioa.errors import Failure
-from vnuioa.host.processes import qemu_of
-from vnuioa.host.topology import read_topology
+from vnuioa.host.cpu.processes import qemu_of
+from vnuioa.host.cpu.topology import read_topology
+from vnuioa.managers.cpu.masks import threads_of
+from vnuioa.managers.cpu.threads import ThreadManager
 from vnuioa.managers.journal import Journal
 from vnuioa.managers.ledger import NO_EFFECT, Ledger, Start
-from vnuioa.managers.masks import threads_of
 from vnuioa.managers.save_images import unpin_saved_by_name
-from vnuioa.managers.threads import ThreadManager
 from vnuioa.model.cpusets import parse_list
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import CpuTarget

@@ -8,23 +8,23 @@ from msgspec.structs import replace
 
 from vnuioa.errors import Failure
 from vnuioa.hook.survey import starting_guest, survey
-from vnuioa.host.nodes import read_pools
-from vnuioa.host.processes import identify
-from vnuioa.host.topology import read_topology
+from vnuioa.host.cpu.processes import identify
+from vnuioa.host.cpu.topology import read_topology
+from vnuioa.host.memory.nodes import read_pools
+from vnuioa.managers.cpu.scope_limit import ScopeLimit, scope_name
 from vnuioa.managers.installation import answer_probe
 from vnuioa.managers.ledger import Ledger, Start
 from vnuioa.managers.pauses import PauseFile
 from vnuioa.managers.published import read_fresh_state
-from vnuioa.managers.scope_limit import ScopeLimit, scope_name
 from vnuioa.model.affinity import shares
 from vnuioa.model.cpusets import format_list, parse_list
-from vnuioa.model.definition import Definition
+from vnuioa.model.definition import ORDINARY, Definition
 from vnuioa.model.plan import GuestPlan
 from vnuioa.model.promises import with_promises
-from vnuioa.model.reading import ORDINARY, Pool, Process
+from vnuioa.model.reading import Pool, Process
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot, qemu_overhead_mib
-from vnuioa.planner.starting import plan_start
+from vnuioa.planner.placement.starting import plan_start
 from vnuioa.text import size
 
 POLL_S = 0.1
@@ -150,7 +150,7 @@ def _make_room(settings: Settings, ledger: Ledger, start: Start, snapshot: Snaps
         needed = mib + pool.promised_mib
         if not _cache_is_in_the_way(pool, needed, margin):
             continue
-        from vnuioa.managers.page_cache import free_cache
+        from vnuioa.managers.memory.page_cache import free_cache
 
         # Our ballast would push the pages of a guest that is being started right now off the node.
         while time.monotonic() < deadline - settings.free_cache_s / 2 and _others_starting(ledger, start, node):

@@ -4,15 +4,16 @@ from msgspec.structs import replace
 
 from vnuioa.analyzer.latency import describe_nic, describe_passed
 from vnuioa.analyzer.storage_links import passed_links, remote_links
-from vnuioa.host import cgroups, processes
+from vnuioa.host import cgroups
+from vnuioa.host.block.network_storage import StorageFinder
+from vnuioa.host.cpu import processes
 from vnuioa.host.defined_guests import BoundGuests
-from vnuioa.host.network_storage import StorageFinder
-from vnuioa.host.nodes import read_pools
-from vnuioa.host.ovs import OpenVSwitch
+from vnuioa.host.memory.nodes import read_pools
+from vnuioa.host.memory.residency import read_residency
+from vnuioa.host.net.ovs import OpenVSwitch
+from vnuioa.host.net.uplinks import UplinkFinder
 from vnuioa.host.passthrough import read_passed_devices
-from vnuioa.host.residency import read_residency
 from vnuioa.host.status_files import read_status_files
-from vnuioa.host.uplinks import UplinkFinder
 from vnuioa.managers.calibrations import CalibrationFile
 from vnuioa.managers.ledger import Start
 from vnuioa.managers.published import State

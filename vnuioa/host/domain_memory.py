@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element
 from vnuioa.host.domain_devices import attribute
 from vnuioa.host.domain_numbers import number, size_bytes
 from vnuioa.host.kernel_files import PAGE_BYTES
-from vnuioa.host.nodes import default_hugepage_kib
+from vnuioa.host.memory.nodes import default_hugepage_kib
 from vnuioa.model.cpusets import parse_list
 from vnuioa.model.definition import ORDINARY, Binding, Cell
 

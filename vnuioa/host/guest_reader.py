@@ -4,18 +4,20 @@ import zlib
 
 from msgspec.structs import replace
 
-from vnuioa.host import cgroup_io, cgroups, processes
-from vnuioa.host.access_probe import AccessProbe, PerfSupport
-from vnuioa.host.agent_channel import AgentChannel
-from vnuioa.host.block_devices import BlockDevices
-from vnuioa.host.io_counters import CounterWindows, IoCounters
+from vnuioa.host import cgroups
+from vnuioa.host.block import cgroup_io
+from vnuioa.host.block.devices import BlockDevices
+from vnuioa.host.block.network_storage import StorageFinder
+from vnuioa.host.block.storage_watch import StorageWatch
+from vnuioa.host.block.zfs import DatasetCounters
+from vnuioa.host.cpu import processes
 from vnuioa.host.kernel_files import OpenFile
-from vnuioa.host.network_storage import StorageFinder
+from vnuioa.host.memory.access_probe import AccessProbe, PerfSupport
+from vnuioa.host.memory.residency import read_cells, read_residency
+from vnuioa.host.net.agent_channel import AgentChannel
+from vnuioa.host.net.io_counters import CounterWindows, IoCounters
+from vnuioa.host.net.uplinks import Uplink, UplinkFinder
 from vnuioa.host.passthrough import read_passed_devices
-from vnuioa.host.residency import read_cells, read_residency
-from vnuioa.host.storage_watch import StorageWatch
-from vnuioa.host.uplinks import Uplink, UplinkFinder
-from vnuioa.host.zfs import DatasetCounters
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.definition import Definition, Interface
 from vnuioa.model.disks import VolumeCounters

@@ -2,20 +2,21 @@
 
 from collections.abc import Mapping
 
-from vnuioa.host import nodes, processes
-from vnuioa.host.access_probe import PerfSupport
-from vnuioa.host.block_devices import BlockDevices
+from vnuioa.host.block.devices import BlockDevices
+from vnuioa.host.block.network_storage import StorageFinder
+from vnuioa.host.block.storage_watch import BlockStats, StorageWatch
+from vnuioa.host.cpu import processes
+from vnuioa.host.cpu.host_load import BoundProcesses
+from vnuioa.host.cpu.topology import read_online, read_topology
 from vnuioa.host.guest_reader import SURVEY_TICKS, GuestReader
-from vnuioa.host.host_load import BoundProcesses
-from vnuioa.host.io_counters import IoCounters
-from vnuioa.host.irq_reader import IrqReader
+from vnuioa.host.irq.reader import IrqReader
 from vnuioa.host.kernel_files import read_int
-from vnuioa.host.network_storage import StorageFinder
-from vnuioa.host.ovs import OpenVSwitch
-from vnuioa.host.storage_watch import BlockStats, StorageWatch
-from vnuioa.host.topology import read_online, read_topology
-from vnuioa.host.uplinks import UplinkFinder
-from vnuioa.host.vf_statistics import VfStatistics
+from vnuioa.host.memory import nodes
+from vnuioa.host.memory.access_probe import PerfSupport
+from vnuioa.host.net.io_counters import IoCounters
+from vnuioa.host.net.ovs import OpenVSwitch
+from vnuioa.host.net.uplinks import UplinkFinder
+from vnuioa.host.net.vf_statistics import VfStatistics
 from vnuioa.model.cpusets import NO_CPUS
 from vnuioa.model.definition import Definition
 from vnuioa.model.reading import GuestReading, GuestState, NodeReading, Reading

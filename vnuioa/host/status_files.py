@@ -5,9 +5,9 @@ from contextlib import suppress
 from xml.etree import ElementTree
 
 from vnuioa.errors import BadInput
+from vnuioa.host.cpu.processes import LIBVIRT_RUN
 from vnuioa.host.domain_xml import parse_domain
 from vnuioa.host.kernel_files import entries, read_text
-from vnuioa.host.processes import LIBVIRT_RUN
 from vnuioa.model.definition import Definition
 
 NETWORKS_RUN = "/run/libvirt/network"

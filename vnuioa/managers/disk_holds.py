@@ -12,7 +12,7 @@ from vnuioa.errors import Failure
 from vnuioa.host import cgroup_controls as controls
 from vnuioa.host.cgroup_controls import UNLIMITED
 from vnuioa.host.cgroups import guest_cgroup, machine_cgroups
-from vnuioa.host.processes import find_qemu, is_alive
+from vnuioa.host.cpu.processes import find_qemu, is_alive
 from vnuioa.host.status_files import read_status_files
 from vnuioa.managers.holds import Holds, Owned, this_process
 from vnuioa.managers.records import VERSION

@@ -3,7 +3,7 @@
 import os
 from typing import TypeVar
 
-from vnuioa.host.processes import identify, is_alive
+from vnuioa.host.cpu.processes import identify, is_alive
 from vnuioa.managers.records import Header, Records
 from vnuioa.model.reading import Process
 

@@ -12,9 +12,9 @@ from vnuioa.errors import Failure
 from vnuioa.files import remove_file, replace_file
 from vnuioa.host import selinux
 from vnuioa.host.hypervisor import Hypervisor
+from vnuioa.managers.cpu.scope_limit import UNITS
 from vnuioa.managers.installation import HOOK, PACKAGED_PREFIX, PACKAGED_UNIT, UNIT, WITHOUT_HOOK
 from vnuioa.managers.probe import prove_placement
-from vnuioa.managers.scope_limit import UNITS
 from vnuioa.model.settings import FREE_CACHE_MAX_S, Settings
 
 LIBVIRT_UNITS = ("virtqemud.service", "libvirtd.service")

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from vnuioa.errors import Failure
 from vnuioa.files import locked
-from vnuioa.host.processes import read_boot_id
+from vnuioa.host.cpu.processes import read_boot_id
 from vnuioa.managers.lasting import LastingFile
 from vnuioa.managers.stored import Damaged, Versioned, load_versioned
 from vnuioa.model.irqs import Irq

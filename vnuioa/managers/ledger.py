@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from vnuioa.errors import Failure
-from vnuioa.host.processes import is_alive
+from vnuioa.host.cpu.processes import is_alive
+from vnuioa.managers.cpu.scope_limit import ScopeLimit
 from vnuioa.managers.records import Header, Records
-from vnuioa.managers.scope_limit import ScopeLimit
 from vnuioa.managers.stored import Damaged
 from vnuioa.model.reading import Promise
 from vnuioa.model.settings import Settings

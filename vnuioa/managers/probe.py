@@ -9,9 +9,9 @@ from vnuioa.errors import Failure
 from vnuioa.files import remove_file, replace_file
 from vnuioa.host.cgroups import guest_cpu_limit
 from vnuioa.host.hypervisor import Hypervisor
+from vnuioa.managers.cpu.masks import threads_of
 from vnuioa.managers.installation import probe_path
 from vnuioa.managers.ledger import Ledger
-from vnuioa.managers.masks import threads_of
 from vnuioa.managers.pauses import PauseFile
 from vnuioa.model.cpusets import parse_list
 from vnuioa.model.settings import Settings

@@ -7,8 +7,8 @@ from typing import Generic, TypeVar
 
 from vnuioa.errors import Failure
 from vnuioa.files import locked
+from vnuioa.host.cpu.processes import is_alive, read_boot_id
 from vnuioa.host.kernel_files import entries
-from vnuioa.host.processes import is_alive, read_boot_id
 from vnuioa.managers.lasting import LastingFile
 from vnuioa.managers.stored import Versioned, load_versioned
 from vnuioa.model.reading import Process

@@ -5,10 +5,10 @@ from typing import Literal
 from msgspec import Struct
 
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
-from vnuioa.model.definition import Attach, Definition
+from vnuioa.model.definition import ORDINARY, Attach, Definition
 from vnuioa.model.disks import DiskUse, DriveLoad
 from vnuioa.model.irqs import Irq
-from vnuioa.model.reading import ORDINARY, WHOLE_HOST, GuestState, Pool, Process, Reported, Thread
+from vnuioa.model.reading import WHOLE_HOST, GuestState, Pool, Process, Reported, Thread
 from vnuioa.model.topology import Topology
 
 AGENT = "guest agent"

@@ -3,16 +3,16 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
+from vnuioa.model.definition import ORDINARY
 from vnuioa.model.plan import GuestPlan, History, Plan
-from vnuioa.model.reading import ORDINARY
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.cost import GuestCost
-from vnuioa.planner.problem import Option, Problem
-from vnuioa.planner.reasons import lack_on
-from vnuioa.planner.site import Site, Spot, without_demoted
-from vnuioa.planner.spots import needed_mib
-from vnuioa.planner.tally import Tally
+from vnuioa.planner.placement.candidates import needed_mib
+from vnuioa.planner.placement.cost import GuestCost
+from vnuioa.planner.placement.problem import Option, Problem
+from vnuioa.planner.placement.reasons import lack_on
+from vnuioa.planner.placement.tally import Tally
+from vnuioa.planner.placement.view import Site, Spot, without_demoted
 
 
 class Cost(Struct, frozen=True):

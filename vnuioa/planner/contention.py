@@ -8,8 +8,8 @@ from msgspec.structs import asdict
 from vnuioa.model.disks import Bound, DriveLoad, Hold, Regulation
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.drive_bounds import BoundLearner
-from vnuioa.planner.regulation import HOST_SHARE
+from vnuioa.planner.disks.bounds import BoundLearner
+from vnuioa.planner.disks.regulation import HOST_SHARE
 from vnuioa.planner.remedies import NEGLIGIBLE_SHARE, Circumstances, Remedy
 from vnuioa.text import byte_rate, duration, listed
 

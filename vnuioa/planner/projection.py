@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from vnuioa.model.definition import ORDINARY
 from vnuioa.model.plan import Placement
-from vnuioa.model.reading import ORDINARY, Process
+from vnuioa.model.reading import Process
 from vnuioa.model.snapshot import Guest, Snapshot, qemu_overhead_mib
-from vnuioa.planner.site import is_new
+from vnuioa.planner.placement.view import is_new
 
 
 def project(snapshot: Snapshot, placements: Mapping[str, Placement]) -> Snapshot:

@@ -6,12 +6,12 @@ from msgspec import Struct
 
 from vnuioa.model.affinity import buffer_affinity, main_device
 from vnuioa.model.cpusets import CpuSet
+from vnuioa.model.definition import ORDINARY
 from vnuioa.model.irqs import Irq
 from vnuioa.model.plan import Plan
-from vnuioa.model.reading import ORDINARY
 from vnuioa.model.snapshot import Device, Guest, Snapshot
-from vnuioa.planner.site import Site
-from vnuioa.planner.tally import Tally
+from vnuioa.planner.placement.tally import Tally
+from vnuioa.planner.placement.view import Site
 
 AFFINE_SHARE = 0.95  # of a guest's memory
 

@@ -8,8 +8,8 @@ from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Guest, Snapshot
 from vnuioa.planner.alternatives import Alternative
-from vnuioa.planner.rehoming import OTHER_DEVICE, has_other_device, why_impossible, why_unsafe
-from vnuioa.planner.site import QUIET_LOAD, own_memory
+from vnuioa.planner.placement.rehoming import OTHER_DEVICE, has_other_device, why_impossible, why_unsafe
+from vnuioa.planner.placement.view import QUIET_LOAD, own_memory
 from vnuioa.planner.trials import WAIT_CPUS, WAIT_SHARE
 from vnuioa.text import is_plain_word, listed
 

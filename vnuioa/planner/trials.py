@@ -9,8 +9,8 @@ from msgspec import Struct
 from vnuioa.model.plan import CpuTarget, Placement
 from vnuioa.model.reading import Process
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.cells import cell_homes
-from vnuioa.planner.site import own_memory
+from vnuioa.planner.placement.cells import cell_homes
+from vnuioa.planner.placement.view import own_memory
 
 WINDOW_TICKS = 10
 GRACE_TICKS = 2  # a move disturbs a guest while it lasts, and a moment longer

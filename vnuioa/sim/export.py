@@ -6,10 +6,10 @@ from collections import Counter
 import msgspec
 
 from vnuioa.model.cpusets import format_list
-from vnuioa.model.definition import Definition
-from vnuioa.model.reading import ORDINARY, SETTLED_STATES
+from vnuioa.model.definition import ORDINARY, Definition
+from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.snapshot import Guest, Link, Snapshot
-from vnuioa.planner.site import own_memory
+from vnuioa.planner.placement.view import own_memory
 from vnuioa.sim.scenario_tables import (
     ORDINARY_PAGES,
     CellTable,

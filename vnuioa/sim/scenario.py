@@ -11,8 +11,8 @@ from vnuioa.errors import BadInput
 from vnuioa.files import read_toml
 from vnuioa.model.affinity import estimated_vna, shares
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list, union
-from vnuioa.model.definition import Attach, Binding, Cell, Definition, Interface, vcpu_group
-from vnuioa.model.reading import ORDINARY, PassedDevice, Pool, Process, Thread
+from vnuioa.model.definition import ORDINARY, Attach, Binding, Cell, Definition, Interface, vcpu_group
+from vnuioa.model.reading import PassedDevice, Pool, Process, Thread
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Guest, Link, NodeLoad, Snapshot
 from vnuioa.model.squeezing import floating_cpus

@@ -13,7 +13,7 @@ from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, NodeLoad, Snapshot
 from vnuioa.model.topology import Topology
-from vnuioa.planner.starting import plan_start
+from vnuioa.planner.placement.starting import plan_start
 from vnuioa.sim.host import SimGuest, SimHost
 from vnuioa.sim.performance import GuestState, Parameters, throughput
 from vnuioa.sim.strategies import Strategy

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from vnuioa.model.affinity import main_device
 from vnuioa.model.snapshot import Guest
-from vnuioa.planner import spots as candidates
-from vnuioa.planner.planning import POLICIES, Policy
-from vnuioa.planner.site import Site, Spot, is_new, own_memory
-from vnuioa.planner.tally import Tally
+from vnuioa.planner.placement import candidates
+from vnuioa.planner.placement.guests import POLICIES, Policy
+from vnuioa.planner.placement.tally import Tally
+from vnuioa.planner.placement.view import Site, Spot, is_new, own_memory
 
 BALANCER_FILL = 0.85  # numad's target
 FIRST_TOUCH_SHARE = 0.7  # of a floating guest's memory lands on the node where it happened to begin

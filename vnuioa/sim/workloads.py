@@ -5,8 +5,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from vnuioa.model.definition import Attach
-from vnuioa.model.reading import ORDINARY
+from vnuioa.model.definition import ORDINARY, Attach
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.sim.scenario import guest_of
 from vnuioa.sim.scenario_tables import DiskTable, LinkTable, VmTable

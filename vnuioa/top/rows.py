@@ -9,8 +9,8 @@ from vnuioa.model.plan import GuestPlan
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.snapshot import Device, Guest
 from vnuioa.planner.contention import Contention, Trouble
+from vnuioa.planner.placement.view import QUIET_LOAD
 from vnuioa.planner.remedies import NEGLIGIBLE_SHARE, io_trouble
-from vnuioa.planner.site import QUIET_LOAD
 from vnuioa.top.frame import Frame
 
 DISK_STATUSES = ("held", "would hold", "disk wait")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from vnuioa.guest.interfaces import interface_irqs, lowers
-from vnuioa.host.irq_names import is_queue
+from vnuioa.host.irq.names import is_queue
 from vnuioa.host.kernel_files import read_cpus, read_text
 
 SURVEY_S = 10.0

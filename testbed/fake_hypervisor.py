@@ -1,0 +1,96 @@
+"""The whole product on the fake kernel and libvirt, with a clock that the test turns."""
+
+import json
+from pathlib import Path
+
+from testbed.fake_kernel import FakeKernel, Killed
+from testbed.fake_libvirt import Domain, FakeLibvirt
+from vnuioa.cli.main import main
+from vnuioa.config import load_settings
+from vnuioa.daemon.lessons import LessonsFile
+from vnuioa.daemon.live import LiveHost
+from vnuioa.daemon.loop import Daemon
+from vnuioa.host.inventory import Inventory
+from vnuioa.managers.journal import Journal
+from vnuioa.model.plan import Outcome
+
+
+class Hypervisor:
+    def __init__(self, directory, monkeypatch, nodes=2, cpus=4, **settings):
+        self.kernel = kernel = FakeKernel(directory, monkeypatch, nodes, cpus)
+        places = {"state_dir": kernel.state_dir, "runtime_dir": f"{kernel.root}/run/vnuioa"}
+        keys = {"perf": False, "settle_s": 0, "free_cache_s": 0} | places | settings
+        self.config = Path(directory, "config.toml")
+        self.config.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))
+        self.settings = load_settings(str(self.config))
+        self.libvirt = FakeLibvirt(kernel, str(self.config))
+        self.time, self.outcomes, self.daemon, self._host = 0.0, [], None, None
+        monkeypatch.setattr("vnuioa.host.inventory.Hypervisor", lambda *_: self.libvirt)
+        monkeypatch.setattr("vnuioa.daemon.live.PageMove", self._move)
+        monkeypatch.setattr("vnuioa.cli.switches.require_root", lambda _: None)
+        monkeypatch.setattr(LiveHost, "now", lambda _: self.time)
+
+    def start(self, name="web", **shape):
+        return self.libvirt.start(self.libvirt.define(Domain(name, **shape)))
+
+    def start_astray(self, name="web", **shape):
+        """Floating, with its memory on node 0."""
+        self.libvirt.hooked = False
+        domain = self.start(name, **shape)
+        self.libvirt.hooked = True
+        return domain
+
+    def _move(self, _settings, guest, target, *, partly):
+        self.kernel.effect()
+        domain = self.libvirt.domains[guest.uuid]
+        domain.resident = dict(target.memory_mib)
+        self.kernel.touched.add(domain)
+        self.kernel.publish()
+        return Outcome("migrate_memory", guest.name, guest.uuid, True, "moved")
+
+    def ticks(self, count, dies_after=None):
+        """Of the daemon, which is started if need be."""
+        self.kernel.new_process(dies_after)
+        try:
+            for _ in range(count):
+                self._tick()
+        except Killed:
+            self.stop_daemon()
+        self.kernel.new_process()
+
+    def _tick(self):
+        if self.daemon is None:
+            lessons = LessonsFile(self.settings)
+            self._inventory = Inventory("fake")
+            self._host = LiveHost(self.settings, self._inventory, root=self.kernel.root)
+            self.daemon = Daemon(
+                self._host, self.settings, lessons=lessons.load(), store=lambda daemon: lessons.store(daemon.lessons())
+            )
+        self.time += 1
+        for domain in self.kernel.running.values():
+            domain.seconds += 1
+            domain.publish()
+        self.kernel.set_packets({each.name: each.seconds * each.packets_per_s for each in self.kernel.running.values()})
+        self._inventory.rescan()
+        self.daemon.tick()
+        self.outcomes += self.daemon.outcomes
+
+    def stop_daemon(self):
+        if self._host:
+            self._host.let_go()
+        self.daemon = None
+
+    def vnuioa(self, *arguments, dies_after=None):
+        """The command's exit status, or None if it was killed."""
+        self.kernel.new_process(dies_after)
+        try:
+            main([*arguments, "--config", str(self.config)])
+        except SystemExit as ended:
+            return ended.code
+        except Killed:
+            return None
+        finally:
+            self.kernel.new_process()
+
+    def journalled(self):
+        return Journal(self.settings).uuids()

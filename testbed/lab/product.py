@@ -1,0 +1,107 @@
+"""vNUIOA as installed in a lab host, driven through its commands."""
+
+import json
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+from testbed.waiting import wait_for
+
+CONFIG = "/etc/vnuioa/config.toml"
+LOG = "/tmp/vnuioa.log"
+UNITS = "/run/systemd/system"
+UNIT = f"{UNITS}/vnuioa.service"
+LESSONS = "/run/vnuioa/lessons.json"
+TEMPLATE = Path(__file__).parents[2] / "systemd/vnuioa.service"
+# Tests that kill the daemon look at what it left, so nothing may tidy up or start another.
+FOR_TESTS = """
+[Unit]
+CollectMode=inactive-or-failed
+[Service]
+ExecStart=
+ExecStart=@VNUIOA@ run {arguments}
+ExecStopPost=
+Restart=no
+StandardOutput=append:{log}
+"""
+# netperf makes only a few hundred packets a second under emulation.
+LAB_SETTINGS = {"io_threshold": 50, "settle_s": 0}
+
+
+def toml(value):
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)} = {toml(each)}" for key, each in value.items()) + "}"
+    return json.dumps(value)
+
+
+class Vnuioa:
+    def __init__(self, host):
+        self.host = host
+        self.pid = self.service = None
+
+    def __call__(self, arguments, **options):
+        return self.host.run(f"vnuioa {arguments}", **options)
+
+    def json(self, arguments, **options):
+        return json.loads(self(f"{arguments} --json", **options).stdout)
+
+    def status_of(self, guest):
+        return next(vm for vm in self.json("status")["vms"] if vm["name"] == guest.name)
+
+    def configure(self, **settings):
+        lines = (f"{key} = {toml(value)}\n" for key, value in (LAB_SETTINGS | settings).items())
+        self.host.put(CONFIG, "".join(lines))
+
+    def start(self, arguments="", *, afresh=True, overrides=""):
+        """Under a copy of the real unit, so that every test tries its sandbox. A new name needs no daemon-reload."""
+        self.service = f"vnuioa-lab-{uuid.uuid4().hex[:8]}.service"
+        unit = TEMPLATE.read_text() + FOR_TESTS.format(arguments=arguments, log=LOG) + overrides
+        script = f"""rm -f {LOG} {LESSONS * afresh}; cat >{UNITS}/{self.service}
+            systemctl start {self.service} || {{ cat {LOG}; exit 1; }}; systemctl show -P MainPID {self.service}"""
+        self.pid = int(self.host.out(script, stdin=unit.replace("@VNUIOA@", "/opt/vnuioa/bin/vnuioa")))
+        assert self.pid, self.log()
+
+    @contextmanager
+    def unit(self):
+        """The unit that `setup` installs, without the hook and the reloads, which are slow here."""
+        script = "from vnuioa.managers.installer import unit_file; print(unit_file(''))"
+        self.host.run(f'/opt/vnuioa/bin/python -c "{script}" >{UNIT}')
+        since = self.host.out("date +@%s")
+        try:
+            yield
+        finally:
+            self.host.run(f"systemctl stop vnuioa; rm {UNIT}; systemctl reset-failed")
+            print(self.host.out(f"journalctl -u vnuioa --since {since} -o cat"))
+
+    def log(self):
+        return self.host.out(f"cat {LOG} 2>/dev/null || true")
+
+    def wait_for_log(self, text, seconds=90):
+        wait_for(lambda: text in self.log(), lambda: f"{text!r} in the log:\n{self.log()}", seconds, 0.5)
+
+    def wait_for(self, condition, what, seconds=90):
+        wait_for(condition, lambda: f"{what}\n{self.log()}\n{self('status', check=False).stdout}", seconds, 1)
+
+    def wait_ticks(self, count):
+        """Each tick replaces the state file."""
+        seen = set()
+
+        def ticked():
+            seen.add(self.host.out("stat -c %y /run/vnuioa/state.json || true"))
+            return len(seen - {""}) > count
+
+        wait_for(ticked, lambda: f"{count} ticks:\n{self.log()}", 60 + 3 * count, 0.5)
+
+    def is_moving_pages(self):
+        return self.host.succeeds("pgrep -f '[p]age_mover'")
+
+    def stop(self, signal="TERM"):
+        if self.pid:
+            self.host.run(f"kill -{signal} {self.pid}", check=False)
+            wait_for(lambda: not self.host.alive(self.pid), "the daemon to exit", 20)
+            self.pid = None
+
+    def reset(self):
+        self.stop("KILL")
+        self.host.run(f"rm -rf /var/lib/vnuioa /run/vnuioa {LOG} {UNITS}/vnuioa-lab-*")
+        self.configure()

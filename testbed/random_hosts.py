@@ -1,0 +1,38 @@
+"""Seeded random hosts, for the property tests and the benchmarks."""
+
+import random
+
+from testbed.hosts import GIB, scenario
+
+
+def random_scenario(seed, *, guests=None, nodes=None, oversubscribed=None, starting=0.0):
+    """Guests lie where chance put them: half confined to their memory's node, half floating."""
+    rng = random.Random(seed)
+    nodes = nodes or rng.choice((2, 2, 4, 4, 8))
+    count = guests or rng.randint(6, 40)
+    oversubscribed = seed % 2 if oversubscribed is None else oversubscribed
+    threads = rng.choice((1, 2))
+    cpus = max(rng.choice((16, 24, 32)), 2 * (count // nodes // 2))
+    capacity = nodes * cpus * (1 if threads == 1 else 1.25 / 2)
+    nics = {f"eth{index}": rng.randrange(nodes) for index in range(rng.randint(1, max(nodes // 2, 2)))}
+    node_mib = 16 * GIB * cpus
+    load_fill = rng.uniform(0.9, 1.6) if oversubscribed else rng.uniform(0.3, 0.78)
+    loads, sizes = ([rng.lognormvariate(0, 0.7) for _ in range(count)] for _ in range(2))
+    memory_fill, free = rng.uniform(0.3, 0.85), dict.fromkeys(range(nodes), node_mib * 95 // 100)
+    vms = []
+    for index in range(count):
+        load = round(loads[index] / sum(loads) * load_fill * capacity, 2)
+        node = rng.choices(list(free), [mib + 1 for mib in free.values()])[0]
+        mib = min(round(sizes[index] / sum(sizes) * memory_fill * nodes * node_mib), free[node] * 9 // 10) + 1
+        free[node] -= mib
+        link = {"name": rng.choice(list(nics)), "attach": "vf" if rng.random() < 0.15 else "virtio"}
+        link["io_per_s"] = round(10 ** rng.uniform(2.8, 6)) if rng.random() < 0.6 else rng.randrange(200)
+        vm = {"name": f"vm{index}", "vcpus": int(load) + 1, "memory_mib": mib, "cpu_load": load, "nics": [link]}
+        if rng.random() < starting:
+            vms.append(vm | {"state": "starting"})
+            continue
+        pinned = rng.random() < 0.05
+        confined = {"cpu_nodes": [node]} if pinned or rng.random() < 0.5 else {}
+        vms.append(vm | confined | {"resident_mib": {node: mib}, "operator_pinned": pinned})
+    smt = {node: {"threads_per_core": threads} for node in range(nodes)}
+    return scenario(*vms, nodes=nodes, nics=nics, cpus=cpus, mib=node_mib, node_keys=smt)

@@ -1,0 +1,82 @@
+"""A sharded GlusterFS volume of four bricks on the rig's server, and fio on its client."""
+
+import json
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import NamedTuple
+
+from testbed.sais.rig import SERVER, RigUnavailable
+
+BRICKS = 4
+FILE_MIB = 192
+# These mounts exist only in the mount namespace that `ip netns exec` makes.
+START = f"""
+mkdir lib log run
+mount --bind lib /var/lib/glusterd; mount --bind log /var/log; mount --bind run /run
+mkdir /var/log/glusterfs
+glusterd
+gluster="gluster --mode=script"
+$gluster volume create sais $(seq -f "{SERVER}:$PWD/brick%g" {BRICKS}) force
+$gluster volume set sais features.shard on features.shard-block-size 4MB
+$gluster volume start sais
+"""
+
+
+class Reading(NamedTuple):
+    share: float
+    mib_per_s: float
+    cpu_s_per_gib: float
+
+
+def busy_seconds():
+    with open("/proc/stat") as file:
+        user, nice, system, _idle, _iowait, irq, softirq = map(int, file.readline().split()[1:8])
+    return (user + nice + system + irq + softirq) / 100
+
+
+class Volume:
+    def __init__(self, rig):
+        self.rig = rig
+
+    def fio(self, cpu, *options):
+        """Every block carries its checksum, and a read fails if that does not match."""
+        job = ["--name=sais", "--ioengine=gfapi", "--volume=sais", f"--brick={SERVER}", "--filename=data", "--bs=1M"]
+        job += [f"--size={FILE_MIB}M", "--verify=crc32c", "--verify_state_save=0", "--thread", "--output-format=json"]
+        # The engine insists on a log in /tmp.
+        private = ("sh", "-ec", 'mount -t tmpfs none /tmp; cd /tmp; exec "$@"', "sh")
+        command = self.rig.client.command(*private, "taskset", "-c", cpu, "fio", *job, *options)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout[done.stdout.index("{") :])["jobs"][0]
+
+    def read(self, *options):
+        """Pinned away from the NIC's CPU, so that no reply arrives in the right place by luck."""
+        cpu, before = self.rig.other_cpu, self.rig.segments()
+        samples = []
+        with ThreadPoolExecutor() as pool:
+            running = pool.submit(self.fio, cpu, "--rw=read", *options)
+            while not wait([running], 0.05).done:
+                samples.append((sum(self.rig.segments().values()) - sum(before.values()), busy_seconds()))
+        job = running.result()["read"]
+        counts = {each: count - before[each] for each, count in self.rig.segments().items()}
+        mib, total = job["io_bytes"] / 2**20, sum(counts.values())
+        assert total > mib * 2**20 / 1500 > 0, "the data did not come over the network"
+        # libgfapi idles for ten seconds around the transfer, and those are left out.
+        started = max(busy for segments, busy in samples if segments < 0.01 * total)
+        ended = min(busy for segments, busy in samples if segments > 0.99 * total)
+        return Reading(counts[cpu] / total, mib / job["runtime"] * 1000, (ended - started) / mib * 1024)
+
+    def write_and_read(self):
+        return self.read("--rw=write", "--do_verify=1")
+
+    def shards(self):
+        return [sorted((self.rig.work / f"brick{brick + 1}/.shard").glob("*.*[0-9]")) for brick in range(BRICKS)]
+
+
+def start_volume(rig):
+    """Its daemons end with the rig's cgroups."""
+    if not (shutil.which("glusterd") and shutil.which("fio")):
+        raise RigUnavailable("glusterfs-server and fio are not installed (make pfs-packages)")
+    rig.server.sh(f"cd {rig.work}; exec >start.log\n{START}")
+    return Volume(rig)

@@ -1,0 +1,48 @@
+"""Compares the modes under a request and reply load, and prints JSON. It runs RFS, so it is for the lab."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+from testbed.sais.gluster import busy_seconds
+from testbed.sais.rig import NIC, built_rig
+from testbed.waiting import wait_for
+from vnuioa.guest.sais.rfs import SOCKET_TABLE
+
+
+def rfs_settings():
+    return [int(Path(path).read_text()) for path in (SOCKET_TABLE, f"/sys/class/net/{NIC}/queues/rx-0/rps_flow_cnt")]
+
+
+def measure(rig, requests):
+    with rig.connection() as share:
+        share(count=3)
+        started, busy = time.monotonic(), busy_seconds()
+        result, mib = share(count=requests), requests / 16
+        return {
+            "share": result,
+            "mib_per_s": mib / (time.monotonic() - started),
+            "cpu_s_per_gib": (busy_seconds() - busy) / mib * 1024,
+        }
+
+
+def compare(witness, agent, requests):
+    # Only the first network namespace has the RFS table.
+    with built_rig(witness, (agent,), client_namespace=False) as rig, rig.serving(), rig.echo():
+        found = {"off": measure(rig, requests), "settings": [rfs_settings()]}
+        for mode in ("echo", "client", "rfs"):
+            # Given the whole machine, the default is RFS.
+            with rig.agent("auto", confined=False) if mode == "rfs" else rig.agent(mode) as process:
+                found[mode] = measure(rig, requests) | {"log": process.log()}
+                if mode == "rfs":
+                    found["settings"].append(rfs_settings())
+                    process.kill()
+                    wait_for(lambda: not (rig.work / "state/sais.json").exists(), "the undo", 20)
+        found["settings"].append(rfs_settings())
+        found["after_kill"] = measure(rig, 10)
+        return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(compare(Path(sys.argv[1]).read_bytes(), sys.argv[2], int(sys.argv[3]))))

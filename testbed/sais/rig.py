@@ -1,0 +1,208 @@
+"""A client, a switch and a server in network namespaces, with a cgroup for each end.
+
+The switch plays a NIC with one queue: it delivers MTU-sized frames, all on one CPU, and the client may merge them.
+"""
+
+import ctypes
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from testbed.waiting import wait_for
+from vnuioa.errors import Failure
+from vnuioa.guest.sais import offloads
+from vnuioa.guest.sais.libbpf import BpfObject
+
+HERE = Path(__file__).parent
+SERVER, SERVER6 = "10.213.0.2", "fd5a:15::2"
+NIC = "sais0"
+PORT, OTHER_PORT = 7001, 7002
+AGENT = (sys.executable, "-m", "vnuioa.guest")
+
+
+class RigUnavailable(Exception):
+    pass
+
+
+def compile_witness():
+    if not shutil.which("clang"):
+        raise RigUnavailable("clang is not installed")
+    include = f"/usr/include/{sysconfig.get_config_var('MULTIARCH')}"
+    command = ["clang", "-target", "bpf", "-O2", "-g", "-idirafter", include, "-c", HERE / "witness.bpf.c", "-o", "-"]
+    return subprocess.check_output(command)
+
+
+def cgroup_root():
+    mounts = (line.split() for line in Path("/proc/mounts").read_text().splitlines())
+    return next((Path(mount[1]) for mount in mounts if mount[2] == "cgroup2"), None)
+
+
+class End:
+    """Without a namespace, it is in ours."""
+
+    def __init__(self, stack, name, *, own_namespace=True):
+        self.namespace = name if own_namespace else None
+        self.cgroup = cgroup_root() / name
+        if own_namespace:
+            subprocess.run(["ip", "netns", "add", name], check=True)
+            stack.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
+            self.ip("link set lo up")
+        self.cgroup.mkdir()
+        stack.callback(self._empty)
+
+    def command(self, *words):
+        inside = ("ip", "netns", "exec", self.namespace) if self.namespace else ()
+        return ["sh", "-c", 'echo $$ >"$0" && exec "$@"', self.cgroup / "cgroup.procs", *inside, *map(str, words)]
+
+    def sh(self, script):
+        return subprocess.check_output(self.command("sh", "-ec", script), text=True, timeout=120).strip()
+
+    def ip(self, *lines):
+        where = ("-n", self.namespace) if self.namespace else ()
+        return subprocess.check_output(["ip", *where, "-batch", "-"], input="\n".join(lines), text=True)
+
+    @contextmanager
+    def running(self, *words, **options):
+        with subprocess.Popen(self.command(*words), text=True, **options) as process:
+            try:
+                yield process
+            finally:
+                process.terminate()
+
+    @contextmanager
+    def entered(self):
+        """Moves this thread into the namespace."""
+        setns = ctypes.CDLL(None).setns
+        with open("/proc/thread-self/ns/net") as ours:
+            with open(f"/run/netns/{self.namespace}" if self.namespace else ours.name) as theirs:
+                assert setns(theirs.fileno(), 0) == 0
+            try:
+                yield
+            finally:
+                assert setns(ours.fileno(), 0) == 0
+
+    def attached_programs(self):
+        """Those of the agent's kinds: on egress, and on socket operations."""
+        query, total = ctypes.CDLL("libbpf.so.1").bpf_prog_query, 0
+        cgroup = os.open(self.cgroup, os.O_RDONLY)
+        for attach_type in (1, 3):
+            count = ctypes.c_uint()
+            assert query(cgroup, attach_type, 0, None, None, ctypes.byref(count)) == 0
+            total += count.value
+        os.close(cgroup)
+        return total
+
+    def _empty(self):
+        (self.cgroup / "cgroup.kill").write_text("1")
+        wait_for(lambda: "populated 0" in (self.cgroup / "cgroup.events").read_text(), "an empty cgroup", 20, 0.02)
+        self.cgroup.rmdir()
+
+
+class Rig:
+    def __init__(self, stack, witness, agent, *, client_namespace):
+        name = f"sais-{secrets.token_hex(3)}"
+        self.agent_command = agent
+        self.cpus = sorted(os.sched_getaffinity(0))
+        self.nic_cpu, self.other_cpu = self.cpus[0], self.cpus[-1]
+        self.work = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sais")))
+        self.switch, self.server = End(stack, f"{name}-switch"), End(stack, f"{name}-server")
+        self.client = End(stack, f"{name}-client", own_namespace=client_namespace)
+        self.switch.ip("link add bridge up type bridge")
+        self._plug(self.client, "client", 1)
+        stack.callback(self.switch.ip, "link delete client")
+        self._plug(self.server, "server", 2)
+        mask = f"{1 << self.nic_cpu % 32:x}" + ",00000000" * (self.nic_cpu // 32)
+        self.switch.sh(f"echo {mask} >/sys/class/net/server/queues/rx-0/rps_cpus")
+        with self.switch.entered():
+            for offload in ("segmentation", "ecn-segmentation", "mangleid-segmentation"):
+                offloads.want("client", f"tx-tcp-{offload}", False)
+            offloads.want("client", "tx-tcp6-segmentation", False)
+        with self.client.entered():
+            offloads.want(NIC, "rx-gro", True)
+        stack.callback(witness.close)
+        witness.attach_to_cgroup("witness", str(self.client.cgroup))
+        self._segments = witness.map("segments")
+
+    def _plug(self, end, port, host):
+        peer = f"peer name {NIC} netns {end.namespace or os.getpid()}"
+        self.switch.ip(f"link add name {port} type veth {peer}", f"link set dev {port} master bridge up")
+        end.ip(
+            f"address add 10.213.0.{host}/24 dev {NIC}",
+            f"address add fd5a:15::{host}/64 dev {NIC} nodad",
+            f"link set {NIC} up",
+        )
+
+    def segments(self):
+        return {cpu: self._segments.count(cpu) for cpu in self.cpus}
+
+    def witnessed(self, cpu, action):
+        """How many reply segments were processed on the CPU during the action, and how many in all."""
+        before = self.segments()
+        action()
+        counts = {each: count - before[each] for each, count in self.segments().items()}
+        return counts[cpu], sum(counts.values())
+
+    def is_steering(self, interface=NIC):
+        return "xdp" in self.client.ip(f"link show {interface}")
+
+    def agent(self, mode, ports=PORT, interfaces=NIC, *, confined=True):
+        state = ("--state-dir", self.work / "state", "--channel", self.work / "no-channel")
+        return self._agent(
+            self.client, ports, interfaces, "run", "--mode", mode, "--no-pinning", *state, confined=confined
+        )
+
+    def echo(self, ports=PORT):
+        return self._agent(self.server, ports, NIC, "echo")
+
+    @contextmanager
+    def _agent(self, end, ports, interfaces, *words, confined=True):
+        # `ip netns exec` mounts a new /sys, without the cgroups.
+        cgroup = ("--cgroup", f"/proc/{os.getpid()}/root{end.cgroup}") if confined else ()
+        scope = ("--ports", ports, *(("--interfaces", interfaces) if interfaces else ()), *cgroup)
+        log = self.work / f"{words[0]}.log"
+        with log.open("w") as file, end.running(*self.agent_command, *words, *scope, stderr=file) as process:
+            process.log = log.read_text
+            wait_for(lambda: "Running" in process.log() or process.poll() is not None, process.log, 30, 0.05)
+            assert process.poll() is None, process.log()
+            yield process
+
+    @contextmanager
+    def serving(self):
+        words = (sys.executable, "-IS", HERE / "exchange.py", "serve", PORT, OTHER_PORT)
+        with self.server.running(*words, stdout=subprocess.PIPE) as server:
+            assert server.stdout.readline() == server.stdout.readline() == "listening\n"
+            yield
+
+    @contextmanager
+    def connection(self, address=SERVER, port=PORT):
+        """Gives a function that makes requests from a CPU, and returns the share of the replies processed there."""
+        words = (sys.executable, "-IS", HERE / "exchange.py", "ask", address, port)
+        with self.client.running(*words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as client:
+
+            def share(cpu=self.other_cpu, count=100, size=100):
+                def ask():
+                    print(cpu, count, size, file=client.stdin, flush=True)
+                    assert client.stdout.readline() == "answered\n"
+
+                there, total = self.witnessed(cpu, ask)
+                return there / total
+
+            yield share
+
+
+@contextmanager
+def built_rig(witness_image=None, agent=AGENT, *, client_namespace=True):
+    if os.geteuid() != 0 or len(os.sched_getaffinity(0)) < 2 or not cgroup_root() or not shutil.which("ip"):
+        raise RigUnavailable("it needs root, two CPUs, cgroup v2 and iproute2")
+    try:
+        witness = BpfObject(witness_image or compile_witness(), ["witness"], {})
+    except Failure as error:
+        raise RigUnavailable(str(error)) from None
+    with ExitStack() as stack:
+        yield Rig(stack, witness, agent, client_namespace=client_namespace)

@@ -1,0 +1,39 @@
+"""The daemon's log."""
+
+import logging
+import os
+import re
+
+import pytest
+
+from testbed.hosts import host, vm
+from testbed.metered import BUSY, Metered
+from vnuioa.daemon.loop import log
+from vnuioa.daemon.service import log_handler
+
+
+@pytest.fixture
+def lines_of_a_harmful_move(tmp_path, monkeypatch, caplog):
+    def run(journal):
+        caplog.set_level(logging.INFO, log.name)
+        with open(tmp_path / "log", "w") as stream:
+            status = os.stat(journal)
+            monkeypatch.setenv("JOURNAL_STREAM", f"{status.st_dev}:{status.st_ino}")
+            monkeypatch.setattr(log, "handlers", [log_handler(stream)])
+            metered = Metered(tmp_path, host(vm("<0>a\n\x1b[2J", io=BUSY), vm("neighbour", 1)))
+            metered.host.unseen_load = {1: 20}
+            metered.ticks(120)
+        lines = (tmp_path / "log").read_text().splitlines()
+        assert len(lines) == len(metered.daemon.recent) == 5
+        return lines
+
+    return run
+
+
+def test_the_journal_gets_a_line_for_each_action_with_its_priority(lines_of_a_harmful_move, tmp_path):
+    heads = [line.partition(": ")[0] for line in lines_of_a_harmful_move(journal=tmp_path / "log")]
+    assert heads == [f"<{priority}><0>a\\n\\x1b[2J" for priority in (6, 6, 4, 6, 6)]
+
+
+def test_a_log_that_only_inherited_the_variable_gets_times_instead(lines_of_a_harmful_move, tmp_path):
+    assert all(re.match(r"\d{4}-\d\d-\d\d ", line) for line in lines_of_a_harmful_move(journal=tmp_path))

@@ -1,0 +1,163 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from testbed.hosts import GIB, Planned, host, vm, with_guest
+from tests.conftest import SHARED
+from vnuioa.model.cpusets import parse_list
+from vnuioa.model.plan import History
+from vnuioa.model.settings import Settings
+
+BUSY = 100_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["scenarios", "cases/harm"])
+def test_the_reference_scenarios(folder):
+    if not (SHARED / "check-plans").exists() or sys.version_info < (3, 11):
+        pytest.skip("check-plans is not beside this checkout, or needs a newer Python")
+    command = [sys.executable, SHARED / "check-plans", Path(sys.executable).with_name("vnuioa"), SHARED / folder]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("policy", ["default", "paper"])
+def test_a_busy_guest_moves_to_its_nic_and_a_quiet_one_stays(policy):
+    planned = Planned(host(vm("busy", io=501), vm("quiet", io=500)), policy=policy)
+    assert planned.actions == [("pin", "busy"), ("migrate_memory", "busy")]
+    assert planned["busy"].cpus.default == parse_list("16-31")
+    assert planned["busy"].reason == "Moves to node 1, beside eth0: it has lately averaged 501 I/O events a second."
+
+
+@pytest.mark.parametrize("policy", ["default", "paper"])
+def test_the_heaviest_guests_get_the_nics_node_up_to_the_overload_mark(policy):
+    planned = Planned(host(*(vm(f"g{n}", load=3, io=BUSY * n, mib=GIB) for n in range(1, 8))), policy=policy)
+    assert [name for name in "1234567" if planned.where(f"g{name}") == ([1], [1])] == list("4567")
+    assert "would take that node to 94% of its CPUs" in planned["g1"].reason
+
+
+def test_memory_past_the_overload_mark_keeps_a_guest_out_too():
+    planned = Planned(host(vm("g", io=BUSY), node_keys={1: {"used_mib": 50 * GIB}}))
+    assert planned.actions == []
+    assert "91% of its memory" in planned["g"].reason
+
+
+def test_page_cache_is_room():
+    snapshot = host(vm("g", io=BUSY))
+    snapshot.nodes[1].pools[0] = replace(snapshot.nodes[1].pools[0], free_mib=100, cache_mib=60 * GIB)
+    assert Planned(snapshot).where("g") == ([1], [1])
+
+
+def test_a_guest_without_io_makes_room_first():
+    planned = Planned(host(vm("batch", 1, load=10), vm("web", load=5, io=BUSY)))
+    assert [name for _, name in planned.actions] == ["batch", "batch", "web", "web"]
+    assert planned["batch"].reason == "Moves to node 0, to make room on node 1."
+
+
+def test_the_paper_leaves_pinned_memory_behind_and_the_default_stays_with_it():
+    snapshot = host(vm("fw", io=BUSY, attach="vf", cpu_nodes=[0, 1]))
+    assert Planned(snapshot, policy="paper").where("fw") == ([1], [0])
+    assert Planned(snapshot).where("fw") == ([0], [0])
+
+
+def test_qemus_own_memory_does_not_spread_a_pinned_guest():
+    snapshot = host(vm("fw", io=BUSY, attach="vf", mib=300, cpu_nodes=None, resident_mib={0: 260, 1: 40}))
+    assert Planned(with_guest(snapshot, "fw", stray_mib=45))["fw"].cpu_nodes == (0,)
+
+
+def test_pinned_guests_reach_further_only_past_capacity():
+    def guests(load):
+        return Planned(host(*(vm(name, 1, load=load, io=BUSY, attach="vf") for name in "abc")))
+
+    assert guests(5).actions == []
+    assert [guests(7).where(name) for name in "abc"] == [([0, 1], [1]), ([1], [1]), ([1], [1])]
+    assert "borrows CPUs on node 0" in guests(7)["a"].reason
+
+
+def test_a_guest_that_outgrows_its_node_spans_two():
+    planned = Planned(host(vm("wide", 1, load=22, vcpus=32, io=BUSY), nodes=4))
+    assert planned.where("wide") in (([0, 1], [0, 1]), ([1, 2], [1, 2]))
+
+
+def test_an_idle_floating_guest_is_not_touched_and_a_busy_one_is_gathered():
+    split = {"cpu_nodes": None, "resident_mib": {0: 6 * GIB, 1: 2 * GIB}}
+    planned = Planned(host(vm("idle", load=0.01, **split), vm("busy", load=4, **split)))
+    assert planned.actions == [("pin", "busy"), ("migrate_memory", "busy")]
+    assert planned.where("busy") == ([0], [0])
+
+
+def test_reserved_isolated_and_dedicated_cores_are_kept_free():
+    settings = Settings(reserved_cpus="16-17")
+    snapshot = host(vm("web", io=BUSY), vm("db", 1, load=1), settings=settings, node_keys={1: {"threads_per_core": 2}})
+    snapshot = with_guest(snapshot, "db", definition={"operator_pins": {"vcpu0": frozenset({20})}})
+    snapshot = replace(snapshot, topology=replace(snapshot.topology, isolated=frozenset({30, 31})))
+    assert Planned(snapshot)["web"].cpus.default == parse_list("18-19,22-29")
+
+
+def test_a_cpuset_is_placed_within_and_never_left():
+    snapshot = host(vm("nova", io=BUSY), vm("other"))
+    assert Planned(with_guest(snapshot, "nova", fence=parse_list("4-23")))["nova"].cpus.default == parse_list("16-23")
+    outside = Planned(with_guest(snapshot, "nova", fence=parse_list("0-15")))
+    assert (outside.actions, "cpuset has no CPU there" in outside["nova"].reason) == ([], True)
+
+
+@pytest.mark.parametrize("policy", ["default", "paper"])
+@pytest.mark.parametrize("keys", [{"operator_pinned": True}, {"state": "migrating"}])
+def test_guests_that_are_left_alone_still_count_as_load(policy, keys):
+    planned = Planned(
+        host(vm("theirs", 1, load=12, **keys), vm("far", io=BUSY, **keys), vm("web", io=BUSY)), policy=policy
+    )
+    assert planned.actions == []
+
+
+def test_history_holds_a_guest_or_only_its_memory():
+    snapshot = host(vm("g", io=BUSY, cpu_nodes=[1]))
+    uuid = snapshot.guests[0].uuid
+    assert Planned(snapshot, History(hands_off={uuid: "paused"})).actions == []
+    assert Planned(snapshot, History(keep_memory={uuid: "it did not move"})).where("g") == ([0], [0])
+
+
+@pytest.mark.parametrize("policy", ["default", "paper"])
+@pytest.mark.parametrize(
+    ("keys", "mib", "nodes", "said"),
+    [
+        ({1: {"used_mib": 61 * GIB}}, 16 * GIB, [0], "has room for 1.7 GiB"),
+        ({1: {"memory_mib": 0}}, GIB, [0], "has no memory"),
+        ({1: {"cpus": ""}}, GIB, [0], "has no CPUs"),
+        ({}, 96 * GIB, [0, 1], "No one node has room"),
+        ({}, 200 * GIB, [0, 1], "No one node has room"),
+    ],
+    ids=["full", "memoryless", "CPU-less", "larger than a node", "larger than the host"],
+)
+def test_a_starting_guest_is_always_placed(policy, keys, mib, nodes, said):
+    planned = Planned(host(vm("new", None, mib=mib, attach="vf", io=None), node_keys=keys), policy=policy)
+    assert (planned.actions, planned.where("new")) == ([("place", "new")], (nodes, nodes))
+    assert sum(planned["new"].memory_mib.values()) == mib
+    assert said in planned["new"].reason
+
+
+def test_a_hugepage_shortfall_is_stated():
+    pools = {0: {"hugepages": {"2M": 1100}}, 1: {"hugepages": {"2M": 1000, "1G": 9}}}
+    planned = Planned(host(vm("new", None, mib=2 * GIB, hugepage="2M", attach="vf"), node_keys=pools))
+    assert planned.where("new") == ([0], [0])
+    assert "1000 free hugepages, 24 short of the 1024 needed" in planned["new"].reason
+
+
+def test_guests_starting_together_do_not_overfill_a_node():
+    planned = Planned(host(*(vm(name, None, mib=20 * GIB, attach="vf") for name in "abcd")))
+    assert sorted(planned[name].cpu_nodes for name in "abcd") == [(0,), (0,), (1,), (1,)]
+
+
+def test_a_vf_outweighs_a_management_port_until_rates_are_known():
+    links = [{"name": "mgmt", "attach": "virtio"}, {"name": "data", "attach": "vf"}]
+    assert Planned(host(vm("new", None, nics=links), nics={"mgmt": 0, "data": 1})).where("new") == ([1], [1])
+
+
+def test_one_node_and_unknown_nic_nodes_give_no_action():
+    assert "one NUMA node" in Planned(host(vm("g", io=BUSY), nodes=1, nics={"eth0": 0}))["g"].reason
+    planned = Planned(host(vm("g", io=BUSY), nics={"eth0": None}))
+    assert planned.actions == []
+    assert planned["g"].reason.startswith("Stays on node 0: the node of eth0 is unknown")

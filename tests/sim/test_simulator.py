@@ -1,0 +1,123 @@
+import json
+
+import pytest
+
+from testbed import temperament
+from testbed.fake_tree import FakeTree
+from testbed.hosts import GIB, Planned, host, scenario, vm
+from vnuioa.analyzer.snapshot import analyze
+from vnuioa.errors import BadInput
+from vnuioa.host.sampler import Sampler
+from vnuioa.model.settings import Settings
+from vnuioa.sim.export import as_toml, scenario_of
+from vnuioa.sim.performance import GuestState, Parameters, throughput
+from vnuioa.sim.scenario import MAX_GUESTS, load_scenario
+from vnuioa.sim.scheduler import schedule
+from vnuioa.sim.simulation import Simulation, score
+from vnuioa.sim.strategies import STRATEGIES
+from vnuioa.sim.workloads import WORKLOADS, lives
+
+PAPER = load_scenario("paper-4-socket", Settings()).topology
+
+
+def speed(*guests):
+    result = throughput(PAPER, list(guests), Parameters())
+    return result.done / result.demanded
+
+
+def on(node, demand=2, gbps=0):
+    return GuestState(demand, PAPER.cpus_of([node]), {node: 1}, ((0, gbps),) if gbps else ())
+
+
+@pytest.mark.parametrize(("gbps", "gain"), [(40, 0.351), (10, 0.03)])
+def test_the_model_gives_the_papers_gains(gbps, gain):
+    assert speed(on(0, gbps=gbps)) / speed(on(2, gbps=gbps)) - 1 == pytest.approx(gain)
+
+
+def test_the_model_gives_a_nic_blind_balancer_its_published_gain_on_eight_nodes():
+    epyc, steady = load_scenario("epyc-8-node", Settings()), WORKLOADS["steady"]
+
+    def settled(name):
+        runs = (Simulation(epyc, lives(epyc, steady, 200, seed), STRATEGIES[name], Settings()) for seed in (1, 2, 3))
+        return score(epyc.topology, [run.run(200)[-1] for run in runs]).throughput
+
+    assert settled("balancer") / settled("none") - 1 == pytest.approx(0.423, abs=0.05)
+
+
+def test_remote_guests_saturate_the_interconnect_together():
+    assert speed(on(2, 1, 20), on(2, 1, 20)) == pytest.approx(speed(on(2, 2, 40)))
+    assert speed(on(2, 2, 40)) < speed(on(2, 2, 20)) < speed(on(1, 2, 20))
+
+
+def test_a_crowded_node_can_cost_more_than_a_remote_one():
+    assert speed(on(0, 9), on(0, 2, 10)) < speed(on(0, 9), on(1, 2, 10)) < speed(on(0, 1), on(0, 2, 10))
+
+
+def test_guests_on_one_cpu_get_one_cpus_work_done():
+    def run(**where):
+        start = host(*(vm(f"g{n}", load=3, **where) for n in range(4)))
+        simulation = Simulation(start, (), STRATEGIES["none"], Settings())
+        frames = simulation.run(10)
+        return score(start.topology, frames).throughput, sum(guest.cpu_s for guest in simulation.host.guests.values())
+
+    assert run(cpus="0") == (pytest.approx(1 / 12, rel=0.15), pytest.approx(10))
+    assert run() == (pytest.approx(1, rel=0.1), pytest.approx(120))
+
+
+def test_floating_guests_fill_the_emptiest_nodes():
+    times, use = schedule({0: 10, 1: 10, 2: 10}, [(6, (0, 1, 2)), (9, (0,)), (2, (1,))])
+    assert (times[0], use) == (pytest.approx({1: 1 / 3, 2: 2 / 3}), pytest.approx({0: 0.9, 1: 0.4, 2: 0.4}))
+
+
+@pytest.mark.slow
+def test_simulate_is_repeatable_and_ranks_placement_above_none(cli):
+    arguments = ("simulate", "--workload", "churn", "--minutes", "4", "--json")
+    first = cli(*arguments)
+    results = {row["policy"]: row for row in json.loads(first.out)["results"]}
+    assert results["default"]["throughput"] > results["none"]["throughput"] > results["nic-node"]["throughput"]
+    assert results["at-start"]["memory_moves"] == 0
+    assert cli(*arguments) == first
+    assert "it may be steady, churn" in cli("simulate", "--workload", "storm").err
+
+
+def test_noise_around_the_thresholds_moves_nothing():
+    assert temperament.actions_once_settled(temperament.on_the_thresholds(1), 1200) == 0
+
+
+def test_guests_that_burst_in_turn_do_not_trade_places():
+    running = temperament.bursting_in_turn(1)
+    running.run(3600)
+    assert 1 <= max(running.counts["migrate_memory", name] for name in "ab") <= 6
+
+
+def test_a_lasting_change_is_acted_on_within_five_simulated_seconds():
+    assert 0 < temperament.reaction_s(1) <= 5
+
+
+def test_an_exported_host_plans_as_the_live_one(tmp_path):
+    tree = FakeTree(tmp_path)
+    tree.add_guest("a'b\\c\x7f", 1000, resident={0: 4100, 1: 30})
+    tree.add_guest("fenced", 2000, cpus={4, 5}, resident={1: 2048})
+    tree.write("sys/fs/cgroup/machine.slice/machine-qemu\\x2d2000.scope/cpuset.cpus.effective", "4-5")
+    tree.write("sys/devices/system/cpu/isolated", "7")
+    sampler = Sampler(tree.root)
+    before = sampler.read(0, tree.domains)
+    tree.set_packets({"vnet1000": 9000})
+    live = analyze(before, sampler.read(1, tree.domains), Settings())
+    (tmp_path / "host.toml").write_text(as_toml(scenario_of(live)))
+    plans = Planned(live), Planned(load_scenario(str(tmp_path / "host.toml"), Settings()))
+    assert plans[0].actions == plans[1].actions != []
+    assert [vm.cpus for vm in plans[0].plan.vms] == [vm.cpus for vm in plans[1].plan.vms]
+
+
+def test_a_scenario_survives_export(tmp_path):
+    pools = {0: {"hugepages": {"2M": 9000}, "threads_per_core": 2, "l3_domains": ["0-7", "8-15"], "used_mib": 77}}
+    snapshot = host(vm("huge", hugepage="2M", io=5), vm("vf", 1, attach="vf", operator_pinned=True), node_keys=pools)
+    (tmp_path / "host.toml").write_text(as_toml(scenario_of(snapshot)))
+    assert load_scenario(str(tmp_path / "host.toml"), Settings()) == snapshot
+
+
+def test_too_many_guests_are_refused(tmp_path):
+    (tmp_path / "host.toml").write_text(as_toml(scenario(*(vm(f"g{n}", mib=GIB) for n in range(MAX_GUESTS + 1)))))
+    with pytest.raises(BadInput, match="the limit is 2,000"):
+        load_scenario(str(tmp_path / "host.toml"), Settings())

@@ -1,0 +1,133 @@
+"""Files that earlier releases wrote must go on opening. Never rewrite the samples: add a directory for a new format."""
+
+import json
+import shutil
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from vnuioa.config import load_settings
+from vnuioa.files import read_toml, tomllib
+from vnuioa.managers.calibrations import CalibrationFile
+from vnuioa.managers.cpu.scope_limit import ScopeLimit
+from vnuioa.managers.disk_holds import DiskHolds, Held, Limit
+from vnuioa.managers.irq_journal import IrqEntry, IrqJournal, IrqRecord, Owner
+from vnuioa.managers.journal import Entry, Journal
+from vnuioa.managers.ledger import Ledger, Start
+from vnuioa.managers.memory.unplugging import Unplugged, Vf, VfManager
+from vnuioa.managers.pauses import HOST, Pause, PauseFile, Pauses
+from vnuioa.model.calibration import Calibration, Latency
+from vnuioa.model.reading import Process
+from vnuioa.model.settings import Settings
+from vnuioa.sim.scenario import load_scenario
+from vnuioa.sim.scenario_tables import Scenario
+
+FORMAT_1 = Path(__file__).parents[1] / "stored" / "1"
+STORED = Settings(state_dir=str(FORMAT_1), runtime_dir=str(FORMAT_1))
+BOOT, UUID = "0b007000-2222-4333-8444-555555555555", "11111111-2222-4333-8444-555555555555"
+QEMU, OWNER, MAC = Process(4100, 9000), Process(800, 70), "52:54:00:12:34:56"
+GUEST = {"version": 1, "boot_id": BOOT, "uuid": UUID, "name": "web", "process": QEMU}
+
+ENTRY = Entry(**GUEST, before={4100: "0-15"}, ours=["8-15"], via_libvirt=True, memory_target={1: 4096}, damaged=True)
+START = Start(
+    **GUEST,
+    at=90.5,
+    started=True,
+    limit=ScopeLimit("machine-qemu\\x2d1\\x2dweb.scope"),
+    cpus="8-15",
+    groups={"vcpu0": "8-11"},
+    page_kib=2048,
+    memory_mib={1: 4096},
+    cpu_load={1: 2.0},
+    reason="Starts on node 1, beside eth0.",
+)
+UNPLUGGED = Unplugged(
+    **GUEST,
+    owner=OWNER,
+    at=120.5,
+    vfs=[Vf(MAC, f'<interface type="hostdev"><mac address="{MAC}" /></interface>', requested=True)],
+    forwarding=[("eth0", MAC)],
+)
+SCOPE = "/sys/fs/cgroup/machine.slice/web.scope"
+HELD = Held(
+    **GUEST,
+    owner=OWNER,
+    cgroup=SCOPE,
+    limits={"8:0 rbps": Limit("max", ["1048576"])},
+    frozen=[f"{SCOPE}/libvirt/vcpu0"],
+)
+IRQS = IrqRecord(
+    version=1,
+    boot_id=BOOT,
+    irqs={
+        40: IrqEntry(Owner("eth0"), "0000:81:00.0", "eth0-TxRx-0", "0-15", immovable=True),
+        51: IrqEntry(Owner("web", UUID), "0000:81:10.0", "vfio-msix[0](0000:81:10.0)", "0-15", ["8-15"]),
+    },
+    irqbalance=OWNER,
+    bans={51: Owner("web", UUID)},
+    undone=True,
+    damaged=True,
+)
+PAUSES = {HOST: Pause(HOST, until=1e11), UUID: Pause("web", undone=QEMU)}
+CALIBRATIONS = {
+    "0000:81:00.0": Calibration(
+        "eth0", 1.79e9, 12, 1, {0: Latency(990.0, 6.0, 140.0, 9.0, True), 1: Latency(850.0, 5.0, 0.0, 0.0, False)}
+    )
+}
+
+
+@pytest.fixture(autouse=True)
+def same_boot(monkeypatch):
+    """A record is void after its boot, or once its guest has gone."""
+    monkeypatch.setattr("vnuioa.managers.records.read_boot_id", lambda: BOOT)
+    monkeypatch.setattr("vnuioa.managers.irq_journal.read_boot_id", lambda: BOOT)
+    monkeypatch.setattr("vnuioa.managers.records.is_alive", lambda _root, process: process == QEMU)
+
+
+@pytest.mark.parametrize(
+    ("load", "expected"),
+    [
+        pytest.param(lambda: Journal(STORED).current(), [ENTRY], id="journal"),
+        pytest.param(lambda: Ledger(STORED).current(), [START], id="ledger"),
+        pytest.param(lambda: VfManager(STORED, None).current(), [UNPLUGGED], id="unplugged"),
+        pytest.param(lambda: DiskHolds(STORED).current(), [HELD], id="held"),
+        pytest.param(lambda: IrqJournal(STORED).read(), IRQS, id="irqs"),
+        pytest.param(lambda: PauseFile(STORED).read(), Pauses(paused=PAUSES), id="pauses"),
+        pytest.param(lambda: CalibrationFile(STORED).load(), CALIBRATIONS, id="calibration"),
+    ],
+)
+def test_state_in_format_1_opens_whole(load, expected):
+    assert load() == expected
+
+
+def test_bytes_that_are_not_text_are_damage_like_any_other(tmp_path):
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
+    for path in tmp_path.rglob("*.json"):
+        path.write_bytes(path.read_bytes().replace(b'"name":"', b'"name":"\xff'))
+    settings = Settings(state_dir=str(tmp_path), runtime_dir=str(tmp_path))
+    assert Journal(settings).entry_for(UUID, "web", QEMU).before == {}
+    assert Ledger(settings).current() == []
+    assert IrqJournal(settings).read() == IrqRecord(boot_id=BOOT, damaged=True)
+    assert PauseFile(settings).read().unreadable
+    assert "is damaged" in CalibrationFile(settings).read()[1][0]
+
+
+def as_written(value):
+    return json.loads(msgspec.json.encode(value))
+
+
+def test_a_configuration_in_format_1_opens_whole():
+    path = FORMAT_1 / "config.toml"
+    assert tomllib.loads(path.read_text()).items() <= as_written(load_settings(str(path))).items()
+
+
+def test_a_scenario_in_format_1_opens_whole():
+    path = FORMAT_1 / "scenario.toml"
+    assert {"version": 1} | as_written(read_toml(str(path), Scenario)) == tomllib.loads(path.read_text())
+    guests = load_scenario(str(path), Settings()).guests
+    assert {guest.name: (guest.resident_mib, [link.device for link in guest.links]) for guest in guests} == {
+        "fw": ({0: 4096}, ["eth0"]),
+        "db": ({0: 4096, 1: 4096}, ["nvme0n1", "eth0"]),
+        "ml": ({}, ["0000:82:00.0", "0000:03:00.0"]),
+    }

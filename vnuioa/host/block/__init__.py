@@ -1,0 +1,1 @@
+"""Drives, the layers above them, and storage servers."""

@@ -1,0 +1,1 @@
+"""CPUs, and the processes and threads that run on them."""

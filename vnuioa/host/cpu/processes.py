@@ -1,0 +1,141 @@
+"""A QEMU process and its threads, from procfs."""
+
+import os
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+from vnuioa.host.kernel_files import numbered, read_text
+from vnuioa.host.memory.nodes import CLOCK_TICKS
+from vnuioa.model.cpusets import CpuSet, parse_list
+from vnuioa.model.definition import EMULATOR, Definition, iothread_group, vcpu_group
+from vnuioa.model.reading import Process, Thread
+
+LIBVIRT_RUN = "/run/libvirt/qemu"
+KTHREADD = 2
+_PF_KTHREAD = 0x200000
+# libvirt escapes the name of the pid file as if it were XML.
+_XML_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "'": "&apos;", '"': "&quot;"})
+_VCPU = re.compile(r"CPU (\d+)/")
+_IOTHREAD = re.compile(r"IO iothread(\d+)")
+_ALLOWED = re.compile(r"^Cpus_allowed_list:\s*(\S+)", re.MULTILINE)
+_NUMA_FAULTS = re.compile(r"numa_faults node=(\d+) task_private=(\d+) task_shared=(\d+)")
+
+
+class Stat(NamedTuple):
+    cpu_s: float
+    threads: int
+    start_time: int
+    last_cpu: int
+    kernel: bool
+    major_faults: int
+
+
+def read_stat(directory: str) -> Stat | None:
+    """None if the task has exited."""
+    # The name may hold spaces and brackets, so fields are counted from its end.
+    fields = (read_text(f"{directory}/stat") or "").rpartition(")")[2].split(None, 37)
+    if len(fields) < 37 or fields[0] in "ZX":
+        return None
+    cpu_s = (int(fields[11]) + int(fields[12])) / CLOCK_TICKS
+    kernel = bool(int(fields[6]) & _PF_KTHREAD)
+    return Stat(cpu_s, int(fields[17]), int(fields[19]), int(fields[36]), kernel, int(fields[9]))
+
+
+def identify(root: str, pid: int) -> Process | None:
+    stat = read_stat(f"{root}/proc/{pid}")
+    return Process(pid, stat.start_time) if stat else None
+
+
+def is_alive(root: str, process: Process) -> bool:
+    return identify(root, process.pid) == process
+
+
+def lifetime_load(root: str, process: Process) -> float | None:
+    """The CPUs that the process has kept busy on average since it began."""
+    stat, uptime = read_stat(f"{root}/proc/{process.pid}"), (read_text(f"{root}/proc/uptime") or "").split()
+    return stat.cpu_s / max(float(uptime[0]) - stat.start_time / CLOCK_TICKS, 1) if stat and uptime else None
+
+
+def read_boot_id(root: str = "") -> str:
+    return (read_text(f"{root}/proc/sys/kernel/random/boot_id") or "").strip()
+
+
+def find_qemu(root: str, name: str, uuid: str, *, search: bool = True, hwuuid: str | None = None) -> Process | None:
+    """By libvirt's pid file, or else by a search. Either way the command line must name the guest."""
+
+    def runs_guest(pid: int) -> bool:
+        command = read_text(f"{root}/proc/{pid}/cmdline") or ""
+        # A clone shows the UUID of its original, so the name has to tell them apart.
+        clone = "\0-name\0guest=" in command and not re.search(named, command)
+        return f"\0-uuid\0{hwuuid or uuid}\0" in command and not clone
+
+    named = rf"\0guest={re.escape(name.replace(',', ',,'))}(\0|,[^,])"
+    recorded = (read_text(f"{root}{LIBVIRT_RUN}/{name.translate(_XML_ESCAPES)}.pid") or "").strip()
+    if recorded.isdecimal():
+        return identify(root, int(recorded)) if runs_guest(int(recorded)) else None
+    for pid in numbered(f"{root}/proc") if search else ():
+        # Any user can fake a command line, but cannot join a machine's cgroup.
+        if "/machine" in (read_text(f"{root}/proc/{pid}/cgroup") or "") and runs_guest(pid):
+            return identify(root, pid)
+    return None
+
+
+def qemu_of(root: str, definition: Definition, uuid: str, *, search: bool = True) -> Process | None:
+    return find_qemu(root, definition.name, uuid, search=search, hwuuid=definition.hwuuid)
+
+
+@lru_cache(maxsize=1024)
+def _shared(cpus: CpuSet) -> CpuSet:
+    """One object for equal masks. A large host has thousands of threads, and compares their masks every tick."""
+    return cpus
+
+
+def read_allowed(root: str, tid: int) -> CpuSet | None:
+    if not root:  # the system call is ten times cheaper than the file
+        try:
+            return _shared(frozenset(os.sched_getaffinity(tid)))
+        except OSError:
+            return None
+    match = _ALLOWED.search(read_text(f"{root}/proc/{tid}/status") or "")
+    return parse_list(match[1]) if match else None
+
+
+def vhost_kernel_threads(root: str) -> dict[int, list[int]]:
+    """By owner's pid. Before Linux 6.4, and by choice on later ones, vhost workers are kernel threads."""
+    children = read_text(f"{root}/proc/{KTHREADD}/task/{KTHREADD}/children")
+    workers: dict[int, list[int]] = {}
+    for pid in numbered(f"{root}/proc") if children is None else map(int, children.split()):
+        owner = re.fullmatch(r"vhost-(\d+)\n?", read_text(f"{root}/proc/{pid}/comm") or "")
+        if owner and f"\nPPid:\t{KTHREADD}\n" in (read_text(f"{root}/proc/{pid}/status") or ""):
+            workers.setdefault(int(owner[1]), []).append(pid)
+    return workers
+
+
+def read_threads(root: str, pid: int, kernel_workers: list[int] | None = None) -> tuple[Thread, ...]:
+    threads = []
+    for tid in (*numbered(f"{root}/proc/{pid}/task"), *(kernel_workers or ())):
+        name = read_text(f"{root}/proc/{tid}/comm")
+        cpus = read_allowed(root, tid)
+        # io_uring's workers refuse an affinity; they take their creator's.
+        if name is None or cpus is None or name.startswith("iou-"):
+            continue
+        if vcpu := _VCPU.match(name):
+            threads.append(Thread(tid, "vcpu", vcpu_group(int(vcpu[1])), cpus))
+        elif iothread := _IOTHREAD.match(name):
+            threads.append(Thread(tid, "iothread", iothread_group(int(iothread[1])), cpus))
+        else:
+            threads.append(Thread(tid, "vhost" if name.startswith("vhost-") else "emulator", EMULATOR, cpus))
+    return tuple(threads)
+
+
+def parse_schedstat(data: bytes) -> tuple[float, float] | None:
+    """Seconds spent running, and waiting for a CPU."""
+    fields = data.split()
+    return (int(fields[0]) / 1e9, int(fields[1]) / 1e9) if len(fields) == 3 else None
+
+
+def read_numa_faults(task: str) -> dict[int, int] | None:
+    """The balancer's decaying count of this thread's hinting faults, by the node of the page."""
+    rows = _NUMA_FAULTS.findall(read_text(f"{task}/sched") or "")
+    return {int(node): int(private) + int(shared) for node, private, shared in rows} or None

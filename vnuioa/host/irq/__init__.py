@@ -1,0 +1,1 @@
+"""Interrupts, their masks, and irqbalance."""

@@ -1,0 +1,1 @@
+"""Nodes, their pages, and who accesses them."""

@@ -1,0 +1,1 @@
+"""NICs, their counters, and the way from a guest to them."""

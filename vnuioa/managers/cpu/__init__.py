@@ -1,0 +1,1 @@
+"""Threads' affinity, and the limit on a starting guest's scope."""

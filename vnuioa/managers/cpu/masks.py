@@ -1,0 +1,74 @@
+"""A guest's threads and their affinity, and libvirt's pins over them."""
+
+import os
+from collections.abc import Callable
+from typing import Protocol
+
+from vnuioa.errors import Failure
+from vnuioa.host.cpu import processes
+from vnuioa.model.cpusets import CpuSet, format_list
+from vnuioa.model.definition import Definition
+from vnuioa.model.reading import Process, Thread
+from vnuioa.model.topology import Topology
+
+PASSES = 3  # a thread that starts during one pass inherits the old mask, and is caught by the next
+
+
+class Withdrawn(Failure):
+    """The guest stopped being ours to touch."""
+
+
+class LivePins(Protocol):
+    def mark_pins(self, uuid: str, pins: dict[str, set[CpuSet]]) -> None: ...
+    def pin(self, uuid: str, group: str, cpus: CpuSet) -> None: ...
+
+
+def widest(definition: Definition | None, topology: Topology) -> CpuSet:
+    """What libvirt gives a guest without pins, with the CPUs that are offline for now."""
+    return (definition and definition.fence) or (topology.cpus | topology.offline) - topology.isolcpus
+
+
+def narrow_pins(definition: Definition | None, topology: Topology) -> list[str]:
+    """The thread groups that a pin of ours confines."""
+    wide = widest(definition, topology) & topology.cpus
+    return [group for group, cpus in definition.our_pins.items() if not cpus >= wide] if definition else []
+
+
+def pin_groups(libvirt: LivePins, uuid: str, ours: dict[str, CpuSet], pins: dict[str, CpuSet]) -> None:
+    # Old and new are both marked meanwhile, so that after a crash no pin of ours looks like the operator's.
+    marks = {group: {cpus} for group, cpus in ours.items()}
+    libvirt.mark_pins(uuid, marks | {group: {cpus, *marks.get(group, ())} for group, cpus in pins.items()})
+    for group, cpus in pins.items():
+        libvirt.pin(uuid, group, cpus)
+    libvirt.mark_pins(uuid, marks | {group: {cpus} for group, cpus in pins.items()})
+
+
+def threads_of(process: Process) -> list[Thread]:
+    threads = list(processes.read_threads("", process.pid))
+    if all(thread.role != "vhost" for thread in threads):
+        threads = list(processes.read_threads("", process.pid, processes.vhost_kernel_threads("").get(process.pid)))
+    # Checked last, so that none of these threads can belong to a new owner of the pid.
+    if not processes.is_alive("", process):
+        raise Withdrawn("the guest has stopped")
+    return threads
+
+
+def set_mask(tid: int, cpus: CpuSet) -> None:
+    try:
+        os.sched_setaffinity(tid, cpus)
+    except ProcessLookupError:
+        pass
+    except OSError as error:
+        raise Failure(f"cannot give thread {tid} CPUs {format_list(cpus)}: {error.strerror}") from error
+
+
+def set_masks(process: Process, target: Callable[[Thread], CpuSet]) -> list[Thread]:
+    threads = wrong = threads_of(process)
+    for _ in range(PASSES):
+        for thread in wrong:
+            set_mask(thread.tid, target(thread))
+        threads = threads_of(process)
+        wrong = [thread for thread in threads if thread.cpus != target(thread)]
+        if not wrong:
+            return threads
+    raise Failure(f"thread {wrong[0].tid} has CPUs {format_list(wrong[0].cpus)}, not {format_list(target(wrong[0]))}")

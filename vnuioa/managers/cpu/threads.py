@@ -1,0 +1,144 @@
+"""The thread manager: pins a guest's threads, and gives them their old CPUs back."""
+
+import os
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from vnuioa.errors import Failure
+from vnuioa.host.cpu import processes
+from vnuioa.host.cpu.topology import read_online
+from vnuioa.host.domain_devices import is_variant_driver
+from vnuioa.host.kernel_files import link_name
+from vnuioa.managers.cpu.masks import LivePins, Withdrawn, pin_groups, set_masks, threads_of, widest
+from vnuioa.managers.cpu.unpinning import Unpinning, available_cpus
+from vnuioa.managers.journal import Entry, Journal
+from vnuioa.managers.pauses import PauseFile
+from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list
+from vnuioa.model.definition import Definition
+from vnuioa.model.plan import CpuTarget
+from vnuioa.model.reading import Process, Thread
+from vnuioa.model.settings import Settings
+from vnuioa.model.squeezing import floating_cpus, why_squeezed
+from vnuioa.model.topology import Topology
+
+
+class ThreadManager:
+    def __init__(self, settings: Settings, libvirt: LivePins | None) -> None:
+        """Without `libvirt`, as in the hook, only affinity is used."""
+        self._settings, self._libvirt = settings, libvirt
+        self._journal, self._pauses = Journal(settings), PauseFile(settings)
+
+    def pin(
+        self,
+        uuid: str,
+        definition: Definition,
+        process: Process,
+        target: CpuTarget,
+        topology: Topology,
+        *,
+        just_started: bool = False,
+    ) -> str:
+        """Returns what was done. Raises Failure unless every thread ends on its target."""
+        threads, topology = threads_of(process), _as_of_now(topology)
+        available = available_cpus(process, topology)
+        libvirt = self._libvirt if self._wants_libvirt(definition, target) else None
+        wanted = {format_list(cpus) for cpus in (target.default, *target.groups.values())}
+        with self._journal.lock():
+            if why := self._pauses.read().why(uuid, process):
+                raise Withdrawn(why)
+            entry = self._journal.entry_for(uuid, definition.name, process)
+            if not entry.before:
+                # What we find may be our own doing: by the hook, on the guest's last host, or under a lost entry.
+                ours = just_started or entry.damaged or bool(definition.our_pins)
+                wide = widest(definition, topology)
+                entry.before = {
+                    t.tid: format_list(wide if ours or t.cpus == wide & available else t.cpus) for t in threads
+                }
+                entry.online = format_list(topology.cpus)
+            _check_width(definition, target, threads, entry, floating_cpus(topology, definition.fence, available))
+            entry.ours = sorted({*entry.ours, *wanted})
+            entry.via_libvirt |= libvirt is not None
+            entry.damaged, entry.waits_for, entry.pinning = False, "", processes.identify("", os.getpid())
+            self._journal.write(entry)
+        pins = {group: target.of(group) for group in sorted({t.group for t in threads})} if libvirt else {}
+        reached = None
+        try:
+            if libvirt:
+                pin_groups(libvirt, uuid, definition.our_pins, pins)
+            threads, reached = set_masks(process, lambda thread: target.of(thread.group)), wanted
+        finally:
+            undone = self._end_pinning(entry, reached)
+            if undone:  # `undo` may have tired of waiting for us, and so missed these pins
+                self.release(entry, replace(definition, our_pins=definition.our_pins | pins), topology)
+        if undone:
+            raise Withdrawn("its placement was undone meanwhile")
+        cpus = format_list(NO_CPUS.union(*(thread.cpus for thread in threads)))
+        return f"pinned {len(threads)} threads to CPUs {cpus} through {'libvirt' if libvirt else 'affinity'}"
+
+    def release(self, entry: Entry, definition: Definition | None, topology: Topology) -> str:
+        """Restores what is still ours. The entry goes only once all of that has worked."""
+        try:
+            detail = Unpinning(entry, definition, _as_of_now(topology)).run(self._libvirt)
+        except Withdrawn:
+            raise
+        except Failure:
+            if entry.pinning is None:  # or its owner has the newer entry
+                with suppress(Failure), self._journal.lock():
+                    self._journal.write(entry, anyhow=True)
+            raise
+        with self._journal.lock():
+            latest = self._journal.read(entry.uuid)
+            if latest and latest.pinning and processes.is_alive("", latest.pinning):
+                raise Failure(f"process {latest.pinning.pid} is still pinning it, and takes that back when it is done")
+            self._journal.remove(entry.uuid)
+        return detail
+
+    def _end_pinning(self, entry: Entry, reached: set[str] | None) -> bool:
+        """Says whether the guest was undone meanwhile."""
+        entry.pinning = None
+        with self._journal.lock():
+            if not processes.is_alive("", entry.process):
+                return False
+            undone = self._journal.read(entry.uuid) is None or self._pauses.read().is_undone(entry.uuid, entry.process)
+            if reached:
+                entry.ours = sorted(reached)
+            self._journal.write(entry, anyhow=True)
+        return undone
+
+    def _wants_libvirt(self, definition: Definition, target: CpuTarget) -> bool:
+        choice = self._settings.pin_via
+        # An earlier pin of ours is a cgroup limit, which affinity alone cannot pass.
+        confined = any(not target.of(group) <= cpus for group, cpus in definition.our_pins.items())
+        return confined or choice == "libvirt" or (choice == "auto" and not _can_migrate(definition))
+
+
+def _as_of_now(topology: Topology) -> Topology:
+    """CPUs may have gone offline since it was read."""
+    online = read_online("") or topology.cpus
+    if online >= topology.cpus:
+        return topology
+    nodes = tuple(replace(node, cpus=node.cpus & online) for node in topology.nodes)
+    return replace(topology, nodes=nodes, offline=(topology.offline | topology.cpus) - online)
+
+
+def _check_width(
+    definition: Definition, target: CpuTarget, threads: list[Thread], entry: Entry, floating: CpuSet
+) -> None:
+    """The plan may be older than a CPU or a vCPU. Going back to what the guest had before us is always allowed."""
+    left = CpuTarget(target.default & floating, {group: cpus & floating for group, cpus in target.groups.items()})
+    if why := why_squeezed(definition.vcpus, left, floating):
+        before = [(entry.before.get(thread.tid), target.of(thread.group)) for thread in threads]
+        if not all(had and parse_list(had) & floating <= cpus for had, cpus in before):
+            raise Failure(f"it is left as it is, since {why}")
+
+
+def _can_migrate(definition: Definition) -> bool:
+    """libvirt picks a variant driver by itself, without a word in the XML."""
+    ports = (
+        replace(port, migratable=True)
+        if port.pci and is_variant_driver(link_name(f"/sys/bus/pci/devices/{port.pci}/driver"))
+        else port
+        for port in definition.interfaces
+    )
+    return replace(definition, interfaces=tuple(ports)).can_migrate

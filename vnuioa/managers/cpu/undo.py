@@ -1,0 +1,88 @@
+"""Takes vNUIOA's pins back."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+
+from vnuioa.errors import Failure
+from vnuioa.host.cpu.processes import is_alive, qemu_of
+from vnuioa.managers.cpu.masks import LivePins, Withdrawn, narrow_pins
+from vnuioa.managers.cpu.threads import ThreadManager
+from vnuioa.managers.journal import Entry, Journal
+from vnuioa.managers.pauses import Pause, PauseFile
+from vnuioa.managers.stored import Damaged
+from vnuioa.model.cpusets import format_list
+from vnuioa.model.definition import Definition
+from vnuioa.model.plan import Outcome
+from vnuioa.model.settings import Settings
+from vnuioa.model.topology import Topology
+
+PIN_WAIT_S = 20.0
+POLL_S = 0.05
+
+Describe = Callable[[str], Definition | None]  # a running guest as it is now, by its UUID
+
+
+class Undoer:
+    def __init__(self, settings: Settings, libvirt: LivePins | None, topology: Topology) -> None:
+        self._journal, self._pauses = Journal(settings), PauseFile(settings)
+        self._threads = ThreadManager(settings, libvirt)
+        self._topology = topology
+
+    def entry(self, uuid: str, definition: Definition | None) -> Entry | None:
+        """Also for pins of ours that came with a restore or a migration, and so have none."""
+        arrived = bool(narrow_pins(definition, self._topology))
+        try:
+            entry = self._journal.load(uuid)
+            if entry is None and not arrived:
+                return None
+        except Damaged:
+            entry = None
+        if entry is None and definition and (process := qemu_of("", definition, uuid)):
+            entry = self._journal.entry_for(uuid, definition.name, process)
+        if entry and definition and arrived:
+            entry.ours = sorted({*entry.ours, *map(format_list, definition.our_pins.values())})
+            entry.via_libvirt = True
+        if entry and entry.pinning and not is_alive("", entry.pinning):
+            entry.pinning = None
+        return entry
+
+    def has_placed(self, uuid: str, definition: Definition) -> bool:
+        return uuid in self._journal.uuids() or bool(narrow_pins(definition, self._topology))
+
+    def undo(self, uuids: Iterable[str], describe: Describe, *, dry_run: bool) -> Iterator[Outcome]:
+        for uuid in uuids:
+            definition = describe(uuid)
+            name = definition.name if definition else uuid
+            try:
+                entry = self.entry(uuid, definition)
+                if entry and dry_run:
+                    yield Outcome("undo", entry.name, uuid, True, "would give its threads their CPUs back")
+                elif entry:
+                    yield Outcome("undo", entry.name, uuid, True, self._take_back(entry, describe))
+                elif not dry_run:
+                    self.drop_if_stale(uuid)
+            except Withdrawn:
+                with suppress(Failure, OSError):
+                    self.drop_if_stale(uuid)
+            except (Failure, OSError) as error:
+                yield Outcome("undo", name, uuid, False, str(error))
+
+    def _take_back(self, entry: Entry, describe: Describe) -> str:
+        # First, so that no pin can begin after this. One that has begun is waited for.
+        uuid, deadline = entry.uuid, time.monotonic() + PIN_WAIT_S
+        self._pauses.pause(uuid, Pause(entry.name, undone=entry.process))
+        while (latest := self._journal.read(uuid)) and latest.pinning and is_alive("", latest.pinning):
+            if time.monotonic() > deadline:
+                break
+            time.sleep(POLL_S)
+        definition = describe(uuid)
+        return self.release(self.entry(uuid, definition) or entry, definition)
+
+    def release(self, entry: Entry, definition: Definition | None) -> str:
+        return self._threads.release(entry, definition, self._topology)
+
+    def drop_if_stale(self, uuid: str) -> None:
+        with self._journal.lock():
+            if self._journal.read(uuid) is None:
+                self._journal.remove(uuid)

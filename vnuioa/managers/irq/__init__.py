@@ -1,0 +1,1 @@
+"""Interrupts' masks, and their bans in irqbalance."""

@@ -1,0 +1,1 @@
+"""Moving pages, and what must be done before they can move."""

@@ -1,0 +1,188 @@
+"""The memory manager: moves one guest's pages at a time, in the background, and reports where they really are."""
+
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import msgspec
+
+from vnuioa.errors import Failure
+from vnuioa.host import cgroups
+from vnuioa.host.cpu.processes import is_alive
+from vnuioa.host.cpu.topology import read_topology
+from vnuioa.host.kernel_files import PAGE_BYTES
+from vnuioa.host.memory.address_space import guest_ram, read_mappings
+from vnuioa.host.memory.nodes import read_pools
+from vnuioa.host.memory.residency import read_cells, read_residency
+from vnuioa.managers.cpu.masks import Withdrawn
+from vnuioa.managers.journal import Journal
+from vnuioa.managers.memory import page_mover
+from vnuioa.managers.memory.page_mover import Job, Result, Transfer
+from vnuioa.managers.pauses import PauseFile
+from vnuioa.model.definition import ORDINARY
+from vnuioa.model.plan import GuestPlan, Outcome
+from vnuioa.model.reading import Process
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Guest
+from vnuioa.text import node_names, size
+
+LEFT_BEHIND = 0.05  # the share of a guest that may stay in a move that counts as done
+GRACE_S = 120.0
+
+
+def misplaced_mib(resident: dict[int, int], target: dict[int, int]) -> int:
+    """How much would have to move, were the target scaled to what is resident now."""
+    scale = sum(resident.values()) / max(sum(target.values()), 1)
+    return round(sum(max(mib - scale * target.get(node, 0), 0) for node, mib in resident.items()))
+
+
+def plan_transfers(resident: dict[int, int], target: dict[int, int], room: dict[int, int]) -> list[Transfer]:
+    surplus = {node: mib - target.get(node, 0) for node, mib in resident.items() if mib > target.get(node, 0)}
+    sources = {node: mib if node in target else None for node, mib in surplus.items()}
+    short = {node: mib - resident.get(node, 0) for node, mib in target.items() if mib > resident.get(node, 0)}
+    if len(target) == 1:
+        return [Transfer(node, room[node], sources) for node in target]
+    return [Transfer(node, min(mib, room[node]), sources) for node, mib in short.items()]
+
+
+class PageMove:
+    """One move. Making it starts it, or raises Failure."""
+
+    def __init__(self, settings: Settings, guest: Guest, target: GuestPlan, *, partly: bool = False) -> None:
+        """With `partly`, as much is moved as there is room for. Two guests on full nodes swap that way."""
+        if guest.process is None or guest.definition.memory_pinned:
+            raise Failure("its memory is pinned, and cannot move")
+        # What the kernel has demoted, by now or during the move, stays where it is.
+        topology = read_topology(devices=False)
+        self._tiers = topology.without_cpus(topology.node_by_id)
+        self._guest, self._target, self._cell_nodes = guest, self._untiered(target.memory_mib), target.cell_nodes
+        self._process: Process = guest.process
+        self._before = self._resident()
+        room = {node: _room_mib(settings, node, guest.page_kib) for node in self._target}
+        short = [node for node, mib in self._target.items() if mib - self._before.get(node, 0) > room[node]]
+        if short and not partly:
+            raise Withdrawn(f"node {short[0]} has room for only {size(room[short[0]])}")
+        self._partial = bool(short)
+        self._misplaced_before = self._misplaced(self._before)
+        self._journal(settings)
+        total = sum(self._before.values())
+        job = Job(
+            parent=os.getpid(),
+            process=guest.process,
+            transfers=self._cell_transfers(room) or plan_transfers(self._before, self._target, room),
+            page_bytes=guest.page_kib * 1024 or PAGE_BYTES,
+            mib_per_s=settings.move_mib_per_s,
+            single_call=len(self._target) == 1 and not short and total <= settings.single_call_max_mib,
+        )
+        self._deadline = time.monotonic() + GRACE_S + 10 * guest.definition.memory_mib / settings.move_mib_per_s
+        try:
+            self._child = subprocess.Popen(
+                [sys.executable, "-m", page_mover.__name__],
+                cwd="/",  # -m would import from the working directory
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+            )
+            assert self._child.stdin
+            with self._child.stdin as pipe:
+                pipe.write(msgspec.json.encode(job))
+        except OSError as error:
+            raise Failure(f"cannot start the page mover: {error.strerror}") from error
+
+    def _cell_transfers(self, room: dict[int, int]) -> list[Transfer]:
+        mappings = read_mappings("", self._process.pid) if len({*self._cell_nodes}) > 1 else []
+        cells = zip(guest_ram(mappings, self._guest.definition), self._cell_nodes, strict=False)
+        return [
+            Transfer(node, room[node], {other: None for other in self._before if other != node}, (ram.start, ram.end))
+            for ram, node in cells
+        ]
+
+    def _misplaced(self, resident: dict[int, int]) -> int:
+        cells = read_cells("", self._process.pid, self._guest.definition) if len({*self._cell_nodes}) > 1 else ()
+        if not cells:
+            return misplaced_mib(resident, self._target)
+        return sum(
+            misplaced_mib(self._untiered(cell), {node: 1}) for cell, node in zip(cells, self._cell_nodes, strict=True)
+        )
+
+    def _journal(self, settings: Settings) -> None:
+        journal, guest = Journal(settings), self._guest
+        with journal.lock():
+            if why := PauseFile(settings).read().why(guest.uuid, self._process):
+                raise Withdrawn(why)
+            entry = journal.entry_for(guest.uuid, guest.name, self._process)
+            entry.memory_target = self._target
+            journal.write(entry)
+
+    def _resident(self) -> dict[int, int]:
+        pid = self._process.pid
+        residency = read_residency("", pid, self._guest.definition, cgroups.guest_cgroup("", pid, "memory"))
+        if not is_alive("", self._process):
+            raise Withdrawn("the guest has stopped")
+        if residency is None:
+            raise Failure("where its memory lies cannot be read")
+        return self._untiered(residency.mib)
+
+    def _untiered(self, memory: dict[int, int]) -> dict[int, int]:
+        return {node: mib for node, mib in memory.items() if node not in self._tiers} or memory
+
+    def share_in_place(self) -> float:
+        resident = self._resident()
+        return 1 - self._misplaced(resident) / max(sum(resident.values()), 1)
+
+    def poll(self) -> Outcome | None:
+        """None while the move is under way."""
+        if self._child.poll() is None:
+            if time.monotonic() < self._deadline:
+                return None
+            self.kill()
+            return self._outcome(Result(error="it took too long"))
+        assert self._child.stdout
+        with self._child.stdout as pipe:
+            try:
+                return self._outcome(msgspec.json.decode(pipe.read(), type=Result))
+            except msgspec.DecodeError:
+                return self._outcome(Result(error=f"the page mover ended with status {self._child.returncode}"))
+
+    def abort(self, why: str) -> Outcome:
+        self.kill()
+        return self._outcome(Result(error=why), interrupted=True)
+
+    def kill(self) -> None:
+        self._child.kill()
+        # It may be deep in the kernel. subprocess reaps it later.
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(0.1)
+
+    def _outcome(self, result: Result, *, interrupted: bool = False) -> Outcome:
+        name, uuid = self._guest.name, self._guest.uuid
+        try:
+            after = self._resident()
+        except Failure as error:
+            return Outcome("migrate_memory", name, uuid, False, str(error), interrupted=isinstance(error, Withdrawn))
+        total, left = max(sum(after.values()), 1), self._misplaced(after)
+        moved = max(self._misplaced_before - left, 0)
+        shared = min(result.shared_mib, left)
+        ok = left - shared <= LEFT_BEHIND * total and left < total / 2
+        detail = f"moved {size(moved)} to {node_names(self._target)}; {1 - left / total:.0%} is in place"
+        if shared:
+            detail += f"; {size(shared)} is shared with other processes and stays"
+        if not ok and result.error:
+            detail += f"; stopped because {result.error[:1].lower()}{result.error[1:]}"
+        elif not ok and self._partial:
+            detail += "; the rest follows once there is room"
+        partial = not ok and self._partial and moved > 0 and not result.error
+        return Outcome(
+            "migrate_memory", name, uuid, ok, detail, moved, shared, partial or (interrupted and not ok), partial
+        )
+
+
+def _room_mib(settings: Settings, node: int, page_kib: int) -> int:
+    pool = read_pools("", node).get(page_kib)
+    if pool is None:
+        return 0
+    return max(
+        pool.free_mib + pool.cache_mib - (settings.reserve_mib(pool.total_mib) if page_kib == ORDINARY else 0), 0
+    )

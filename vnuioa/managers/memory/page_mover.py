@@ -1,0 +1,151 @@
+"""The process that moves one guest's pages. It reads a Job on standard input and prints a Result.
+
+It is a process because a thread inside migrate_pages cannot be stopped, and would keep the daemon from exiting.
+"""
+
+import ctypes
+import errno
+import os
+import signal
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import msgspec
+from msgspec import Struct
+
+from vnuioa.host.cpu.processes import is_alive
+from vnuioa.host.memory import libnuma, page_query
+from vnuioa.host.memory.address_space import MIB, read_mappings
+from vnuioa.model.reading import Process
+
+BATCH_BYTES = 16 * MIB
+RETRY_PAUSES_S = (0.001, 0.01, 0.05)
+LAST_PAUSES_S = (0.2, 0.5, 1.0)  # for the pages that were still busy after those, all together at the end
+LAST_PAGES = 4096
+_PR_SET_PDEATHSIG = 1
+_CAPABILITY_VERSION_3 = 0x20080522
+_CAP_SYS_NICE = 23
+
+
+class Transfer(Struct):
+    destination: int
+    limit_mib: int
+    sources: dict[int, int | None]  # node -> the most MiB to take from it, or None for all
+    span: tuple[int, int] | None = None  # addresses; None for the whole process
+
+
+class Job(Struct):
+    parent: int
+    process: Process
+    transfers: list[Transfer]
+    page_bytes: int
+    mib_per_s: float
+    single_call: bool
+
+
+class Result(Struct):
+    shared_mib: int = 0
+    error: str | None = None
+
+
+def _give_up_moving_shared_pages() -> None:
+    """With CAP_SYS_NICE, migrate_pages would drag along the pages that KSM shares with other guests."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
+    sets = (ctypes.c_uint32 * 6)()
+    failed = libc.capget(header, sets)
+    sets[0] &= ~(1 << _CAP_SYS_NICE)
+    if failed or libc.capset(header, sets):
+        raise OSError(ctypes.get_errno(), "cannot drop CAP_SYS_NICE")
+
+
+def _batches(job: Job, transfer: Transfer) -> Iterator[range]:
+    mappings = read_mappings("", job.process.pid)
+    spans = [transfer.span] if transfer.span else [(m.start, m.end) for m in mappings if m.holds_memory]
+    width = max(BATCH_BYTES, job.page_bytes)
+    for start, end in spans:
+        for first in range(start, end, width):
+            yield range(first, min(first + width, end), job.page_bytes)
+
+
+def _move_with_retries(pid: int, addresses: list[int], node: int, *, last: bool = False) -> tuple[int, list[int]]:
+    """Returns how many are shared, and those still busy.
+
+    A page under I/O is busy for a moment, and the kernel gives up on those after it. So in the end each goes alone.
+    """
+    shared = 0
+    for pause in (*(LAST_PAUSES_S if last else RETRY_PAUSES_S), None):
+        groups = [[address] for address in addresses] if last else [addresses]
+        statuses = [status for group in groups for status in libnuma.move_pages(pid, group, node)]
+        shared += statuses.count(-errno.EACCES)
+        unsure = [a for a, status in zip(addresses, statuses, strict=True) if status in (libnuma.UNTRIED, -errno.EBUSY)]
+        addresses = [a for a, at in zip(unsure, libnuma.locate_pages(pid, unsure), strict=True) if 0 <= at != node]
+        if not addresses or pause is None:
+            break
+        time.sleep(pause)
+    return shared, addresses
+
+
+def _locate(pid: int, batch: range, transfer: Transfer) -> Sequence[int]:
+    """A page that the kernel's query does not see cannot be moved either, until it has been touched."""
+    nodes = libnuma.locate_pages(pid, batch)
+    hidden = [page for page, node in page_query.hidden_pages(pid, batch, nodes).items() if node in transfer.sources]
+    if not hidden:
+        return nodes
+    with libnuma.preferring(transfer.destination):  # without a policy, the balancer would draw them to our own node
+        page_query.reveal(pid, hidden)
+    return libnuma.locate_pages(pid, batch)
+
+
+def _move_in_batches(job: Job, transfer: Transfer) -> int:
+    """Returns the bytes that stayed because they are shared."""
+    pid, page = job.process.pid, job.page_bytes
+    allowed = transfer.limit_mib * MIB // page
+    quota = Counter({node: allowed if mib is None else mib * MIB // page for node, mib in transfer.sources.items()})
+    shared, busy = 0, list[int]()
+    for batch in _batches(job, transfer):
+        began = time.monotonic()
+        if allowed <= 0 or not is_alive("", job.process):
+            break
+        nodes = _locate(pid, batch, transfer)
+        chosen = []
+        for source in transfer.sources.keys() & set(nodes):
+            found = [address for address, node in zip(batch, nodes, strict=True) if node == source][: quota[source]]
+            quota[source] -= len(found)
+            chosen += found
+        if chosen := chosen[:allowed]:
+            refused, left = _move_with_retries(pid, chosen, transfer.destination)
+            busy += left[: LAST_PAGES - len(busy)]
+            shared += refused
+            allowed -= len(chosen) - refused
+            time.sleep(max((len(chosen) - refused) * page / MIB / job.mib_per_s - (time.monotonic() - began), 0))
+    if busy and is_alive("", job.process):
+        shared += _move_with_retries(pid, busy, transfer.destination, last=True)[0]
+    return shared * page
+
+
+def carry_out(job: Job) -> Result:
+    shared = 0
+    try:
+        _give_up_moving_shared_pages()
+        for transfer in job.transfers:
+            if job.single_call and is_alive("", job.process):
+                libnuma.migrate_pages(job.process.pid, transfer.sources, transfer.destination)
+            # After a single call, this retries what was busy and finds out what is shared.
+            shared += _move_in_batches(job, transfer)
+    except OSError as error:
+        return Result(shared // MIB, error.strerror)
+    return Result(shared // MIB)
+
+
+def main() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
+    if os.getppid() == job.parent:
+        sys.stdout.buffer.write(msgspec.json.encode(carry_out(job)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""Rescues a guest with a VF from the wrong node: unplug, move, plug back in."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from vnuioa.errors import Failure
+from vnuioa.host.hypervisor import Hypervisor
+from vnuioa.managers.cpu.threads import ThreadManager
+from vnuioa.managers.guardian import Guardian
+from vnuioa.managers.memory.page_move import PageMove
+from vnuioa.managers.memory.unplugging import VfManager
+from vnuioa.model.plan import GuestPlan, Outcome
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Guest
+from vnuioa.model.topology import Topology
+from vnuioa.text import node_names, size
+
+POLL_S = 0.25
+PROGRESS_S = 5.0
+
+
+class Rehoming:
+    def __init__(
+        self, settings: Settings, config: str | None, hypervisor: Hypervisor, progress: Callable[[str], None]
+    ) -> None:
+        self._settings, self._config, self._hypervisor, self._progress = settings, config, hypervisor, progress
+        self._vfs = VfManager(settings, hypervisor)
+
+    def run(self, guest: Guest, target: GuestPlan, topology: Topology, unplug_s: float) -> Outcome:
+        definition, state = self._hypervisor.describe(guest.uuid)
+        if state != "running" or guest.process is None:
+            raise Failure(f"it is {state}, and only a running guest can release a VF")
+        guardian = Guardian(self._config)
+        hold = self._vfs.take(guest.uuid, definition, guest.process)
+        try:
+            self._progress("Unplugging the VF")
+            self._vfs.unplug(hold, definition, unplug_s)
+            # First, so that the pages that the VF pins on its return are allocated on the new node too.
+            threads = ThreadManager(self._settings, self._hypervisor)
+            pinned = threads.pin(guest.uuid, definition, guest.process, target.cpus, topology)
+            self._progress(pinned[0].upper() + pinned[1:])
+            outcome = self._move(replace(guest, definition=self._hypervisor.describe(guest.uuid)[0]), target)
+        finally:
+            self._progress("Plugging the VF back in")
+            self._vfs.give_back(guest.uuid)
+            # Unless it is told, the guardian takes over: it retries, and waits for an unplug that comes late.
+            if guest.uuid not in self._vfs.uuids():
+                guardian.dismiss()
+        return replace(outcome, kind="rehome")
+
+    def _move(self, guest: Guest, target: GuestPlan) -> Outcome:
+        self._progress(f"Moving {size(sum(target.memory_mib.values()))} to {node_names(target.memory_mib)}")
+        move = PageMove(self._settings, guest, target)
+        try:
+            reported = time.monotonic()
+            while (outcome := move.poll()) is None:
+                time.sleep(POLL_S)
+                if time.monotonic() - reported > PROGRESS_S:
+                    reported = time.monotonic()
+                    if (state := self._hypervisor.describe(guest.uuid)[1]) not in ("running", "paused"):
+                        return move.abort(f"the guest is {state}")
+                    with suppress(Failure):
+                        self._progress(f"  {move.share_in_place():.0%} is there")
+            return outcome
+        finally:
+            move.kill()

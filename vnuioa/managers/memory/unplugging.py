@@ -1,0 +1,158 @@
+"""Unplugs a guest's VFs, and sees to it that they go back."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Protocol
+
+from msgspec import Struct
+
+from vnuioa.errors import Failure
+from vnuioa.files import locked
+from vnuioa.host.cpu.processes import is_alive
+from vnuioa.host.domain_devices import device_xml
+from vnuioa.host.hypervisor import GuestGone
+from vnuioa.host.irq.interrupts import vfio_counts
+from vnuioa.host.kernel_files import read_text
+from vnuioa.host.net import forwarding
+from vnuioa.host.net.uplinks import UplinkFinder
+from vnuioa.managers.holds import Holds, Owned, this_process
+from vnuioa.model.definition import Definition, Interface
+from vnuioa.model.plan import Outcome
+from vnuioa.model.reading import GuestState, Process
+from vnuioa.model.settings import Settings
+
+POLL_S = 0.25
+LATE_UNPLUG_S = 3600.0  # a request cannot be withdrawn, so a guest that ignored it may yet obey
+DRIVER_S = 15.0  # how long a guest's driver may take to bring a VF up
+LINK_S = 3.0
+
+
+class Hotplug(Protocol):
+    def describe(self, uuid: str) -> tuple[Definition, GuestState]: ...
+    def portable_xml(self, uuid: str) -> str: ...
+    def request_unplug(self, uuid: str, alias: str) -> None: ...
+    def plug(self, uuid: str, xml: str) -> None: ...
+
+
+class Vf(Struct):
+    key: str
+    xml: str
+    requested: bool = False  # the guest has been asked for it, and has not been seen to comply
+
+
+class Unplugged(Owned, kw_only=True):
+    at: float  # on the monotonic clock
+    vfs: list[Vf]
+    forwarding: list[tuple[str, str]] = []  # the NICs and addresses that we added entries for, or were about to
+
+
+def _key(interface: Interface) -> str:
+    """A VF from a pool may come back as another function, but keeps its MAC address."""
+    return interface.mac or interface.pci or ""
+
+
+def _vfs(definition: Definition) -> dict[str, Interface]:
+    return {_key(interface): interface for interface in definition.interfaces if interface.attach == "vf"}
+
+
+def _wait(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(POLL_S)
+    return True
+
+
+class VfManager(Holds[Unplugged]):
+    def __init__(self, settings: Settings, libvirt: Hotplug) -> None:
+        super().__init__(settings, f"{settings.state_dir}/unplugged", Unplugged)
+        self._settings, self._libvirt = settings, libvirt
+
+    def take(self, uuid: str, definition: Definition, process: Process) -> Unplugged:
+        """Journals the hold, with all that another process would need to release it."""
+        domain = self._libvirt.portable_xml(uuid)
+        vfs = [Vf(key, device_xml(domain, interface)) for key, interface in _vfs(definition).items()]
+        hold = Unplugged(
+            boot_id=self.boot_id,
+            uuid=uuid,
+            name=definition.name,
+            process=process,
+            owner=this_process(),
+            at=time.monotonic(),
+            vfs=vfs,
+        )
+        with self.lock():
+            if earlier := self.load(uuid):
+                if is_alive("", earlier.owner):
+                    raise Failure(f"process {earlier.owner.pid} is already rehoming it")
+                hold.forwarding = earlier.forwarding
+            self.write(hold)
+        return hold
+
+    def unplug(self, hold: Unplugged, definition: Definition, seconds: float) -> None:
+        finder = UplinkFinder("", self._settings.uplinks)
+        for standby in (interface for interface in definition.interfaces if interface.standby):
+            uplink = finder.find(standby)
+            for nic in uplink.nics if uplink else ():
+                if standby.mac:
+                    self._forward(hold, nic.name, standby.mac)
+        for vf in hold.vfs:
+            vf.requested = True
+        self.write(hold)
+        for interface in _vfs(definition).values():
+            self._libvirt.request_unplug(hold.uuid, interface.alias or "")
+        if not _wait(lambda: not self._present(hold), seconds):
+            raise Failure(f"the guest did not release its VF within {seconds:.0f} s")
+
+    def _forward(self, hold: Unplugged, nic: str, mac: str) -> None:
+        if not forwarding.is_accepted(nic, mac):  # an entry that is there already is the operator's
+            hold.forwarding.append((nic, mac))
+            self.write(hold)
+        forwarding.accept(nic, mac)
+
+    def give_back(self, uuid: str) -> str | None:
+        """Plugs in whatever is missing. Says what it did, if anything. The hold stays while an unplug is pending."""
+        with locked(f"{self._settings.runtime_dir}/replug-{uuid}.lock", wait_s=0):
+            hold = self.load(uuid)
+            try:
+                plugged = self._plug_missing(hold) if hold else 0
+            except GuestGone:
+                hold = None
+            if hold is None or not any(vf.requested for vf in hold.vfs) or time.monotonic() > hold.at + LATE_UNPLUG_S:
+                self._close(uuid)
+        return "plugged its VF back in" if hold and plugged else None
+
+    def release_abandoned(self) -> Iterator[Outcome]:
+        names = self.names()
+        for uuid in self.abandoned():
+            try:
+                if detail := self.give_back(uuid):
+                    yield Outcome("release", names.get(uuid, uuid), uuid, True, detail)
+            except (Failure, OSError) as error:
+                yield Outcome("release", names.get(uuid, uuid), uuid, False, str(error))
+
+    def _present(self, hold: Unplugged) -> dict[str, Interface]:
+        return _vfs(self._libvirt.describe(hold.uuid)[0])
+
+    def _plug_missing(self, hold: Unplugged) -> int:
+        present = self._present(hold)
+        missing = [vf for vf in hold.vfs if vf.key not in present]
+        for vf in missing:
+            vf.requested = False
+            with suppress(Failure):  # nothing may keep the VF out
+                self.write(hold, anyhow=True)
+            self._libvirt.plug(hold.uuid, vf.xml)
+        if missing and hold.forwarding:
+            # The standby must go on receiving until the guest has switched back.
+            functions = [interface.pci for interface in self._present(hold).values()]
+            _wait(lambda: all(pci in vfio_counts(read_text("/proc/interrupts") or "") for pci in functions), DRIVER_S)
+            time.sleep(LINK_S)
+        return len(missing)
+
+    def _close(self, uuid: str) -> None:
+        hold = self.load(uuid, even_void=True)
+        for nic, mac in hold.forwarding if hold and hold.boot_id == self.boot_id else ():
+            forwarding.stop_accepting(nic, mac)
+        self.remove(uuid)

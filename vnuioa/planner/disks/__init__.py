@@ -1,0 +1,1 @@
+"""Whom to hold back from a saturated drive."""

@@ -1,0 +1,161 @@
+"""Decides, each timeslice, whom to hold back from a saturated drive. It serves guests and `batch` jobs alike."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from vnuioa.model.disks import Bound, DriveLoad, Hold, Means, Regulation
+from vnuioa.model.settings import Settings
+from vnuioa.planner.disks.bounds import BoundLearner
+from vnuioa.text import byte_rate
+
+COMPANY_S = 30.0  # whoever used the drive this lately still counts as waiting for it
+HOST_SHARE = 0.25  # traffic that is nobody's we know counts as a party from this share on
+SLACK = 0.85  # throttled parties fill the bound, so only this far below it is there room to spare
+SLACK_SLICES = 3  # and only if that lasts, since one release too many saturates the drive again
+MODEST = 0.5  # of its allowance; one that uses more than this may only have been unlucky
+IDLE_SHARE = 0.25  # of a learned bound: with less than this left, a suspension would waste the drive
+HOST = ""
+# Others feel the free timeslice that follows. After a throttle it is too rare for their 99th percentile.
+LONGEST_HOLD_S = {"throttle": 300.0, "suspend": 10.0}
+
+
+class Party(NamedTuple):
+    """A guest or a job."""
+
+    key: str
+    name: str
+    node: int | None
+    bytes_per_s: Mapping[str, float]  # by drive
+    holdable: bool
+
+
+class Rules(NamedTuple):
+    means: Means
+    floor_bytes_per_s: float
+    longest_hold_s: float
+    timeslice_s: float
+    wait_ms: float | None = None  # learned if None
+
+
+def rules_from(settings: Settings, means: Means) -> Rules:
+    longest = settings.hold_max_s or LONGEST_HOLD_S[means]
+    return Rules(
+        means, settings.hold_floor_mib_per_s * (1 << 20), longest, settings.interval_s, settings.disk_wait_ms or None
+    )
+
+
+class Regulator:
+    def __init__(self, rules: Rules) -> None:
+        self._rules = rules
+        self._drives: dict[str, _DriveRegulator] = {}
+
+    def decide(
+        self, now: float, loads: Mapping[str, DriveLoad], parties: Sequence[Party], bounds: Mapping[str, float]
+    ) -> Regulation:
+        """`bounds` has the configured bytes a second, by drive. The holds replace those of the last timeslice."""
+        self._drives = {name: self._drives.get(name) or _DriveRegulator(name, self._rules) for name in loads}
+        # A suspended party is off every drive, so only one drive at a time may keep it so.
+        holds: list[Hold] = []
+        for name, drive in self._drives.items():
+            others = (other for other in self._drives.values() if other is not drive)
+            taken = {key for other in others for key in other.holds} if self._rules.means == "suspend" else set()
+            own = [party._replace(holdable=False) if party.key in taken else party for party in parties]
+            holds += drive.decide(now, loads[name], own, bounds.get(name))
+        return Regulation(tuple(holds), {name: drive.bound for name, drive in self._drives.items()}, acting=True)
+
+
+def in_turn(parties: Sequence[Party], weight: Mapping[str, float]) -> Iterator[list[Party]]:
+    """The heaviest of each node, then the second heaviest of each, and so on."""
+    by_node: dict[int | None, list[Party]] = {}
+    for party in sorted(parties, key=lambda party: (-weight[party.key], party.key)):
+        by_node.setdefault(party.node, []).append(party)
+    for rank in zip_longest(*by_node.values()):
+        yield [party for party in rank if party]
+
+
+class _DriveRegulator:
+    def __init__(self, name: str, rules: Rules) -> None:
+        self._name, self._rules = name, rules
+        self._learner = BoundLearner(rules.wait_ms)
+        self._active_at: dict[str, float] = {}
+        self._due: dict[str, float] = {}  # when each hold must end
+        self._slack_slices = 0
+        self.bound = Bound(math.inf)
+        self.holds: dict[str, Hold] = {}
+
+    def decide(self, now: float, load: DriveLoad, parties: Sequence[Party], configured: float | None) -> list[Hold]:
+        self.bound = self._learner.observe(load, configured, holding=bool(self.holds))
+        rates = {party.key: party.bytes_per_s.get(self._name, 0.0) for party in parties}
+        holdable = {party.key for party in parties if party.holdable}
+        contended, were_held = self._is_contended(now, load, rates), set(self.holds)
+        # Half a timeslice early, or a tick that comes a little soon would keep it a whole one too long.
+        kept = {key for key in were_held & holdable if now + self._rules.timeslice_s / 2 < self._due[key]}
+        self.holds = {key: hold for key, hold in self.holds.items() if key in kept and contended}
+        limit = self.bound.bytes_per_s
+        self._slack_slices = self._slack_slices + 1 if limit and load.bytes_per_s < SLACK * limit else 0
+        if limit is not None and contended:
+            if self.bound.exceeded:
+                # Whoever has just served its time gets this timeslice.
+                self._hold(now, load, [p for p in parties if p.key in holdable - were_held], rates, limit)
+            elif self._rules.means == "suspend" or self._slack_slices >= SLACK_SLICES:
+                self._release([party for party in parties if party.key in self.holds], rates)
+            if self._rules.means == "throttle":
+                # Whoever has served its time will take all that it can get.
+                self._share_out(load, rates, 0 if (were_held & holdable) - kept else limit)
+        self._due = {key: self._due[key] for key in self.holds}
+        return list(self.holds.values())
+
+    def _is_contended(self, now: float, load: DriveLoad, rates: Mapping[str, float]) -> bool:
+        """One party alone may saturate a drive as it likes."""
+        active = [key for key, rate in rates.items() if rate or key in self.holds]
+        if load.bytes_per_s - sum(rates.values()) > HOST_SHARE * load.bytes_per_s:
+            active.append(HOST)
+        present = {HOST, *rates}
+        recent = {key: at for key, at in self._active_at.items() if now - at < COMPANY_S and key in present}
+        self._active_at = recent | dict.fromkeys(active, now)
+        return len(self._active_at) > 1
+
+    def _hold(
+        self, now: float, load: DriveLoad, free: Sequence[Party], rates: Mapping[str, float], limit: float
+    ) -> None:
+        rules, excess = self._rules, load.bytes_per_s - limit
+        # A suspended party's mean rate, over its hold and the timeslice before, must still reach the floor.
+        least = rules.floor_bytes_per_s * (2 if rules.means == "suspend" else 1)
+        heavy = [party for party in free if rates[party.key] > least]
+        for party in (party for rank in in_turn(heavy, rates) for party in rank):
+            rate, longest = rates[party.key], rules.longest_hold_s
+            if rules.means == "suspend":
+                if limit + excess - rate <= (0 if self.bound.configured else IDLE_SHARE * limit):
+                    return
+                longest = min(longest, rules.timeslice_s * math.floor(rate / rules.floor_bytes_per_s - 1))
+            self._due[party.key] = now + longest
+            reason = f"{self._why(load)}, and it was sending {byte_rate(rate)} of that."
+            self.holds[party.key] = Hold(party.key, party.name, self._name, rules.means, now, 0, reason)
+            excess -= rate - rules.floor_bytes_per_s * (rules.means == "throttle")
+            if excess <= 0:
+                return
+
+    def _why(self, load: DriveLoad) -> str:
+        carried = f"{self._name} carried {byte_rate(load.bytes_per_s)}"
+        if self.bound.configured and load.bytes_per_s > (self.bound.bytes_per_s or 0):
+            return f"{carried}, past its bound of {byte_rate(self.bound.bytes_per_s or 0)}"
+        return f"{carried} with a wait of {load.wait_ms or 0:.0f} ms, past its bound of {self.bound.wait_ms:.0f} ms"
+
+    def _release(self, held: Sequence[Party], rates: Mapping[str, float]) -> None:
+        """One of each node: the one held longest, or with throttles the one that wants least."""
+        first = {key: -(hold.since if hold.means == "suspend" else rates[key]) for key, hold in self.holds.items()}
+        for party in next(in_turn(held, first), ()):
+            del self.holds[party.key]
+
+    def _share_out(self, load: DriveLoad, rates: Mapping[str, float], limit: float) -> None:
+        """The held share what the others leave of the bound. What one does not use goes to the rest."""
+        left = limit - max(load.bytes_per_s - sum(rates[key] for key in self.holds), 0)
+        modest = {key for key, hold in self.holds.items() if rates[key] < MODEST * hold.bytes_per_s}
+        for index, key in enumerate(sorted(self.holds, key=lambda key: (key not in modest, rates[key]))):
+            share = max(left / (len(self.holds) - index), self._rules.floor_bytes_per_s)
+            self.holds[key] = replace(self.holds[key], bytes_per_s=share)
+            left -= min(share, rates[key]) if key in modest else share

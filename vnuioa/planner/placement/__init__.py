@@ -1,0 +1,1 @@
+"""Where each guest's vCPUs and memory should be."""

@@ -1,0 +1,131 @@
+"""The default policy's estimate of what a placement costs, in CPUs' worth of lost work."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+
+from vnuioa.model.affinity import device_weights, shares
+from vnuioa.model.snapshot import Guest
+from vnuioa.model.topology import LOCAL_DISTANCE
+from vnuioa.planner.placement.cells import own_cells
+from vnuioa.planner.placement.view import Site, Spot, is_new, own_memory
+
+REMOTE_IO = 0.25  # per busy CPU at full intensity, for each local latency added on the way to the NIC
+REMOTE_MEMORY = 0.3  # per busy CPU, for each local latency added on the way to memory
+ACROSS_CELLS = 0.2  # of that, for a guest whose kernel knows which memory is near
+PIN_PRICE = 0.01
+MOVE_PRICE = 0.02
+MOVE_PRICE_PER_GIB = 0.001
+CROWDING = 8.0  # per CPU past the overload mark: far more than any guest gains from its NIC
+STARVING = 1.0  # added per CPU past capacity, where work is simply not done
+UNFAIRNESS = 0.2  # added with each further quarter of capacity, which spreads an overcommitted host evenly
+OVERFULL = 1e6  # per MiB past a node's memory: the hard limit, in a form that a search can step through
+
+
+class Penalty:
+    """A convex, piecewise linear cost of using one resource. It is zero up to the first knee."""
+
+    __slots__ = ("_offsets", "free", "knees", "slopes")
+
+    def __init__(self, steps: Sequence[tuple[float, float]]) -> None:
+        """Each step is a level of use, and the slope that is added beyond it."""
+        self.knees: list[float] = []
+        self.slopes, self._offsets = [0.0], [0.0]
+        for knee, added in sorted(steps):
+            self.knees.append(knee)
+            self.slopes.append(self.slopes[-1] + added)
+            self._offsets.append(self._offsets[-1] - added * knee)
+        self.free = self.knees[0]
+
+    def __call__(self, use: float) -> float:
+        piece = bisect_left(self.knees, use)
+        return self.slopes[piece] * use + self._offsets[piece]
+
+    def between(self, low: float, high: float) -> float:
+        first, last = bisect_left(self.knees, low), bisect_left(self.knees, high)
+        return self.slopes[last] * high + self._offsets[last] - self.slopes[first] * low - self._offsets[first]
+
+    def slope_at(self, use: float) -> float:
+        return self.slopes[bisect_left(self.knees, use)]
+
+
+def cpu_penalty(capacity: float, mark: float) -> Penalty:
+    beyond = [(capacity * (1 + quarter / 4), UNFAIRNESS) for quarter in range(1, 13)]
+    return Penalty([(mark, CROWDING), (capacity, STARVING), *beyond])
+
+
+def memory_penalty(limit: float, mark: float | None, cpus_per_mib: float) -> Penalty:
+    """Hugepage pools have no overload mark: they exist to be used up."""
+    return Penalty([(limit, OVERFULL), *([] if mark is None else [(mark, CROWDING * cpus_per_mib)])])
+
+
+def io_intensity(site: Site, guest: Guest) -> float:
+    """From 0.5 at the threshold to 1 at a thousand times that. A quiet guest is drawn to its NIC only as it starts."""
+    threshold, rate = site.settings.io_threshold, guest.events_per_s
+    if not site.is_intensive(guest):
+        return 0.1 if is_new(guest) else 0.0
+    return 0.75 if rate is None else 0.5 + 0.5 * min(math.log(max(rate / threshold, 1), 1000), 1)
+
+
+class GuestCost:
+    """The part of the cost that depends on one guest alone."""
+
+    def __init__(self, site: Site, guest: Guest) -> None:
+        self._site, self._guest = site, guest
+        self._memory = own_memory(guest)
+        self._cpu_nodes = site.cpu_nodes_now(guest)
+        self._new = is_new(guest)
+        # Even a guest that hardly runs waits for its packets, so it counts as one busy CPU at least.
+        pull = REMOTE_IO * io_intensity(site, guest) * max(guest.load, 1)
+        self._remote_io: dict[int, float] = {}
+        devices = site.snapshot.devices
+        for name, weight in device_weights(guest, devices).items() if pull else ():
+            acl = devices[name].acl
+            nearest = min(acl.values())
+            before, scale = self._remote_io, pull * weight
+            self._remote_io = {n: before.get(n, 0) + scale * (latency / nearest - 1) for n, latency in acl.items()}
+
+    def staying(self, spot: Spot) -> float:
+        return sum(self.remote(spot))
+
+    def remote(self, spot: Spot) -> tuple[float, float]:
+        """Remote I/O and remote memory, for as long as the guest is there."""
+        cpu, memory = self._site.cpu_shares(self._guest, spot.cpu_nodes), shares(spot.memory)
+        remote_io = sum(share * self._remote_io.get(node, 0) for part in (cpu, memory) for node, share in part.items())
+        distance = self._site.topology.distance
+        remote_memory = sum(
+            t * m * max(distance(here, there) / LOCAL_DISTANCE - 1, 0)
+            for here, t in cpu.items()
+            for there, m in memory.items()
+            if here != there
+        )
+        remote_memory *= ACROSS_CELLS if spot.cell_nodes else 1
+        return remote_io / 2, REMOTE_MEMORY * self._guest.load * remote_memory
+
+    def getting_there(self, spot: Spot) -> float:
+        if self._new:
+            return 0.0
+        moved = sum(max(mib - self._memory.get(node, 0), 0) for node, mib in spot.memory.items())
+        if spot.shuffled:
+            cells = zip(own_cells(self._guest), spot.cell_nodes, strict=True)
+            moved = sum(sum(memory.values()) - memory.get(node, 0) for memory, node in cells)
+        return PIN_PRICE * (spot.cpu_nodes != self._cpu_nodes) + _move_price(moved)
+
+    def of(self, spot: Spot) -> float:
+        return self.staying(spot) + self.getting_there(spot)
+
+    def of_nodes(self, nodes: list[int], mib: int) -> list[float]:
+        """The same as `of` for the guest wholly on each of these nodes, and many times quicker."""
+        remote_io = self._remote_io
+        if self._new:
+            return [remote_io.get(node, 0.0) for node in nodes]
+        elsewhere = PIN_PRICE + _move_price(mib)
+        prices = {
+            node: PIN_PRICE * (self._cpu_nodes != (node,)) + _move_price(mib - self._memory.get(node, 0))
+            for node in (*self._memory, *self._cpu_nodes[:1])
+        }
+        return [remote_io.get(node, 0.0) + prices.get(node, elsewhere) for node in nodes]
+
+
+def _move_price(mib: int) -> float:
+    return MOVE_PRICE + MOVE_PRICE_PER_GIB * mib / 1024 if mib else 0.0

@@ -1,0 +1,168 @@
+"""Says, in an operator's terms, why a guest is where the plan puts it."""
+
+from vnuioa.model.affinity import main_device
+from vnuioa.model.cpusets import format_list
+from vnuioa.model.definition import ORDINARY
+from vnuioa.model.snapshot import ASSUMED, Device, Guest
+from vnuioa.planner.placement.candidates import needed_mib
+from vnuioa.planner.placement.cells import vcpu_targets
+from vnuioa.planner.placement.tally import Tally
+from vnuioa.planner.placement.view import Site, Spot, is_new, own_memory, pinning_device
+from vnuioa.text import counted, node_names, size
+
+
+def left_alone(site: Site, guest: Guest) -> str:
+    device = main_device(guest, site.snapshot.devices)
+    remote = device and site.is_intensive(guest) and own_memory(guest) and own_memory(guest).keys() != {device.node}
+    aside = f" Its I/O is remote: {device.label} is on node {device.node}." if device and remote else ""
+    return f"Left alone: {site.left_alone[guest.uuid]}.{aside}"
+
+
+def placed(site: Site, tally: Tally, guest: Guest, spot: Spot) -> str:
+    """`tally` holds the whole plan, this guest included."""
+    device = main_device(guest, site.snapshot.devices)
+    what = _what(site, guest, spot)
+    # However quiet it is now, an operator will want to know why a guest with a VF is away from it.
+    stranded = device and device.node not in spot.memory and (guest.memory_pinned or guest.start_reason)
+    if device and device.node is not None and (site.is_intensive(guest) or is_new(guest) or stranded):
+        if device.node in spot.memory and device.node in spot.cpu_nodes:
+            sentence = f"{what}, beside {device.label}{_carrying(guest, device)}{_demand(site, guest)}."
+        else:
+            obstacle = _obstacle(site, tally, guest, spot, device, device.node)
+            sentence = f"{what}, although {device.label} is on node {device.node}: {obstacle}."
+            sentence += f" When it started: {guest.start_reason}" if guest.start_reason else ""
+            sentence += _remedy(guest)
+    else:
+        sentence = f"{what}{_without_pull(site, guest, spot)}."
+    return sentence + _width(site, guest, spot) + _demoted(guest) + _doubt(site, guest)
+
+
+def _demoted(guest: Guest) -> str:
+    mib = sum(guest.resident_mib[node] for node in guest.demoted)
+    return f" The {size(mib)} on {node_names(guest.demoted)}, without CPUs, is the kernel's to move." if mib else ""
+
+
+def _carrying(guest: Guest, device: Device) -> str:
+    only_disks = device.kind == "nic" and all(link.storage for link in guest.links if link.device == device.name)
+    return ", which carries its disks" if only_disks else ""
+
+
+def _doubt(site: Site, guest: Guest) -> str:
+    doubt = next((link.doubt for link in guest.links if link.doubt and link.events_per_s != 0), None)
+    return f" Its NIC is in doubt: {doubt}. `uplinks` can name it." if doubt and site.is_intensive(guest) else ""
+
+
+def _remedy(guest: Guest) -> str:
+    if not guest.memory_pinned:
+        return ""
+    otherwise = guest.definition.other_pinning_device or guest.definition.confidential
+    only_vfs = not otherwise and not any(link.passed_device for link in guest.links)
+    if only_vfs and any(port.standby for port in guest.definition.interfaces):
+        return " `vnuioa rehome` can move it."
+    return "" if guest.start_reason else " With the hook installed, it is placed at its next start."
+
+
+def _what(site: Site, guest: Guest, spot: Spot) -> str:
+    where = node_names(spot.cpu_nodes)
+    if is_new(guest):
+        return f"Starts on {where}"
+    if spot.moves(guest):
+        return f"Moves to {where}"
+    if spot.cpu_nodes == site.cpu_nodes_now(guest):
+        return f"Stays on {where}"
+    return f"Its vCPUs {'join its memory on' if {*spot.cpu_nodes} == {*spot.memory} else 'move to'} {where}"
+
+
+def _demand(site: Site, guest: Guest) -> str:
+    rate = guest.events_per_s
+    if rate is not None and rate > site.settings.io_threshold and all(link.source != ASSUMED for link in guest.links):
+        return f": it has lately averaged {rate:,.0f} I/O events a second"
+    return f": a {pinning_device(guest)} will pin its memory there" if site.is_intensive(guest) else ""
+
+
+def lack_on(site: Site, tally: Tally, guest: Guest, spot: Spot, node: int) -> str | None:
+    """Why the node cannot hold the guest at all. `tally` has the guest in this spot."""
+    if not site.topology.node_by_id[node].cpus:
+        return "that node has no CPUs"
+    if node not in site.cpus_for(guest):
+        fenced = guest.fence is not None and guest.fence.isdisjoint(site.topology.node_by_id[node].cpus)
+        return (
+            "its cpuset has no CPU there" if fenced else "its CPUs are reserved, isolated, polling or pinned to others"
+        )
+    if not site.total.get((node, guest.page_kib)):
+        return f"that node has no {'memory' if guest.page_kib == ORDINARY else 'hugepages of its size'}"
+    more_mib = needed_mib(guest) + site.overhead_mib(guest) - spot.memory.get(node, 0)
+    room = max(tally.room(node, guest), 0)
+    kept = site.kept((node, guest.page_kib))
+    aside = f"; {size(kept)} is kept for guests that are bound there" if kept else ""
+    if room < more_mib and guest.definition.page_mib:
+        return f"that node lacks the hugepages or the ordinary memory for {size(more_mib - room)} of it{aside}"
+    if room < more_mib and guest.page_kib != ORDINARY:
+        have, need = (mib * 1024 // guest.page_kib for mib in (room, more_mib))
+        return f"that node has {have} free hugepages, {need - have} short of the {need} needed{aside}"
+    if room < more_mib:
+        return f"that node has room for {size(room)} of the {size(more_mib)} needed{aside}"
+    if (width := len(site.cpus_for(guest)[node])) < site.least_cpus(guest):
+        return f"that node has {counted(width, 'CPU')} for its {guest.definition.vcpus} vCPUs"
+    return None
+
+
+def _obstacle(site: Site, tally: Tally, guest: Guest, spot: Spot, device: Device, node: int) -> str:
+    if why := site.why_memory_stays(guest) or lack_on(site, tally, guest, spot, node):
+        return why
+    more_mib = needed_mib(guest) + site.overhead_mib(guest) - spot.memory.get(node, 0)
+    more_load = guest.load * (1 - site.cpu_shares(guest, spot.cpu_nodes).get(node, 0))
+    cpu = tally.cpu_share(node, more_load)
+    memory = tally.memory_share(node, more_mib) if guest.page_kib == ORDINARY else 0
+    if max(cpu, memory) > site.settings.overload:
+        return f"it would take that node to {max(cpu, memory):.0%} of its {'CPUs' if cpu >= memory else 'memory'}"
+    if guest.load > site.capacity_for(guest)[node]:
+        return f"it needs {guest.load:.1f} CPUs, more than it may use there"
+    if not site.is_intensive(guest) and not is_new(guest):
+        return "it does too little I/O to be moved"
+    if len({link.device for link in guest.links}) > 1:
+        return f"its other {'NICs' if all(link.network for link in guest.links) else 'devices'} draw it here"
+    if node in spot.cpu_nodes:
+        return "too few of its accesses are remote for its memory to follow"
+    return f"moving {size(more_mib)} would cost more than being closer to {device.label} would gain"
+
+
+def _without_pull(site: Site, guest: Guest, spot: Spot) -> str:
+    """The rest of the sentence for a guest that no device draws."""
+    memory = own_memory(guest)
+    if is_new(guest):
+        return ", where there is most room"
+    if spot.moves(guest):
+        if spot.cell_nodes or len(memory) > len(spot.memory) or {*spot.memory} == {*site.cpu_nodes_now(guest)}:
+            return ", so that its vCPUs and memory are together"
+        return f", to make room on {node_names(memory)}"
+    if site.is_intensive(guest):
+        named = [link.device for link in guest.links if link.device]
+        return (
+            f": the node of {named[0]} is unknown; `nic_nodes` can name it"
+            if named
+            else f": no NIC was found behind its {'interfaces' if any(k.network for k in guest.links) else 'disks'}"
+        )
+    if site.is_quiet(guest):
+        return ": it is idle, so a move would gain nothing"
+    if not guest.links:
+        return ": it has no NIC to be near"
+    if guest.events_per_s is None:
+        return ": its I/O rate is not known"
+    device = main_device(guest, site.snapshot.devices)
+    noun = device.noun if device else "NIC" if any(link.network for link in guest.links) else "storage"
+    return f": its {guest.events_per_s:,.0f} I/O events a second are too few to draw it to its {noun}"
+
+
+def _width(site: Site, guest: Guest, spot: Spot) -> str:
+    if spot.cpus:
+        return f" It is kept in one L3 domain, CPUs {format_list(spot.cpus)}."
+    if not spot.untouched and vcpu_targets(site, guest, spot):
+        return " Each of its NUMA cells is whole on a node, with its vCPUs."
+    if spot.untouched or len(spot.cpu_nodes) < 2:
+        return ""
+    if extra := {*spot.cpu_nodes} - {*site.with_enough_cpus(guest, site.cpu_nodes_near(guest, spot.memory))}:
+        return f" It borrows CPUs on {node_names(extra)}, as its own are full and its memory cannot follow."
+    if all(len(site.cpus_for(guest)[node]) < site.least_cpus(guest) for node in spot.memory.keys() & spot.cpu_nodes):
+        return f" Its {guest.definition.vcpus} vCPUs need the CPUs of more than one node."
+    return " No one node has room for it." if spot.memory != own_memory(guest) else ""
