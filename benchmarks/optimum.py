@@ -4,7 +4,7 @@ import highspy
 
 from vnuioa.planner.placement.cost import OVERFULL
 from vnuioa.planner.placement.problem import Problem
-from vnuioa.planner.placement.view import Site, Spot
+from vnuioa.planner.placement.view import HostView, Spot
 
 
 def solve(problem: Problem, seconds: float, gap: float = 1e-4) -> tuple[list[int], float]:
@@ -37,7 +37,7 @@ def solve(problem: Problem, seconds: float, gap: float = 1e-4) -> tuple[list[int
     return min(choice, problem.start, key=problem.total), solver.getInfo().mip_dual_bound
 
 
-def policy(site: Site) -> dict[str, Spot]:
-    problem = Problem(site)
+def policy(view: HostView) -> dict[str, Spot]:
+    problem = Problem(view)
     choice, _ = solve(problem, seconds=1, gap=0.005)
     return {guest.uuid: problem.spot(index, choice[index]) for index, guest in enumerate(problem.guests)}

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from benchmarks.optimum import solve
 from benchmarks.report import Row
 from testbed.random_hosts import random_scenario
-from vnuioa.model.plan import History
+from vnuioa.model.plan import Constraints
 from vnuioa.model.settings import Settings
 from vnuioa.planner.placement.cost import GuestCost
 from vnuioa.planner.placement.default_policy import least_cost
 from vnuioa.planner.placement.problem import Problem
-from vnuioa.planner.placement.view import Site, Spot
+from vnuioa.planner.placement.view import HostView, Spot
 from vnuioa.sim.scenario import snapshot_of
 
 HOSTS = 200
@@ -20,8 +20,8 @@ MEAN, WORST = 0.98, 0.95
 
 
 def cost_of(problem: Problem, spots: dict[str, Spot]) -> float:
-    site = problem.site
-    return problem.cost_of([problem.option(g, GuestCost(site, g), spots[g.uuid]) for g in problem.guests])
+    view = problem.view
+    return problem.cost_of([problem.option(g, GuestCost(view, g), spots[g.uuid]) for g in problem.guests])
 
 
 class Result(NamedTuple):
@@ -32,10 +32,10 @@ class Result(NamedTuple):
 
 def share_won(seed: int) -> Result:
     settings = Settings()
-    site = Site(snapshot_of(random_scenario(seed), settings), settings, History())
-    problem = Problem(site)
-    unplaced = cost_of(problem, {guest.uuid: site.present(guest) for guest in problem.guests})
-    won = unplaced - cost_of(problem, least_cost(site))
+    view = HostView(snapshot_of(random_scenario(seed), settings), settings, Constraints())
+    problem = Problem(view)
+    unplaced = cost_of(problem, {guest.uuid: view.present(guest) for guest in problem.guests})
+    won = unplaced - cost_of(problem, least_cost(view))
     for seconds in SOLVER_S:
         choice, bound = solve(problem, seconds, gap=won / 2000)
         found, most = unplaced - problem.total(choice), unplaced - bound

@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from vnuioa.top.app import Top
+from vnuioa.top.feeds import Demo
 from vnuioa.top.frame import Frame
-from vnuioa.top.sources import Demo
 
 NOON = 12 * 3600
 TICKS = 22  # by then one guest has made room, and the busiest is on its way

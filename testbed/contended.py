@@ -10,7 +10,7 @@ from testbed.hosts import host, vm, with_guest
 from testbed.metered import Page
 from vnuioa.daemon.metrics import Metrics
 from vnuioa.managers.published import State
-from vnuioa.model.disks import Bound, DiskUse, Drive, DriveLoad, Hold, Regulation
+from vnuioa.model.disks import Bound, DiskHold, DiskUse, Drive, DriveLoad, Regulation
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Link
 from vnuioa.planner.placement.guests import make_plan
@@ -35,7 +35,7 @@ def contended_state(*, held=True, acting=True, drive="nvme0n1", volume="vg0-db",
         devices=snapshot.devices | {drive: Device(drive, 1, {0: 21, 1: 10}, "distances", "disk")},
         drives={drive: DriveLoad(Drive(drive, "0000:81:00.0", 1), 1900, 200 * MIB, wait_ms, 0.99, 0.6)},
     )
-    hold = Hold(guest.uuid, "backup", drive, "throttle", 988.0, 175 * MIB, REASON)
+    hold = DiskHold(guest.uuid, "backup", drive, "throttle", 988.0, 175 * MIB, REASON)
     regulation = Regulation((hold,), {drive: Bound(5, 180 * MIB, False, True)}, acting) if held else Regulation()
     fields = {"pid": os.getpid(), "written": time.time(), "interval_s": 1, "mode": "active", "regulation": regulation}
     return State(snapshot=snapshot, plan=make_plan(snapshot, Settings()), **fields)

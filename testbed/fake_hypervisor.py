@@ -7,7 +7,7 @@ from testbed.fake_kernel import FakeKernel, Killed
 from testbed.fake_libvirt import Domain, FakeLibvirt
 from vnuioa.cli.main import main
 from vnuioa.config import load_settings
-from vnuioa.daemon.lessons import LessonsFile
+from vnuioa.daemon.lessons import CheckpointFile
 from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.loop import Daemon
 from vnuioa.host.inventory import Inventory
@@ -60,7 +60,7 @@ class Hypervisor:
 
     def _tick(self):
         if self.daemon is None:
-            lessons = LessonsFile(self.settings)
+            lessons = CheckpointFile(self.settings)
             self._inventory = Inventory("fake")
             self._host = LiveHost(self.settings, self._inventory, root=self.kernel.root)
             self.daemon = Daemon(

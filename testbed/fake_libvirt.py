@@ -248,7 +248,7 @@ class FakeLibvirt:
         self._pin(domain, group, cpus)
 
     @contextmanager
-    def paused_guest(self, xml):
+    def unstarted_guest(self, xml):
         wanted = parse_domain(xml)
         domain = Domain(wanted.name, wanted.vcpus, wanted.memory_mib)
         domain.uuid = wanted.uuid

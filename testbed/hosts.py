@@ -55,8 +55,8 @@ def with_guest(snapshot, name, *, definition=None, **changes):
 
 
 class Planned:
-    def __init__(self, snapshot, history=None, **settings):
-        self.plan = make_plan(snapshot, Settings(**settings), history)
+    def __init__(self, snapshot, constraints=None, **settings):
+        self.plan = make_plan(snapshot, Settings(**settings), constraints)
         self.actions = [(action.kind, action.vm) for action in self.plan.actions]
 
     def __getitem__(self, name):

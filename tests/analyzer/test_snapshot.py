@@ -12,7 +12,7 @@ from vnuioa.host.cpu.topology import read_topology
 from vnuioa.host.sampler import Sampler
 from vnuioa.model.affinity import affinities
 from vnuioa.model.definition import Definition
-from vnuioa.model.reading import Fault, GuestReading, IoCounter, Port, Residency, VcpuReading
+from vnuioa.model.reading import Fault, GuestReading, InterfaceReading, IoCounter, Residency, VcpuReading
 from vnuioa.model.settings import Settings
 from vnuioa.model.topology import Nic
 
@@ -72,7 +72,9 @@ def test_a_guest_that_vanishes_or_cannot_be_read_costs_the_others_nothing(tree):
 )
 def test_vior_sources(statistics, interrupts, expected):
     before, after = (
-        Port("vf", (Nic("pf", None, 0),), (), (IoCounter("VF counters", packets), IoCounter("VF interrupts", irqs)))
+        InterfaceReading(
+            "vf", (Nic("pf", None, 0),), (), (IoCounter("VF counters", packets), IoCounter("VF interrupts", irqs))
+        )
         for packets, irqs in zip(statistics, interrupts, strict=True)
     )
     (link,) = links_of(before, after, 1)

@@ -11,7 +11,7 @@ from vnuioa.daemon import once
 from vnuioa.daemon.live import LiveHost
 from vnuioa.host.guest_reader import GuestReader
 from vnuioa.host.inventory import Inventory
-from vnuioa.model.plan import History
+from vnuioa.model.plan import Constraints
 from vnuioa.model.settings import Settings
 from vnuioa.planner.placement.guests import make_plan
 from vnuioa.planner.placement.rehoming import rehome_target
@@ -43,7 +43,7 @@ def test_a_slow_first_reading_does_not_thin_out_the_first_sample(tmp_path, monke
 
 def test_the_rate_that_rehome_assumes_is_not_quoted():
     snapshot = host(vm("fw", attach="vf", io=3))
-    reason = rehome_target(snapshot, Settings(io_threshold=8), snapshot.guests[0], History()).reason
+    reason = rehome_target(snapshot, Settings(io_threshold=8), snapshot.guests[0], Constraints()).reason
     assert reason == "Moves to node 1, beside eth0: a VF will pin its memory there."
 
 

@@ -14,7 +14,7 @@ import pytest
 
 from testbed import saturated_batch
 from testbed.waiting import wait_for
-from vnuioa.batch.commands import Command, read_commands
+from vnuioa.batch.commands import CommandLine, read_commands
 from vnuioa.batch.cores import Core, choose_cores
 from vnuioa.batch.drives import Drives, attribute
 from vnuioa.batch.job import Job
@@ -260,7 +260,7 @@ mmap.mmap(file.fileno(), 0).write(bytes(8 << 20))
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1]); os.symlink(str(os.getpid()), "ready")
 signal.sigwait([signal.SIGUSR1])"""
     text = f"{WRITE} count=8 of=a; {shlex.join([sys.executable, '-ISc', script])}; {WRITE} count=8 of=b; true"
-    job = Job(Command(1, text), Core(frozenset(os.sched_getaffinity(0)), 0), None, None)
+    job = Job(CommandLine(1, text), Core(frozenset(os.sched_getaffinity(0)), 0), None, None)
     try:
         until(lambda: os.path.islink("ready"), "the mapped file to be written")
         assert job.measure(job.members()) >= 16 * MIB

@@ -15,10 +15,10 @@ from vnuioa.bench.chart import ticks
 from vnuioa.bench.domain import domain_xml, kernel_options
 from vnuioa.bench.initramfs import BootFiles, archive, parse_ldd
 from vnuioa.bench.preflight import Options
-from vnuioa.bench.rails import Rail
+from vnuioa.bench.rails import Attachment
 from vnuioa.bench.report import render
-from vnuioa.bench.results import Machine, Results, Sample
-from vnuioa.bench.schedule import EXPERIMENTS, Layout, Pinning, cases_of, estimate_s, make_schedule
+from vnuioa.bench.results import HostInfo, Measurement, Results
+from vnuioa.bench.schedule import EXPERIMENTS, Layout, NodeChoice, cases_of, estimate_s, make_schedule
 from vnuioa.bench.workloads import WORKLOADS
 from vnuioa.errors import Failure
 from vnuioa.host.domain_xml import parse_domain
@@ -34,14 +34,14 @@ def options(repeats=8):
 
 
 def rail(device="br1", attach="bridge"):
-    return Rail(device, "192.0.2.50/24", "192.0.2.1", attach, (device,), 1, ())
+    return Attachment(device, "192.0.2.50/24", "192.0.2.1", attach, (device,), 1, ())
 
 
 def measured(speed=lambda case, repeat: 1, *, repeats=8, noise=0.01, seed=0, name="host"):
     """A host on which each rail gives `speed` times 1000."""
     jitter = random.Random(seed)
     samples = [
-        Sample(
+        Measurement(
             case.experiment,
             case.name,
             workload,
@@ -52,7 +52,7 @@ def measured(speed=lambda case, repeat: 1, *, repeats=8, noise=0.01, seed=0, nam
         for case in CASES
         for workload in WORKLOADS
     ]
-    host = Machine(name, name, name, False, {0: "0-1", 1: "2-3"}, 0)
+    host = HostInfo(name, name, name, False, {0: "0-1", 1: "2-3"}, 0)
     return Results(
         started="now",
         stopped_early=None,
@@ -80,7 +80,7 @@ def test_the_eight_affinities_are_eight_placements_with_the_papers_meaning():
 @pytest.mark.parametrize("seed", range(5))
 def test_each_repeat_runs_every_case_once_in_a_new_order_with_few_boots(seed):
     schedule = make_schedule(CASES, 4, seed)
-    assert [sitting.repeat for sitting in schedule] == sorted(list(range(4)) * 3)
+    assert [boot.repeat for boot in schedule] == sorted(list(range(4)) * 3)
     orders = {tuple(case for s in schedule if s.repeat == repeat for case in s.cases) for repeat in range(4)}
     assert len(orders) == 4
     assert all(Counter(order) == Counter(CASES) for order in orders)
@@ -130,7 +130,7 @@ def test_a_run_cut_short_is_reported_as_far_as_it_went(kept):
 def test_the_report_stands_alone_and_keeps_names_as_text():
     results = measured(name=AWKWARD)
     astray = Achieved(0, (0, 1), {0: 30, 1: 10}, (1,), {1: 1024})
-    results.samples[0] = Sample("nodes", CASES[0].name, "tcp_stream", 0, 1000, (astray,), ("interrupts",), AWKWARD)
+    results.samples[0] = Measurement("nodes", CASES[0].name, "tcp_stream", 0, 1000, (astray,), ("interrupts",), AWKWARD)
     page = render(results, summarize(results))
     body = ElementTree.fromstring(re.search("<body>.*</body>", page, re.DOTALL)[0])
     assert body.findtext("h1").endswith(f"measured on {AWKWARD}")
@@ -160,8 +160,8 @@ def test_an_axis_starts_at_zero_and_holds_its_bars(highest):
     ],
 )
 def test_a_thwarted_placement_is_noticed(found, misses):
-    assert found.misses(Pinning(0, 1, 1, 1)) == misses
-    assert found.misses(Pinning(0)) == []
+    assert found.misses(NodeChoice(0, 1, 1, 1)) == misses
+    assert found.misses(NodeChoice(0)) == []
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from vnuioa.bench.host_changes import HostChanges, restore_abandoned
 from vnuioa.bench.initramfs import find_programs
 from vnuioa.bench.interruption import Interruption
 from vnuioa.bench.placer import plan_alone
-from vnuioa.bench.preflight import Options, make_programme
+from vnuioa.bench.preflight import Options, plan_bench
 from vnuioa.bench.rails import Request, find_rail
 from vnuioa.bench.workloads import NETSERVER
 from vnuioa.daemon.service import Stop
@@ -110,7 +110,7 @@ def test_a_host_without_room_is_refused(tree, mib, reserved, message):
     options = Options(("nodes",), ("tcp_rr",), 3, 1, 1, mib, 0)
     rails, topology = [rail_on(tree, "br1")], read_topology(tree.root)
     with pytest.raises(Failure, match=message):
-        make_programme(tree.root, options, rails, topology, Settings(reserved_cpus=reserved))
+        plan_bench(tree.root, options, rails, topology, Settings(reserved_cpus=reserved))
 
 
 def test_all_missing_tools_are_named_at_once(monkeypatch, tmp_path):
@@ -180,7 +180,7 @@ def test_a_signal_waits_for_a_held_step_and_a_second_one_spares_the_clean_up(num
     interruption, done = Interruption(), []
 
     def step():
-        with interruption.held():
+        with interruption.deferred():
             signal.raise_signal(number)
             done.append("step")
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from testbed.hosts import GIB, host, vm
 from tests.control.test_loop import BUSY, Run
-from vnuioa.daemon.lessons import LessonsFile
+from vnuioa.daemon.lessons import CheckpointFile
 from vnuioa.daemon.loop import Daemon
 from vnuioa.model.plan import Outcome
 from vnuioa.sim.host import SimHost
@@ -18,9 +18,9 @@ from vnuioa.sim.host import SimHost
 def restart(settings):
     def through_the_file(run):
         run.daemon.stop("the daemon is stopping")
-        LessonsFile(settings).store(run.daemon.lessons())
+        CheckpointFile(settings).store(run.daemon.lessons())
         run.host.sleep(10)
-        run.daemon = Daemon(run.host, run.settings, lessons=LessonsFile(settings).load())
+        run.daemon = Daemon(run.host, run.settings, lessons=CheckpointFile(settings).load())
 
     return through_the_file
 
@@ -123,6 +123,6 @@ def test_lessons_of_another_format_or_boot_are_ignored(settings, restart, change
     path = Path(settings.runtime_dir, "lessons.json")
     stored = json.loads(path.read_text())
     path.write_text(json.dumps(stored | {"a key of a later release": 1}))
-    assert LessonsFile(settings).load()
+    assert CheckpointFile(settings).load()
     path.write_text(json.dumps(stored | change))
-    assert LessonsFile(settings).load() is None
+    assert CheckpointFile(settings).load() is None

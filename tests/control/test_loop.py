@@ -13,7 +13,7 @@ from vnuioa.model.definition import Interface
 from vnuioa.model.plan import CpuTarget, Outcome, Placement
 from vnuioa.model.settings import Settings
 from vnuioa.planner.placement.guests import make_plan
-from vnuioa.planner.trials import Trials
+from vnuioa.planner.trials import HarmChecks
 from vnuioa.sim.host import SimHost
 
 BUSY = 100_000
@@ -154,7 +154,7 @@ def test_a_move_that_hurts_is_reverted_and_not_tried_again_for_a_while():
 def test_a_neighbours_drops_count_as_harm(drops, harmed):
     before = host(vm("a", io=BUSY), vm("neighbour", 1, io=BUSY))
     after = with_guest(before, "neighbour", links=(replace(before.guests[1].links[0], drops_per_s=drops),))
-    trials = Trials()
+    trials = HarmChecks()
     trials.observe(before, acting=False)
     trials.begin(before, before.guests[0], Placement(CpuTarget(before.topology.cpus_of([1])), {}))
     assert [verdict.harmed for _ in range(20) for verdict in trials.observe(after, acting=False)] == [harmed]

@@ -286,7 +286,7 @@ def test_guests_are_checked_while_libvirt_is_unreachable_or_hung(host, tmp_path,
     host.add_vf_guest("fw", 5_000_000, 50)
     host.settings["libvirt_uri"] = f"qemu+unix:///system?socket={tmp_path}/socket"
     assert host.severities("libvirt-unreachable", "vf-guest-wrong-node") == ["error", "warning"]
-    monkeypatch.setattr("vnuioa.doctor.patient.LIBVIRT_DEADLINE_S", 0.3)
+    monkeypatch.setattr("vnuioa.doctor.facts.LIBVIRT_DEADLINE_S", 0.3)
     with socket.socket(socket.AF_UNIX) as silent:
         silent.bind(f"{tmp_path}/socket")
         silent.listen()

@@ -12,9 +12,9 @@ from vnuioa.daemon.publisher import StateFiles
 from vnuioa.managers.recording import Event, Recording
 from vnuioa.model.plan import Outcome
 from vnuioa.top import overview, pages
-from vnuioa.top.batch import as_text
 from vnuioa.top.disks import drive_lines
 from vnuioa.top.frame import TREND_POINTS, Trail
+from vnuioa.top.printed import as_text
 from vnuioa.top.rows import chosen, rows_of
 
 
@@ -78,7 +78,7 @@ def test_top_fits_80_columns_and_ranks_the_troubled_first():
     frame = frame_of(contended_state())
     rows = chosen(rows_of(frame), "worst", "")
     assert [(row.guest.name, row.status) for row in rows] == [("backup", "held"), ("db", "disk wait"), ("blind", "ok")]
-    table = overview.Table(frame, rows, 80)
+    table = overview.GuestTable(frame, rows, 80)
     assert max(line.cell_len for line in (table.header(), *map(table.line, rows), *drive_lines(frame))) <= 80
     assert [row.guest.name for row in chosen(rows, "disk", "vg0")] == ["db"]
     assert "would hold" in {row.status for row in rows_of(frame_of(contended_state(acting=False)))}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vnuioa.guest.miami.policy import Machine, Place, Policy, Process
+from vnuioa.guest.miami.policy import Machine, NetworkProcess, Place, Policy
 
 CACHES = {cpu: frozenset(range(cpu // 4 * 4, cpu // 4 * 4 + 4)) for cpu in range(8)}
 
@@ -30,7 +30,7 @@ class World:
                 used = min(job.used, len(cpus))
                 for cpu in loads.keys() & cpus:
                     loads[cpu] = min(1.0, loads[cpu] + used / len(cpus))
-                processes.append(Process(pid, job.rates, used, job.used, job.threads, cpus[0], job.held))
+                processes.append(NetworkProcess(pid, job.rates, used, job.used, job.threads, cpus[0], job.held))
             for pid, place in self.policy.changes(self.now, processes, Machine(loads, CACHES, self.interrupts)).items():
                 self.jobs[pid].held = place if place.cpus else None
                 self.moves += 1

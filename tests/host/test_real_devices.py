@@ -18,11 +18,11 @@ from vnuioa.host.memory.access_probe import PerfSupport
 from vnuioa.host.net.uplinks import UplinkFinder
 from vnuioa.host.net.vf_statistics import VfStatistics, parse_vf_counters
 from vnuioa.host.sampler import Sampler
-from vnuioa.model.disks import Hold
+from vnuioa.model.disks import DiskHold
 from vnuioa.model.reading import DiskRate, IoCounter
 from vnuioa.model.settings import Settings
 from vnuioa.planner.disks.throttles import byte_limits
-from vnuioa.planner.steadying import Steadier
+from vnuioa.planner.steadying import Smoother
 
 PF, MIB = "0000:02:00.0", 1 << 20
 
@@ -87,7 +87,7 @@ def vf_link(guest):
 @pytest.mark.parametrize("begins", [200, 201.5])
 def test_a_guest_is_soon_seen_busy_through_counters_that_are_refreshed_on_a_timer(tree, period, begins):
     tree.add_vf_guest("fw", 100, 50)
-    pf, steadier = Pf(tree, lambda now: 1 + 2000 * max(now // period * period - begins, 0)), Steadier(500)
+    pf, steadier = Pf(tree, lambda now: 1 + 2000 * max(now // period * period - begins, 0)), Smoother(500)
     while pf.now < begins + 7:
         steadier.observe(snapshot := pf.tick())
     assert steadier.steadied(snapshot).guests[0].io_intensive(500)
@@ -196,7 +196,7 @@ def test_a_zvols_traffic_reaches_its_pools_drive(tree, pool):
     pool.charge(100, zd16=0)
     guest = two_seconds(tree, lambda: pool.charge(100, zd16=16))
     assert [(use.volume, use.drive, use.bytes_per_s) for use in guest.disks] == [("tank/vm-1", "sda", 8 * MIB)]
-    assert byte_limits(guest.disks, [Hold("", "", "sda", "throttle", 0, MIB, "")], 1)["230:16 rbps"] == MIB
+    assert byte_limits(guest.disks, [DiskHold("", "", "sda", "throttle", 0, MIB, "")], 1)["230:16 rbps"] == MIB
 
 
 def test_an_image_on_zfs_is_counted_by_libvirt_and_never_given_a_limit(tree, pool, monkeypatch):
@@ -208,4 +208,4 @@ def test_an_image_on_zfs_is_counted_by_libvirt_and_never_given_a_limit(tree, poo
     (use,), link = guest.disks, guest.links[-1]
     assert (use.drive, use.read_bytes_per_s, use.written_bytes_per_s) == ("sda", 6 * MIB, 2 * MIB)
     assert (link.device, link.events_per_s, link.source) == ("sda", 900, "libvirt block statistics")
-    assert byte_limits(guest.disks, [Hold("", "", "sda", "throttle", 0, MIB, "")], 1) == {}
+    assert byte_limits(guest.disks, [DiskHold("", "", "sda", "throttle", 0, MIB, "")], 1) == {}

@@ -11,7 +11,7 @@ from vnuioa.host.net import forwarding
 from vnuioa.host.net.uplinks import Uplink, UplinkFinder
 from vnuioa.managers.memory.unplugging import VfManager
 from vnuioa.model.definition import Interface
-from vnuioa.model.plan import History
+from vnuioa.model.plan import Constraints
 from vnuioa.model.settings import Settings
 from vnuioa.model.topology import Nic
 from vnuioa.planner.placement.rehoming import next_to_rehome
@@ -38,7 +38,7 @@ PAIR = (STANDBY, Interface("vf", "hostdev", standby_alias="ua-s"))
 )
 def test_whom_the_daemon_rehomes(definition, node_keys, patterns, chosen):
     snapshot = with_guest(host(vm("fw", io=9000, attach="vf"), node_keys=node_keys), "fw", definition=definition)
-    found = next_to_rehome(snapshot, Settings(rehome=patterns), History())
+    found = next_to_rehome(snapshot, Settings(rehome=patterns), Constraints())
     assert (found and found[1].memory_mib) == ({1: 8 * GIB} if chosen else None)
 
 

@@ -10,7 +10,7 @@ from vnuioa.errors import BadInput
 from vnuioa.host.sampler import Sampler
 from vnuioa.model.settings import Settings
 from vnuioa.sim.export import as_toml, scenario_of
-from vnuioa.sim.performance import GuestState, Parameters, throughput
+from vnuioa.sim.performance import GuestDemand, Parameters, throughput
 from vnuioa.sim.scenario import MAX_GUESTS, load_scenario
 from vnuioa.sim.scheduler import schedule
 from vnuioa.sim.simulation import Simulation, score
@@ -26,7 +26,7 @@ def speed(*guests):
 
 
 def on(node, demand=2, gbps=0):
-    return GuestState(demand, PAPER.cpus_of([node]), {node: 1}, ((0, gbps),) if gbps else ())
+    return GuestDemand(demand, PAPER.cpus_of([node]), {node: 1}, ((0, gbps),) if gbps else ())
 
 
 @pytest.mark.parametrize(("gbps", "gain"), [(40, 0.351), (10, 0.03)])

@@ -16,7 +16,7 @@ from vnuioa.host.memory.address_space import read_mappings
 from vnuioa.host.memory.nodes import read_pools
 from vnuioa.host.memory.residency import read_residency
 from vnuioa.model.definition import ORDINARY
-from vnuioa.model.plan import History
+from vnuioa.model.plan import Constraints
 from vnuioa.model.promises import with_promises
 from vnuioa.model.reading import Promise
 from vnuioa.model.settings import Settings
@@ -134,7 +134,7 @@ def test_a_running_guest_of_mixed_pages_keeps_its_memory_also_in_an_export(tree,
     (guest,) = snapshot.guests
     busy = replace(guest, links=tuple(replace(link, events_per_s=90_000) for link in guest.links))
     snapshot = replace(snapshot, guests=(busy,), nodes=snapshot.nodes | {1: NodeLoad(read_pools(tree.root, 1))})
-    (target,) = make_plan(snapshot, Settings(), History()).vms
+    (target,) = make_plan(snapshot, Settings(), Constraints()).vms
     assert (target.memory_mib, "mixes page sizes" in target.reason) == ({0: 32 * GIB}, True)
     (file := tmp_path / "export.toml").write_text(as_toml(scenario_of(snapshot)))
     assert tomllib.loads(file.read_text())["vm"][0]["page_mib"] == {"ordinary": 24 * GIB, "1G": 8 * GIB}

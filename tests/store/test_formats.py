@@ -11,8 +11,8 @@ from vnuioa.config import load_settings
 from vnuioa.files import read_toml, tomllib
 from vnuioa.managers.calibrations import CalibrationFile
 from vnuioa.managers.cpu.scope_limit import ScopeLimit
-from vnuioa.managers.disk_holds import DiskHolds, Held, Limit
-from vnuioa.managers.irq_journal import IrqEntry, IrqJournal, IrqRecord, Owner
+from vnuioa.managers.disk_holds import DiskHoldRecord, DiskHolds, Limit
+from vnuioa.managers.irq_journal import IrqEntry, IrqJournal, IrqOwner, IrqRecord
 from vnuioa.managers.journal import Entry, Journal
 from vnuioa.managers.ledger import Ledger, Start
 from vnuioa.managers.memory.unplugging import Unplugged, Vf, VfManager
@@ -50,7 +50,7 @@ UNPLUGGED = Unplugged(
     forwarding=[("eth0", MAC)],
 )
 SCOPE = "/sys/fs/cgroup/machine.slice/web.scope"
-HELD = Held(
+HELD = DiskHoldRecord(
     **GUEST,
     owner=OWNER,
     cgroup=SCOPE,
@@ -61,11 +61,11 @@ IRQS = IrqRecord(
     version=1,
     boot_id=BOOT,
     irqs={
-        40: IrqEntry(Owner("eth0"), "0000:81:00.0", "eth0-TxRx-0", "0-15", immovable=True),
-        51: IrqEntry(Owner("web", UUID), "0000:81:10.0", "vfio-msix[0](0000:81:10.0)", "0-15", ["8-15"]),
+        40: IrqEntry(IrqOwner("eth0"), "0000:81:00.0", "eth0-TxRx-0", "0-15", immovable=True),
+        51: IrqEntry(IrqOwner("web", UUID), "0000:81:10.0", "vfio-msix[0](0000:81:10.0)", "0-15", ["8-15"]),
     },
     irqbalance=OWNER,
-    bans={51: Owner("web", UUID)},
+    bans={51: IrqOwner("web", UUID)},
     undone=True,
     damaged=True,
 )

@@ -20,16 +20,16 @@ from vnuioa.errors import Failure
 from vnuioa.managers.published import State
 from vnuioa.managers.recording import Event, Recording
 from vnuioa.model.irqs import Irq
-from vnuioa.model.plan import History, Outcome, Plan
+from vnuioa.model.plan import Constraints, Outcome, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.planner.placement.guests import make_plan
 from vnuioa.sim.host import SimHost
 from vnuioa.top.app import Top
-from vnuioa.top.batch import as_json, as_text
+from vnuioa.top.feeds import Demo, Live, Replay
 from vnuioa.top.frame import Trail
 from vnuioa.top.pages import guest_page
+from vnuioa.top.printed import as_json, as_text
 from vnuioa.top.rows import chosen, rows_of
-from vnuioa.top.sources import Demo, Live, Replay
 
 ROOT = Path(__file__).parents[2]
 HOSTILE = "[red]\x1b[2J'\"\n界[/x]"
@@ -117,7 +117,7 @@ def test_actions_are_dated_when_they_first_appear():
     trail, snapshot = Trail(), mixed()
     for written, recent in ((10, (one,)), (11, (one, two)), (12, (two, three))):
         frame = trail.frame("", state(snapshot, written=written, recent=recent), acting=True, live=True)
-    assert frame.deeds == ((11, two), (12, three))
+    assert frame.outcomes == ((11, two), (12, three))
     assert frame.trends[snapshot.guests[0].uuid] == (500_000,) * 3
 
 
@@ -139,7 +139,7 @@ def test_a_host_that_cannot_be_sampled_says_why(settings, monkeypatch):
     def refuse(_):
         raise Failure("libvirt is not there")
 
-    monkeypatch.setattr("vnuioa.top.sources.connect", refuse)
+    monkeypatch.setattr("vnuioa.top.feeds.connect", refuse)
 
     @drive(Live(settings))
     async def _(terminal):
@@ -312,7 +312,7 @@ def test_passed_through_drives_and_gpus_are_shown_as_such():
 
 def test_a_pause_is_in_the_title_and_in_each_status():
     snapshot = replace(mixed(), pauses={"host": "vNUIOA is paused"})
-    plan = make_plan(snapshot, Settings(), History({guest.uuid: "vNUIOA is paused" for guest in snapshot.guests}))
+    plan = make_plan(snapshot, Settings(), Constraints({guest.uuid: "vNUIOA is paused" for guest in snapshot.guests}))
     frame = Fixed(snapshot, plan=plan).frame
     assert "PLACEMENT PAUSED" in as_text(frame, rows_of(frame), 0.8).splitlines()[0]
     assert {row.status for row in rows_of(frame)} == {"paused", "own pins"}

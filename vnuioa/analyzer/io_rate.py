@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from vnuioa.model.reading import IoCounter, Port, Reported
+from vnuioa.model.reading import InterfaceReading, IoCounter, Reported
 from vnuioa.model.snapshot import AGENT, Link
 
 # Posted interrupts and polling guests bypass this count, so its zero says nothing.
@@ -11,8 +11,8 @@ ASSUMED_GBPS = 1  # where the speed is not known
 SMALLEST_FRAME_BYTES = 84  # with its preamble and gap
 
 
-def links_of(before: Port | None, after: Port, seconds: float) -> list[Link]:
-    """One link per NIC behind the port, which are taken to share its traffic evenly."""
+def links_of(before: InterfaceReading | None, after: InterfaceReading, seconds: float) -> list[Link]:
+    """One link per NIC behind the interface, which are taken to share its traffic evenly."""
     names: list[str | None] = [nic.name for nic in after.nics]
     names = names or [None]
     seconds, reported = seconds * len(names), _believable(after, len(names))
@@ -30,11 +30,11 @@ def links_of(before: Port | None, after: Port, seconds: float) -> list[Link]:
     return [replace(link, device=name) for name in names]
 
 
-def _believable(port: Port, parts: int) -> Reported | None:
+def _believable(interface: InterfaceReading, parts: int) -> Reported | None:
     """A guest that lies gains no more than one that fills its link in both directions."""
-    if (claim := port.reported) is None:
+    if (claim := interface.reported) is None:
         return None
-    octets = 2 * (sum(nic.gbps or 0 for nic in port.nics) or ASSUMED_GBPS) * 1e9 / 8
+    octets = 2 * (sum(nic.gbps or 0 for nic in interface.nics) or ASSUMED_GBPS) * 1e9 / 8
     packets, interrupts, requests = (
         min(claimed, octets / SMALLEST_FRAME_BYTES) / parts
         for claimed in (claim.packets, claim.interrupts, claim.requests)
@@ -46,7 +46,7 @@ def rate(before: float | None, after: float | None, seconds: float) -> float | N
     return None if before is None or after is None else max(after - before, 0) / seconds
 
 
-def _best_source(before: Port | None, after: Port) -> tuple[IoCounter, IoCounter] | None:
+def _best_source(before: InterfaceReading | None, after: InterfaceReading) -> tuple[IoCounter, IoCounter] | None:
     """The first counter that has seen traffic; failing that, the first whose silence can be believed."""
     earlier = {counter.source: counter for counter in before.counters} if before else {}
     idle = None

@@ -79,12 +79,14 @@ def _guest(before: GuestReading | None, after: GuestReading, seconds: float, top
     node_of = topology.node_of
     cpu_share, waited = _vcpu_time(before, after, node_of)
     running = rate(before.cpu_s if before else None, after.cpu_s, seconds)
-    earlier = {port.path: port for port in before.ports} if before else {}
+    earlier = {interface.path: interface for interface in before.interfaces} if before else {}
     resident = after.residency.mib if after.residency else {}
     total = sum(resident.values())
     # Pinned RAM is all resident, so whatever exceeds it is QEMU's own memory, wherever that lies.
     overhead = max(total - after.definition.memory_mib, 0) if after.definition.memory_pinned else 0
-    links = [link for port in after.ports for link in links_of(earlier.get(port.path), port, seconds)]
+    links = [
+        link for interface in after.interfaces for link in links_of(earlier.get(interface.path), interface, seconds)
+    ]
     disks = uses_of(before.volumes if before else None, after.volumes, seconds)
     measured = disks if before and None not in (before.volumes, after.volumes) else None
     links += disk_links(after.volumes, measured) + remote_links(after.remote_disks, measured)

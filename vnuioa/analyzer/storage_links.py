@@ -1,4 +1,4 @@
-"""Links for what is neither a network port nor a local drive: network storage, and passed-through drives and GPUs."""
+"""Links for network storage, and passed-through drives and GPUs."""
 
 from collections.abc import Iterable, Sequence
 

@@ -9,12 +9,12 @@ from vnuioa.files import read_input
 LONGEST_BYTES = (128 << 10) - 1  # the kernel's limit on one argument
 
 
-class Command(NamedTuple):
+class CommandLine(NamedTuple):
     line: int  # which is also the job's number
     text: str
 
 
-def read_commands(path: str) -> list[Command]:
+def read_commands(path: str) -> list[CommandLine]:
     """All are checked before any runs. `-` is standard input."""
     name, source = ("standard input", "/dev/stdin") if path == "-" else (path, path)
     commands = []
@@ -23,7 +23,7 @@ def read_commands(path: str) -> list[Command]:
             continue
         if fault := _fault(line):
             raise BadInput(f"{name}: line {number} {fault}")
-        commands.append(Command(number, line))
+        commands.append(CommandLine(number, line))
     if not commands:
         raise BadInput(f"{name} holds no commands")
     return commands

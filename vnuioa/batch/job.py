@@ -6,7 +6,7 @@ import subprocess
 import time
 from collections.abc import Sequence
 
-from vnuioa.batch.commands import Command
+from vnuioa.batch.commands import CommandLine
 from vnuioa.batch.cores import Core
 from vnuioa.batch.meter import Meter
 from vnuioa.batch.results import JobResult
@@ -17,7 +17,7 @@ from vnuioa.host.block.devices import SECTOR_BYTES
 class Job:
     """Its shell is waited for last, so that until then its pid cannot name anyone else's group or session."""
 
-    def __init__(self, command: Command, core: Core, stdout: int | None, stderr: int | None) -> None:
+    def __init__(self, command: CommandLine, core: Core, stdout: int | None, stderr: int | None) -> None:
         self.command, self.core = command, core
         self.held_groups: set[int] = set()
         self._held_since: float | None = None

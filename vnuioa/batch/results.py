@@ -23,7 +23,7 @@ class DriveResult(Struct, frozen=True):
     bound_bytes_per_s: float | None
 
 
-class Summary(Struct, frozen=True):
+class BatchResult(Struct, frozen=True):
     jobs: tuple[JobResult, ...]
     drives: tuple[DriveResult, ...]
     makespan_s: float

@@ -7,17 +7,17 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 
-from vnuioa.batch.commands import Command
+from vnuioa.batch.commands import CommandLine
 from vnuioa.batch.cores import Core
 from vnuioa.batch.drives import Drives, attribute
 from vnuioa.batch.guardian import Guardian
 from vnuioa.batch.job import Job
 from vnuioa.batch.progress import STDERR, Progress
-from vnuioa.batch.results import JobResult, Summary
+from vnuioa.batch.results import BatchResult, JobResult
 from vnuioa.batch.sessions import Member, read_sessions
 from vnuioa.batch.signals import ENDING, caught_signals
 from vnuioa.model.disks import Regulation
-from vnuioa.planner.disks.regulation import Party, Regulator, Rules
+from vnuioa.planner.disks.regulation import DiskUser, Regulator, Rules
 from vnuioa.text import byte_rate, duration
 
 GRACE_S = 10.0  # for an interrupted job to clean up
@@ -27,7 +27,7 @@ CANNOT_START = 126  # as a shell has it
 class Scheduler:
     def __init__(
         self,
-        commands: Sequence[Command],
+        commands: Sequence[CommandLine],
         cores: Sequence[Core],
         drives: Drives,
         rules: Rules,
@@ -48,7 +48,7 @@ class Scheduler:
         self._progress = Progress()
         self._bytes_per_s = 0.0
 
-    def run(self) -> Summary:
+    def run(self) -> BatchResult:
         startup_cpu_s = time.process_time()
         self._guardian = Guardian()
         with caught_signals() as wait, closing(self._guardian):
@@ -61,7 +61,7 @@ class Scheduler:
                 self._wind_up(interruption, wait)
             makespan_s = time.monotonic() - self._began
             self._progress.status("")
-        return Summary(
+        return BatchResult(
             jobs=tuple(self._results.values()),
             drives=self._drives.totals(self._regulation.bounds),
             makespan_s=makespan_s,
@@ -88,7 +88,7 @@ class Scheduler:
                 self._end_timeslice()
         return None
 
-    def _start(self, command: Command) -> None:
+    def _start(self, command: CommandLine) -> None:
         log = None
         try:
             if self._logs:
@@ -123,13 +123,13 @@ class Scheduler:
         self._bytes_per_s = sum(rates.values())
         if self._regulator is None:
             return
-        parties = []
+        users = []
         for job, rate in rates.items():
             # What someone else has stopped is never held, and so never resumed.
             holdable = job.is_held or not any(member.stopped for member in sessions[job.pid])
             key = str(job.command.line)
-            parties.append(Party(key, f"job {key}", job.core.node, attribute(rate, loads), holdable))
-        self._regulation = self._regulator.decide(now, loads, parties, self._bounds)
+            users.append(DiskUser(key, f"job {key}", job.core.node, attribute(rate, loads), holdable))
+        self._regulation = self._regulator.decide(now, loads, users, self._bounds)
         reasons = {int(hold.key): hold.reason for hold in self._regulation.holds}
         for job in self._running:
             if job.command.line not in reasons:

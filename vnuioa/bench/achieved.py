@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from vnuioa.bench.rails import Rail
-from vnuioa.bench.schedule import Pinning
+from vnuioa.bench.rails import Attachment
+from vnuioa.bench.schedule import NodeChoice
 from vnuioa.host.cpu import processes
 from vnuioa.host.irq.affinity import function_irqs, read_affinity
 from vnuioa.host.irq.interrupts import parse_interrupts
@@ -26,7 +26,7 @@ class Achieved(Struct, frozen=True):
     thread_nodes: tuple[int, ...]
     memory_mib: dict[int, int]
 
-    def misses(self, asked: Pinning) -> list[str]:
+    def misses(self, asked: NodeChoice) -> list[str]:
         """The parts that were not where they were asked to be, or could not be seen."""
         # An idle queue's mask does no harm, so the counts decide if there are any.
         irqs = self.interrupts or dict.fromkeys(self.irq_nodes, 1)
@@ -42,11 +42,11 @@ def _mostly_on(node: int, amounts: Mapping[int, int]) -> bool:
     return amounts.get(node, 0) >= IN_PLACE * sum(amounts.values()) > 0
 
 
-def _irqs(root: str, rail: Rail) -> set[int]:
+def _irqs(root: str, rail: Attachment) -> set[int]:
     return {irq for function in rail.functions for irq in function_irqs(root, function)}
 
 
-def count_interrupts(root: str, rail: Rail, topology: Topology) -> Counter[int]:
+def count_interrupts(root: str, rail: Attachment, topology: Topology) -> Counter[int]:
     """So far, by node."""
     numbers = _irqs(root, rail)
     counts: Counter[int] = Counter()
@@ -57,7 +57,7 @@ def count_interrupts(root: str, rail: Rail, topology: Topology) -> Counter[int]:
 
 
 def read_achieved(
-    index: int, rail: Rail, pid: int, definition: Definition, topology: Topology, counted_before: Counter[int]
+    index: int, rail: Attachment, pid: int, definition: Definition, topology: Topology, counted_before: Counter[int]
 ) -> Achieved:
     threads = processes.read_threads("", pid, processes.vhost_kernel_threads("").get(pid))
     ram = address_space.guest_ram(address_space.read_mappings("", pid), definition)

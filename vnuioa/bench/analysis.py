@@ -14,7 +14,7 @@ from vnuioa.model.confidence import mean_interval
 CONFIDENCE = 0.95
 MIN_PAIRS = 3  # two coarse readings can agree exactly, which would pass for certainty
 
-Verdict = Literal["faster", "slower", "no measurable difference", "too few repeats"]
+Significance = Literal["faster", "slower", "no measurable difference", "too few repeats"]
 
 
 class Change(Struct, frozen=True):
@@ -22,14 +22,14 @@ class Change(Struct, frozen=True):
 
     mean: float
     half_width: float | None
-    verdict: Verdict
+    verdict: Significance
 
     @property
     def is_measurable(self) -> bool:
         return self.verdict in ("faster", "slower")
 
 
-class Row(Struct, frozen=True):
+class CaseResult(Struct, frozen=True):
     case: str
     baseline: bool
     repeats: int
@@ -40,18 +40,18 @@ class Row(Struct, frozen=True):
     efficiency: float | None  # of rails together, whose change is from the sum of the rails alone
 
 
-class Table(Struct, frozen=True):
+class Comparison(Struct, frozen=True):
     experiment: str
     workload: str
     unit: str
-    rows: tuple[Row, ...]
+    rows: tuple[CaseResult, ...]
 
 
 class Summary(Struct, frozen=True):
     conclusion: str
     confidence: float
     comparisons: int
-    tables: tuple[Table, ...]
+    tables: tuple[Comparison, ...]
 
 
 def summarize(results: Results) -> Summary:
@@ -74,7 +74,7 @@ def _references(case: Case, cases: Sequence[Case]) -> list[str]:
     return [other.name for other in cases if other.experiment == case.experiment and other.role == role]
 
 
-def _table(results: Results, experiment: str, workload: str, confidence: float) -> Table:
+def _table(results: Results, experiment: str, workload: str, confidence: float) -> Comparison:
     samples = [sample for sample in results.samples if (sample.experiment, sample.workload) == (experiment, workload)]
     values: dict[str, dict[int, float]] = {}
     for sample in samples:
@@ -93,9 +93,11 @@ def _table(results: Results, experiment: str, workload: str, confidence: float) 
             misplaced = sum(bool(sample.misplaced) for sample in samples if sample.case == case.name)
             efficiency = 1 + change.mean if change and case.role == "together" else None
             rows.append(
-                Row(case.name, case.role == "baseline", len(own), mean, half_width, misplaced, change, efficiency)
+                CaseResult(
+                    case.name, case.role == "baseline", len(own), mean, half_width, misplaced, change, efficiency
+                )
             )
-    return Table(experiment, workload, WORKLOADS[workload].unit, tuple(rows))
+    return Comparison(experiment, workload, WORKLOADS[workload].unit, tuple(rows))
 
 
 def _change(pairs: Sequence[tuple[float, float]], confidence: float) -> Change:
@@ -109,7 +111,7 @@ def _change(pairs: Sequence[tuple[float, float]], confidence: float) -> Change:
     return Change(*interval, "faster" if interval.mean > 0 else "slower")
 
 
-def conclude(tables: Sequence[Table]) -> str:
+def conclude(tables: Sequence[Comparison]) -> str:
     changes = [(table, row, row.change) for table in tables for row in table.rows if row.change]
     judged = [(table, row, change) for table, row, change in changes if change.half_width is not None]
     if not judged:

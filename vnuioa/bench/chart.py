@@ -3,7 +3,7 @@
 import math
 from html import escape
 
-from vnuioa.bench.analysis import Row, Table
+from vnuioa.bench.analysis import CaseResult, Comparison
 
 WIDTH, LEFT, PLOT, ROW, TOP, AXIS = 975, 205, 340, 24, 22, 24
 MEAN_END, CHANGE_END, VERDICT_START = 675, 790, 805
@@ -20,7 +20,7 @@ def _text(x: float, y: float, text: str, style: str = "") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" class="{style}">{escape(text)}</text>'
 
 
-def bar_chart(table: Table, title: str) -> str:
+def bar_chart(table: Comparison, title: str) -> str:
     # One wild interval must not flatten every bar, so it may run off the axis.
     longest = max(row.mean for row in table.rows)
     marks = ticks(min(max(row.mean + (row.half_width or 0) for row in table.rows), 2 * longest))
@@ -36,7 +36,7 @@ def bar_chart(table: Table, title: str) -> str:
     return f'<svg viewBox="0 0 {WIDTH} {bottom + AXIS}" aria-label="{escape(title)}">{"".join(parts)}</svg>'
 
 
-def _bar(row: Row, y: float, full: float) -> str:
+def _bar(row: CaseResult, y: float, full: float) -> str:
     def x(value: float) -> float:
         return LEFT + PLOT * min(max(value / full, 0), 1)
 

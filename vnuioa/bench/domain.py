@@ -5,7 +5,7 @@ from xml.sax.saxutils import escape, quoteattr
 
 from vnuioa.bench.initramfs import BootFiles
 from vnuioa.bench.preflight import Options
-from vnuioa.bench.rails import Rail
+from vnuioa.bench.rails import Attachment
 from vnuioa.host.domain_xml import GUEST_NAMESPACE
 
 # Only a panic may write to the console, which also carries the results.
@@ -19,7 +19,14 @@ def kernel_options(host_options: str) -> str:
 
 
 def domain_xml(
-    name: str, uuid: str, mac: str, rail: Rail, memory_node: int | None, options: Options, boot: BootFiles, cmdline: str
+    name: str,
+    uuid: str,
+    mac: str,
+    rail: Attachment,
+    memory_node: int | None,
+    options: Options,
+    boot: BootFiles,
+    cmdline: str,
 ) -> str:
     # A preference cannot get the guest killed, and it keeps the kernel's balancer from moving the pages.
     tuning = "" if memory_node is None else f"<numatune><memory mode='preferred' nodeset='{memory_node}'/></numatune>"
@@ -40,7 +47,7 @@ def domain_xml(
     </domain>"""
 
 
-def _interface(rail: Rail, mac: str, queues: int) -> str:
+def _interface(rail: Attachment, mac: str, queues: int) -> str:
     if rail.attach == "bridge":
         return (
             f"<interface type='bridge'><mac address='{mac}'/><source bridge={quoteattr(rail.device)}/>"

@@ -6,7 +6,7 @@ from contextlib import suppress
 from xml.etree import ElementTree
 
 from vnuioa.bench.console import Console
-from vnuioa.bench.rails import Rail
+from vnuioa.bench.rails import Attachment
 from vnuioa.bench.workloads import Server
 from vnuioa.errors import Failure
 from vnuioa.host.cpu.processes import find_qemu
@@ -23,7 +23,7 @@ _STATIC = 0x40 | 0x02  # NUD_NOARP, NUD_REACHABLE
 
 
 class BenchGuest:
-    def __init__(self, hypervisor: Hypervisor, uuid: str, rail: Rail) -> None:
+    def __init__(self, hypervisor: Hypervisor, uuid: str, rail: Attachment) -> None:
         self._hypervisor, self.uuid, self.rail = hypervisor, uuid, rail
         self._console: Console | None = None
 
@@ -42,7 +42,7 @@ class BenchGuest:
         self.process = process
         self._console = Console.open(port.attrib["path"])
 
-    def hold_bridge_port(self) -> None:
+    def add_forwarding_entry(self) -> None:
         """A PF with VFs can echo the guest's broadcasts, from which the bridge would learn that it lies outside.
 
         The entry goes with the tap, so there is nothing to undo.

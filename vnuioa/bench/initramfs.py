@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from vnuioa.bench.rails import Rail
+from vnuioa.bench.rails import Attachment
 from vnuioa.errors import Failure
 from vnuioa.host.kernel_files import read_text
 from vnuioa.host.pci import device_directory
@@ -54,7 +54,7 @@ def find_programs(names: Iterable[str]) -> dict[str, str]:
     return {name: path for name, path in found.items() if path}
 
 
-def find_parts(clients: Iterable[str], rails: Sequence[Rail]) -> Parts:
+def find_parts(clients: Iterable[str], rails: Sequence[Attachment]) -> Parts:
     host = os.uname()
     if host.machine != "x86_64":
         raise Failure(f"the benchmark's guest needs an x86-64 host, and this is {host.machine}")
@@ -81,7 +81,7 @@ def parse_ldd(program: str, output: str) -> dict[str, str]:
     return {os.path.join("lib", name or path).lstrip("/"): path for name, path in found}
 
 
-def _drivers(modprobe: str, rail: Rail) -> list[str]:
+def _drivers(modprobe: str, rail: Attachment) -> list[str]:
     def depends(name: str) -> str:
         # Without the host's configuration, which often blacklists VF drivers.
         return _output(modprobe, "--config", os.devnull, "--show-depends", name)

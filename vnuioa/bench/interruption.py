@@ -10,7 +10,7 @@ from vnuioa.daemon.service import Stop
 class Interruption:
     def __init__(self) -> None:
         self._asked = self._raised = False
-        self._holds = 0
+        self._deferrals = 0
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -24,12 +24,12 @@ class Interruption:
                 signal.signal(number, handler)
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        self._holds += 1
+    def deferred(self) -> Iterator[None]:
+        self._deferrals += 1
         try:
             yield
         finally:
-            self._holds -= 1
+            self._deferrals -= 1
         self._raise_if_due()
 
     def _ask(self, *_: object) -> None:
@@ -38,6 +38,6 @@ class Interruption:
 
     def _raise_if_due(self) -> None:
         # Only once, so that a second Ctrl-C does not cut the clean-up short.
-        if self._asked and not self._holds and not self._raised:
+        if self._asked and not self._deferrals and not self._raised:
             self._raised = True
             raise Stop

@@ -15,12 +15,11 @@ from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.managers.cpu.threads import ThreadManager
 from vnuioa.managers.memory.page_move import PageMove
 from vnuioa.managers.memory.rehome import Rehoming
-from vnuioa.model.plan import GuestPlan, History, Outcome
+from vnuioa.model.plan import Constraints, GuestPlan, Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.placement.guests import make_plan
 from vnuioa.planner.placement.rehoming import rehome_target
-from vnuioa.planner.placement.view import own_memory
 
 LOAD_S = int(SAMPLE_S) + 2
 UNPLUG_S = 60.0
@@ -34,10 +33,10 @@ def plan_alone(snapshot: Snapshot, settings: Settings, uuid: str) -> tuple[Guest
     guest = replace(found, definition=replace(found.definition, manage=True))
     others = [other for other in snapshot.guests if other.uuid != uuid]
     snapshot, settings = replace(snapshot, guests=(guest, *others)), replace(settings, exclude=())
-    history = History(hands_off={other.uuid: "it is not the benchmark's" for other in others})
+    constraints = Constraints(hands_off={other.uuid: "it is not the benchmark's" for other in others})
     if guest.memory_pinned:
-        return guest, rehome_target(snapshot, settings, guest, history)
-    return guest, next(target for target in make_plan(snapshot, settings, history).vms if target.uuid == uuid)
+        return guest, rehome_target(snapshot, settings, guest, constraints)
+    return guest, next(target for target in make_plan(snapshot, settings, constraints).vms if target.uuid == uuid)
 
 
 class Placer:
@@ -60,7 +59,7 @@ class Placer:
         if not target.managed:
             return target.reason
         # The target of a guest that stays also lists the nodes that hold only a few of QEMU's own pages.
-        moves = target.memory_mib.keys() not in (own_memory(guest).keys(), guest.resident_mib.keys())
+        moves = target.memory_mib.keys() not in (guest.own_memory.keys(), guest.resident_mib.keys())
         if moves and guest.memory_pinned:
             rehoming = Rehoming(self._private, self._config, self._hypervisor, lambda _: None)
             detail = rehoming.run(guest, target, snapshot.topology, UNPLUG_S).detail

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from vnuioa.bench.rails import Rail
-from vnuioa.bench.schedule import Case, Layout, Sitting, cases_of, make_schedule
+from vnuioa.bench.rails import Attachment
+from vnuioa.bench.schedule import Boot, Case, Layout, cases_of, make_schedule
 from vnuioa.errors import Failure
 from vnuioa.host.memory.nodes import read_pools
 from vnuioa.model.cpusets import CpuSet
@@ -33,18 +33,18 @@ class Options(Struct, frozen=True):
         return self.memory_mib + qemu_overhead_mib(Definition("", None, self.vcpus, self.memory_mib))
 
 
-class Programme(NamedTuple):
+class BenchPlan(NamedTuple):
     options: Options
     topology: Topology
     cpus: dict[int, CpuSet]  # those of each node that may be used
-    rails: Sequence[Rail]
+    rails: Sequence[Attachment]
     cases: list[Case]
-    schedule: list[Sitting]
+    schedule: list[Boot]
 
 
-def make_programme(
-    root: str, options: Options, rails: Sequence[Rail], topology: Topology, settings: Settings
-) -> Programme:
+def plan_bench(
+    root: str, options: Options, rails: Sequence[Attachment], topology: Topology, settings: Settings
+) -> BenchPlan:
     usable = {node.id: node.cpus - topology.isolated - settings.reserved for node in topology.nodes}
     cpus = {node: cpus for node, cpus in usable.items() if cpus}
     pools = {node.id: read_pools(root, node.id).get(ORDINARY, Pool(0, 0)) for node in topology.nodes}
@@ -62,9 +62,9 @@ def make_programme(
     schedule = make_schedule(cases, options.repeats, options.seed)
     for node, pool in pools.items():
         # A guest that is left to the host should be able to end up beside its NIC.
-        homes = ([near if home is None else home for home in sitting.memory.values()] for sitting in schedule)
+        homes = ([near if home is None else home for home in boot.memory.values()] for boot in schedule)
         needed = max(nodes.count(node) for nodes in homes) * options.footprint_mib
         room = max(pool.available_mib - settings.reserve_mib(pool.total_mib), 0)
         if needed > room:
             raise Failure(f"node {node} has room for {size(room)}, and {size(needed)} is needed; lower --memory-mib")
-    return Programme(options, topology, cpus, rails, cases, schedule)
+    return BenchPlan(options, topology, cpus, rails, cases, schedule)

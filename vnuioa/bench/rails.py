@@ -27,7 +27,7 @@ class Request(Struct, frozen=True):
     peer: str
 
 
-class Rail(Request, frozen=True):
+class Attachment(Request, frozen=True):
     attach: Literal["vf", "bridge"]
     nics: tuple[str, ...]
     node: int
@@ -61,7 +61,7 @@ def parse_requests(rails: Sequence[str], peers: Sequence[str]) -> list[Request]:
 
 def find_rail(
     root: str, request: Request, topology: Topology, settings: Settings, guests: Sequence[Definition]
-) -> Rail:
+) -> Attachment:
     """`guests` includes those that are shut off: taking the VF of one would keep it from starting."""
     device = request.device
     function = pci.read_function(root, device) if pci.ADDRESS.fullmatch(device) else None
@@ -89,9 +89,9 @@ def find_rail(
     if node is None:
         raise Failure(f"the node of {listed(names)} is not known; name it with `nic_nodes` in the configuration")
     if interface.attach == "vf":
-        return Rail(device, request.address, request.peer, "vf", names, node, (device,))
+        return Attachment(device, request.address, request.peer, "vf", names, node, (device,))
     functions = tuple(dict.fromkeys(nic.pci for nic in uplink.nics if nic.pci))
-    return Rail(device, request.address, request.peer, "bridge", names, node, functions)
+    return Attachment(device, request.address, request.peer, "bridge", names, node, functions)
 
 
 def _why_taken(root: str, address: str, guests: Sequence[Definition]) -> str | None:

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 
-from vnuioa.bench.analysis import Summary, Table
+from vnuioa.bench.analysis import Comparison, Summary
 from vnuioa.bench.chart import bar_chart
-from vnuioa.bench.results import Results, Sample
+from vnuioa.bench.results import Measurement, Results
 from vnuioa.bench.schedule import EXPERIMENTS
 from vnuioa.bench.workloads import WORKLOADS
 from vnuioa.text import listed, node_names, plain, size
@@ -108,7 +108,7 @@ def _table(rows: Iterable[str]) -> str:
     return f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>"
 
 
-def _chart(table: Table) -> str:
+def _chart(table: Comparison) -> str:
     title = WORKLOADS[table.workload].title
     for row in table.rows:
         if row.efficiency is not None:
@@ -117,7 +117,7 @@ def _chart(table: Table) -> str:
     return _tag("h3", title) + bar_chart(table, title)
 
 
-def _placements(results: Results, samples: Sequence[Sample]) -> str:
+def _placements(results: Results, samples: Sequence[Measurement]) -> str:
     headers = ("Case", "Interrupts handled on", "Threads allowed on", "Memory on", "As asked")
     rows = ["".join(_tag("th", header) for header in headers)]
     for case in results.cases:

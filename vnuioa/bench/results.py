@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from vnuioa import __version__
 from vnuioa.bench.achieved import Achieved
-from vnuioa.bench.preflight import Options, Programme
-from vnuioa.bench.rails import Rail
+from vnuioa.bench.preflight import BenchPlan, Options
+from vnuioa.bench.rails import Attachment
 from vnuioa.bench.schedule import Case
 from vnuioa.host.kernel_files import read_text
 from vnuioa.model.cpusets import format_list
@@ -17,7 +17,7 @@ from vnuioa.model.cpusets import format_list
 VERSION = 1
 
 
-class Machine(Struct, frozen=True):
+class HostInfo(Struct, frozen=True):
     name: str
     kernel: str
     cpu: str | None
@@ -26,7 +26,7 @@ class Machine(Struct, frozen=True):
     other_guests: int  # running at the start
 
 
-class Sample(Struct, frozen=True):
+class Measurement(Struct, frozen=True):
     experiment: str
     case: str
     workload: str
@@ -43,22 +43,22 @@ class Results(Struct, kw_only=True):
     source: str = "measured"
     started: str
     stopped_early: str | None = "it is still running, or was killed"
-    host: Machine
+    host: HostInfo
     options: Options
-    rails: tuple[Rail, ...]
+    rails: tuple[Attachment, ...]
     cases: tuple[Case, ...]
-    samples: list[Sample] = []
+    samples: list[Measurement] = []
 
 
-def blank_results(programme: Programme, other_guests: int) -> Results:
+def blank_results(bench_plan: BenchPlan, other_guests: int) -> Results:
     cpuinfo, system = read_text("/proc/cpuinfo") or "", os.uname()
     model = re.search(r"^model name\s*: (.*)", cpuinfo, re.MULTILINE)
     virtual = bool(re.search(r"^flags.* hypervisor\b", cpuinfo, re.MULTILINE))
-    nodes = {node.id: format_list(node.cpus) for node in programme.topology.nodes}
+    nodes = {node.id: format_list(node.cpus) for node in bench_plan.topology.nodes}
     return Results(
         started=datetime.now(timezone.utc).isoformat(timespec="seconds"),
-        host=Machine(system.nodename, system.release, model[1] if model else None, virtual, nodes, other_guests),
-        options=programme.options,
-        rails=tuple(programme.rails),
-        cases=tuple(programme.cases),
+        host=HostInfo(system.nodename, system.release, model[1] if model else None, virtual, nodes, other_guests),
+        options=bench_plan.options,
+        rails=tuple(bench_plan.rails),
+        cases=tuple(bench_plan.cases),
     )

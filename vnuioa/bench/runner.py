@@ -16,9 +16,9 @@ from vnuioa.bench.host_changes import HostChanges
 from vnuioa.bench.initramfs import BootFiles, Parts, write_boot_files
 from vnuioa.bench.interruption import Interruption
 from vnuioa.bench.placer import Placer
-from vnuioa.bench.preflight import Programme
-from vnuioa.bench.results import Sample
-from vnuioa.bench.schedule import Case, Sitting
+from vnuioa.bench.preflight import BenchPlan
+from vnuioa.bench.results import Measurement
+from vnuioa.bench.schedule import Boot, Case
 from vnuioa.bench.workloads import NETSERVER, WORKLOADS
 from vnuioa.errors import Failure
 from vnuioa.host.hypervisor import Hypervisor
@@ -38,55 +38,53 @@ WATERMARK_MIB = 128
 class Runner:
     def __init__(
         self,
-        programme: Programme,
+        bench_plan: BenchPlan,
         settings: Settings,
         config: str | None,
         hypervisor: Hypervisor,
         changes: HostChanges,
         interruption: Interruption,
     ) -> None:
-        self._programme, self._options, self._settings = programme, programme.options, settings
+        self._plan, self._options, self._settings = bench_plan, bench_plan.options, settings
         self._hypervisor, self._changes, self._interruption = hypervisor, changes, interruption
         private = replace(settings, state_dir=changes.scratch, runtime_dir=changes.scratch)
         self._threads, self._placer = ThreadManager(private, None), Placer(settings, private, config, hypervisor)
         # One address per rail for the whole run, so that the peer's ARP entry stays true from guest to guest.
-        self._macs = [f"52:54:00:{os.urandom(3).hex(':')}" for _ in programme.rails]
+        self._macs = [f"52:54:00:{os.urandom(3).hex(':')}" for _ in bench_plan.rails]
         self._proven: set[int] = set()  # the rails that have reached their peer
 
-    def run(self, parts: Parts, progress: Callable[[str], None], record: Callable[[Sample], None]) -> None:
+    def run(self, parts: Parts, progress: Callable[[str], None], record: Callable[[Measurement], None]) -> None:
         try:
             os.makedirs(self._changes.scratch, exist_ok=True)
-            boot = write_boot_files(parts, self._changes.scratch)
-            for sitting in self._programme.schedule:
-                progress(f"Repeat {sitting.repeat + 1} of {self._options.repeats}: booting")
-                self._sit(sitting, boot, progress, record)
+            files = write_boot_files(parts, self._changes.scratch)
+            for boot in self._plan.schedule:
+                progress(f"Repeat {boot.repeat + 1} of {self._options.repeats}: booting")
+                self._use_boot(boot, files, progress, record)
         finally:
-            with self._interruption.held():
+            with self._interruption.deferred():
                 self._changes.restore()
 
-    def _sit(
-        self, sitting: Sitting, boot: BootFiles, progress: Callable[[str], None], record: Callable[[Sample], None]
+    def _use_boot(
+        self, boot: Boot, files: BootFiles, progress: Callable[[str], None], record: Callable[[Measurement], None]
     ) -> None:
-        guests = {
-            rail: BenchGuest(self._hypervisor, str(uuid4()), self._programme.rails[rail]) for rail in sitting.memory
-        }
+        guests = {rail: BenchGuest(self._hypervisor, str(uuid4()), self._plan.rails[rail]) for rail in boot.memory}
         try:
-            for rail, node in sitting.memory.items():
-                self._start(rail, guests[rail], node, boot)
+            for rail, node in boot.memory.items():
+                self._start(rail, guests[rail], node, files)
             for rail, guest in guests.items():
-                self._see_booted(rail, guest, sitting.memory[rail], boot, progress)
+                self._see_booted(rail, guest, boot.memory[rail], files, progress)
                 self._warm_up(rail, guest)
-            for case in sitting.cases:
+            for case in boot.cases:
                 note = self._place(case, guests)
                 for workload in self._options.workloads:
-                    record(replace(self._measure(case, workload, sitting.repeat, guests), note=note))
+                    record(replace(self._measure(case, workload, boot.repeat, guests), note=note))
         finally:
-            with self._interruption.held(), ExitStack() as every:  # one that fails must not spare the others
+            with self._interruption.deferred(), ExitStack() as every:  # one that fails must not spare the others
                 for guest in guests.values():
                     every.callback(guest.destroy)
                 self._changes.steer({})
 
-    def _start(self, index: int, guest: BenchGuest, node: int | None, boot: BootFiles) -> None:
+    def _start(self, index: int, guest: BenchGuest, node: int | None, files: BootFiles) -> None:
         rail, mac = guest.rail, self._macs[index]
         if node is not None:
             self._make_room(node)
@@ -95,13 +93,13 @@ class Runner:
         for nic in () if index in self._proven else with_vfs:
             self._changes.accept(nic, mac)  # or it would drop the guest's frames
         name, cmdline = f"vnuioa-bench-{guest.uuid[:8]}", kernel_options(read_text("/proc/cmdline") or "")
-        with self._interruption.held():  # a guest that libvirt is still starting could not be found to destroy
-            guest.start(domain_xml(name, guest.uuid, mac, rail, node, self._options, boot, cmdline))
+        with self._interruption.deferred():  # a guest that libvirt is still starting could not be found to destroy
+            guest.start(domain_xml(name, guest.uuid, mac, rail, node, self._options, files, cmdline))
         if with_vfs:
-            guest.hold_bridge_port()
+            guest.add_forwarding_entry()
 
     def _see_booted(
-        self, index: int, guest: BenchGuest, node: int | None, boot: BootFiles, progress: Callable[[str], None]
+        self, index: int, guest: BenchGuest, node: int | None, files: BootFiles, progress: Callable[[str], None]
     ) -> None:
         """A guest that resets is destroyed. One lost boot should not end an hour's run."""
         for attempt in range(1, BOOT_ATTEMPTS + 1):
@@ -116,7 +114,7 @@ class Runner:
             with suppress(Failure):  # libvirt may be removing it at this moment
                 guest.destroy()
             guest.uuid = str(uuid4())
-            self._start(index, guest, node, boot)
+            self._start(index, guest, node, files)
 
     def _make_room(self, node: int) -> None:
         """On a node full of page cache, the kernel would spill the guest instead of reclaiming."""
@@ -133,7 +131,7 @@ class Runner:
         self._proven.add(index)
 
     def _place(self, case: Case, guests: Mapping[int, BenchGuest]) -> str | None:
-        cpus, topology = self._programme.cpus, self._programme.topology
+        cpus, topology = self._plan.cpus, self._plan.topology
         steered = [(guests[pin.rail].rail, cpus[pin.irqs]) for pin in case.pinnings if pin.irqs is not None]
         self._changes.steer({function: target for rail, target in steered for function in rail.functions})
         for pinning in case.pinnings:
@@ -142,14 +140,14 @@ class Runner:
                 self._threads.pin(guest.uuid, guest.definition, guest.process, target, topology)
         return self._placer.place(guests[0]) if case.role == "vnuioa" else None
 
-    def _measure(self, case: Case, name: str, repeat: int, guests: Mapping[int, BenchGuest]) -> Sample:
+    def _measure(self, case: Case, name: str, repeat: int, guests: Mapping[int, BenchGuest]) -> Measurement:
         try:
             return self._measure_once(case, name, repeat, guests)
         except Failure:  # one lost connection should not end an hour's run
             return self._measure_once(case, name, repeat, guests)
 
-    def _measure_once(self, case: Case, name: str, repeat: int, guests: Mapping[int, BenchGuest]) -> Sample:
-        workload, topology, seconds = WORKLOADS[name], self._programme.topology, self._options.duration_s
+    def _measure_once(self, case: Case, name: str, repeat: int, guests: Mapping[int, BenchGuest]) -> Measurement:
+        workload, topology, seconds = WORKLOADS[name], self._plan.topology, self._options.duration_s
         loaded = {pinning.rail: guests[pinning.rail] for pinning in case.pinnings}
         before = {index: count_interrupts("", guest.rail, topology) for index, guest in loaded.items()}
         for guest in loaded.values():
@@ -161,4 +159,4 @@ class Runner:
         )
         misses = {part for found, asked in zip(achieved, case.pinnings, strict=True) for part in found.misses(asked)}
         value = sum(map(workload.parse, outputs))
-        return Sample(case.experiment, case.name, name, repeat, value, achieved, tuple(sorted(misses)))
+        return Measurement(case.experiment, case.name, name, repeat, value, achieved, tuple(sorted(misses)))

@@ -19,7 +19,7 @@ NETSERVER = Server("netserver", 12865, "netperf")
 MEMCACHED = Server("memcached", 11211, "memcaslap")
 
 
-class Workload(NamedTuple):
+class NetworkLoad(NamedTuple):
     title: str
     unit: str
     server: Server
@@ -38,10 +38,10 @@ class Workload(NamedTuple):
         return float(found[1])
 
 
-def _netperf(test: str, unit: str, selector: str, options: str = "") -> Workload:
+def _netperf(test: str, unit: str, selector: str, options: str = "") -> NetworkLoad:
     scale = "m" if unit == "Mbit/s" else "x"
     template = f"netperf -H {{peer}} -p {{port}} -l {{seconds}} -t {test} -f {scale} -P 0 -- {options}-k {selector}"
-    return Workload(f"netperf {test}", unit, NETSERVER, template, rf"^{selector}=(\d+(?:\.\d+)?)\s*$")
+    return NetworkLoad(f"netperf {test}", unit, NETSERVER, template, rf"^{selector}=(\d+(?:\.\d+)?)\s*$")
 
 
 WORKLOADS = {
@@ -49,7 +49,7 @@ WORKLOADS = {
     "tcp_rr": _netperf("TCP_RR", "round trips/s", "THROUGHPUT"),
     # What the peer received: a sender's own rate also counts what was dropped.
     "udp": _netperf("UDP_STREAM", "Mbit/s", "REMOTE_RECV_THROUGHPUT", f"-m {UDP_PAYLOAD} "),
-    "memcached": Workload(
+    "memcached": NetworkLoad(
         "memcached",
         "operations/s",
         MEMCACHED,

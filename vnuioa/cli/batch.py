@@ -9,7 +9,7 @@ import typer
 from vnuioa.batch.commands import read_commands
 from vnuioa.batch.cores import choose_cores
 from vnuioa.batch.drives import Drives
-from vnuioa.batch.results import Summary
+from vnuioa.batch.results import BatchResult
 from vnuioa.batch.scheduler import Scheduler
 from vnuioa.batch.sessions import read_bytes_moved
 from vnuioa.cli.options import Config, Json, settings_from
@@ -76,7 +76,7 @@ def _prepare(logs: str) -> None:
         raise BadInput(f"cannot write in the directory {logs!r} for --logs")
 
 
-def _print(summary: Summary) -> None:
+def _print(summary: BatchResult) -> None:
     print_table(
         "Jobs (measured, from each process's I/O counters)",
         ("LINE", "STATUS", "RUN S", "HELD S", "DISK I/O", "COMMAND"),

@@ -14,10 +14,10 @@ import typer
 from vnuioa.bench.analysis import summarize
 from vnuioa.bench.host_changes import HostChanges, restore_abandoned
 from vnuioa.bench.initramfs import Parts, find_parts
-from vnuioa.bench.preflight import Options, Programme, make_programme
+from vnuioa.bench.preflight import BenchPlan, Options, plan_bench
 from vnuioa.bench.rails import find_rail, parse_requests
 from vnuioa.bench.report import render, warnings
-from vnuioa.bench.results import Results, Sample, blank_results
+from vnuioa.bench.results import Measurement, Results, blank_results
 from vnuioa.bench.schedule import EXPERIMENTS, estimate_s
 from vnuioa.bench.workloads import NETSERVER, WORKLOADS
 from vnuioa.cli.live import require_root
@@ -91,16 +91,16 @@ def bench(
     hypervisor, topology = Hypervisor(settings.libvirt_uri), read_topology()
     guests = hypervisor.definitions()
     rails = [find_rail("", request, topology, settings, guests) for request in requests]
-    programme = make_programme("", options, rails, topology, settings)
+    bench_plan = plan_bench("", options, rails, topology, settings)
     parts = find_parts(dict.fromkeys((NETSERVER.client, *(WORKLOADS[name].server.client for name in workloads))), rails)
-    results = blank_results(programme, len(hypervisor.active_uuids()))
-    estimate = _estimate_s(programme)
-    _progress(f"{_planned(programme)} measurements ({listed(experiments)}) will take about {duration(estimate)}.")
+    results = blank_results(bench_plan, len(hypervisor.active_uuids()))
+    estimate = _estimate_s(bench_plan)
+    _progress(f"{_planned(bench_plan)} measurements ({listed(experiments)}) will take about {duration(estimate)}.")
     if not dry_run:
-        _run(programme, parts, settings, config_path(context, config), hypervisor, results, stem)
+        _run(bench_plan, parts, settings, config_path(context, config), hypervisor, results, stem)
         _conclude(results, stem, json=json)
     elif json:
-        print_json({"options": options, "rails": rails, "cases": programme.cases, "estimate_s": estimate})
+        print_json({"options": options, "rails": rails, "cases": bench_plan.cases, "estimate_s": estimate})
 
 
 def _chosen(what: str, names: Sequence[str] | None, known: Collection[str]) -> tuple[str, ...]:
@@ -119,12 +119,12 @@ def _free_stem(name: str) -> str:
     return stem
 
 
-def _planned(programme: Programme) -> int:
-    return len(programme.cases) * len(programme.options.workloads) * programme.options.repeats
+def _planned(bench_plan: BenchPlan) -> int:
+    return len(bench_plan.cases) * len(bench_plan.options.workloads) * bench_plan.options.repeats
 
 
-def _estimate_s(programme: Programme) -> float:
-    return estimate_s(programme.schedule, len(programme.options.workloads), programme.options.duration_s)
+def _estimate_s(bench_plan: BenchPlan) -> float:
+    return estimate_s(bench_plan.schedule, len(bench_plan.options.workloads), bench_plan.options.duration_s)
 
 
 def _progress(line: str) -> None:
@@ -133,7 +133,7 @@ def _progress(line: str) -> None:
 
 
 def _run(
-    programme: Programme,
+    bench_plan: BenchPlan,
     parts: Parts,
     settings: Settings,
     config: str | None,
@@ -146,14 +146,14 @@ def _run(
     from vnuioa.daemon.service import Stop
 
     interruption, changes = Interruption(), HostChanges(settings)
-    began, planned, estimate = time.monotonic(), _planned(programme), _estimate_s(programme)
+    began, planned, estimate = time.monotonic(), _planned(bench_plan), _estimate_s(bench_plan)
 
-    def record(sample: Sample) -> None:
+    def record(sample: Measurement) -> None:
         results.samples.append(sample)
         _write_json(results, stem)  # so that even kill -9 keeps it
         done, workload = len(results.samples), WORKLOADS[sample.workload]
         # The first boot would swamp a pace taken from a few measurements, so one repeat's estimate is weighed in.
-        prior = planned / programme.options.repeats
+        prior = planned / bench_plan.options.repeats
         pace = (time.monotonic() - began + prior * estimate / planned) / (done + prior)
         left = duration(pace * (planned - done))
         missed = f" ({listed(sample.misplaced)} not where asked)" if sample.misplaced else ""
@@ -162,7 +162,7 @@ def _run(
 
     with interruption.watching():
         try:
-            Runner(programme, settings, config, hypervisor, changes, interruption).run(parts, _progress, record)
+            Runner(bench_plan, settings, config, hypervisor, changes, interruption).run(parts, _progress, record)
             results.stopped_early = None
         except Stop:
             results.stopped_early = "it was interrupted"
@@ -174,7 +174,7 @@ def _run(
             changes.unlock()
         if not results.samples:
             raise Failure("interrupted before the first measurement; everything is restored")
-        with suppress(Stop), interruption.held():
+        with suppress(Stop), interruption.deferred():
             _write_json(results, stem)
             replace_file(f"{stem}.html", render(results, summarize(results)).encode())
 

@@ -114,7 +114,9 @@ def inspect(
         return
     pins = [f"{group} to {format_list(cpus)}" for group, cpus in guest.operator_pins.items()]
     means = ", ".join([*pins, *filter(None, [guest.operator_binding])])
-    links = (f"{port.attach} ({port.pci or port.source or port.kind})" for port in guest.interfaces)
+    links = (
+        f"{interface.attach} ({interface.pci or interface.source or interface.kind})" for interface in guest.interfaces
+    )
     pages = guest.by_page(guest.memory_mib)
     parts = (size(mib) + (f" in {kib} KiB pages" if kib else "") for kib, mib in pages.items())
     pinner = "its encryption" if guest.confidential else "a device"

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Sequence
 
 from vnuioa.cli.output import number, print_table
 from vnuioa.cli.times import format_moment
-from vnuioa.model.disks import Hold
+from vnuioa.model.disks import DiskHold
 from vnuioa.model.snapshot import Guest
 from vnuioa.planner.contention import Contention, how_held
 from vnuioa.top.words import bound_words, disk_path
 
 
-def holds_json(contention: Contention, holds: Iterable[Hold], written: float) -> list[dict[str, object]]:
+def holds_json(contention: Contention, holds: Iterable[DiskHold], written: float) -> list[dict[str, object]]:
     return [
         {"vm": hold.name, "uuid": hold.key, "drive": hold.drive, "means": hold.means, "bytes_per_s": hold.bytes_per_s}
         | {"since": written - contention.held_s(hold), "held_s": contention.held_s(hold), "reason": hold.reason}

@@ -36,7 +36,7 @@ def doctor(
     """Check the host for what hinders placement, and say how to mend it. Changes nothing."""
     from vnuioa.doctor.bundle import write_bundle
     from vnuioa.doctor.checkup import examine
-    from vnuioa.doctor.patient import Patient
+    from vnuioa.doctor.facts import HostFacts
 
     if file is not None and not bundle:
         raise BadInput(f"{file} is not an option; to write a bundle there, give --bundle")
@@ -45,10 +45,10 @@ def doctor(
         raise BadInput(f"{target} exists, and a bundle never overwrites")
     if (path := config_path(context, config)) and not os.path.lexists(path):
         raise BadInput(f"cannot read {path}: there is no such file")
-    patient = Patient(path, os.path.abspath(root).rstrip("/"))
-    report = examine(patient)
+    facts = HostFacts(path, os.path.abspath(root).rstrip("/"))
+    report = examine(facts)
     if target:
-        write_bundle(target, patient, report)
+        write_bundle(target, facts, report)
     fails, summary = report.fails(fail_on.value), report.summary(fail_on.value)
     if json:
         print_json(

@@ -7,11 +7,11 @@ import typer
 from vnuioa.cli.live import current, with_every_nic
 from vnuioa.cli.options import Config, Json, ScenarioFile, settings_from
 from vnuioa.cli.output import number, print_json, print_table, say
-from vnuioa.model.plan import History
-from vnuioa.planner.placement.view import Site
+from vnuioa.model.plan import Constraints
+from vnuioa.planner.placement.view import HostView
 from vnuioa.planner.rails import Detour, Rail, Recommendation, detours, rails_of, recommend
 
-_HOLDS = {True: "yes", False: "NO", None: None}
+_YES_NO = {True: "yes", False: "NO", None: None}
 
 
 def rails(
@@ -30,9 +30,9 @@ def rails(
     settings = settings_from(context, config)
     snapshot, plan, _ = current(settings, scenario)
     snapshot = snapshot if scenario else with_every_nic(snapshot, settings)
-    site, found = Site(snapshot, settings, History()), rails_of(snapshot)
+    view, found = HostView(snapshot, settings, Constraints()), rails_of(snapshot)
     # An unknown load counts as half the vCPUs, as it does when the guest starts.
-    best, advice = recommend(site, found, vcpus / 2, memory_mib), detours(site, plan, found)
+    best, advice = recommend(view, found, vcpus / 2, memory_mib), detours(view, plan, found)
     if json:
         print_json({"rails": found, "recommended": best, "detours": advice})
         return
@@ -50,7 +50,7 @@ def _print(found: list[Rail]) -> None:
                 *(rail.name, rail.node, number(rail.gbps, "g"), number(rail.load, ".0%")),
                 f"{len(rail.free_vfs)} of {rail.vfs}" if rail.vfs else None,
                 len(rail.guests),
-                *(_HOLDS[holds] for holds in (rail.interrupts, rail.threads, rail.memory)),
+                *(_YES_NO[local] for local in (rail.interrupts, rail.threads, rail.memory)),
             )
             for rail in found
         ),
@@ -60,11 +60,11 @@ def _print(found: list[Rail]) -> None:
         ("NIC", "GUEST", "EVENTS/S", "INTERRUPTS", "THREADS", "MEMORY"),
         (
             (
-                *(rail.name, rider.name, number(rider.events_per_s, ",.0f")),
-                *(_HOLDS[holds] for holds in (rider.interrupts, rider.threads, rider.memory)),
+                *(rail.name, member.name, number(member.events_per_s, ",.0f")),
+                *(_YES_NO[local] for local in (member.interrupts, member.threads, member.memory)),
             )
             for rail in found
-            for rider in rail.guests
+            for member in rail.guests
         ),
     )
 

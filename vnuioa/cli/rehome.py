@@ -16,11 +16,10 @@ from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.managers.memory.rehome import Rehoming
 from vnuioa.managers.recording import Recording
 from vnuioa.model.affinity import main_device
-from vnuioa.model.plan import GuestPlan, History, Outcome
+from vnuioa.model.plan import Constraints, GuestPlan, Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.placement.rehoming import OTHER_DEVICE, has_other_device, rehome_target, why_impossible, why_unsafe
-from vnuioa.planner.placement.view import own_memory
 from vnuioa.text import node_names
 
 
@@ -87,8 +86,8 @@ def _choose(settings: Settings, uuid: str) -> tuple[Snapshot, Guest, GuestPlan]:
         raise Failure("it has stopped")
     if has_other_device(guest):
         raise Failure(OTHER_DEVICE)
-    target = rehome_target(snapshot, settings, guest, History(hands_off=host.paused(snapshot)))
+    target = rehome_target(snapshot, settings, guest, Constraints(hands_off=host.paused(snapshot)))
     nic = main_device(guest, snapshot.devices)
-    if target.memory_mib == guest.resident_mib and not (nic and own_memory(guest).keys() == {nic.node}):
+    if target.memory_mib == guest.resident_mib and not (nic and guest.own_memory.keys() == {nic.node}):
         raise Failure(target.reason[0].lower() + target.reason[1:].rstrip("."))
     return snapshot, guest, target

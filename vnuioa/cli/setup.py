@@ -37,7 +37,7 @@ class ModeChoice(str, Enum):
     active = "active"
 
 
-class Result(NamedTuple):
+class SetupResult(NamedTuple):
     changed: bool
     hook: str | None  # in place afterwards
     unit: str | None
@@ -85,7 +85,7 @@ def setup(
             raise typer.Exit(1)
 
 
-def _install(given: str | None, mode: Mode | None, *, dry_run: bool) -> Result:
+def _install(given: str | None, mode: Mode | None, *, dry_run: bool) -> SetupResult:
     path = given or configuration.DEFAULT_PATH
     text = configuration.with_mode(path, mode) if mode else None
     settings = configuration.load_settings(given) if text is None else read_toml(path, Settings, text)
@@ -113,16 +113,16 @@ def _install(given: str | None, mode: Mode | None, *, dry_run: bool) -> Result:
     else:
         hook = f"{HOOK} is in place. `vnuioa setup --check` proves that it works."
     lines = [daemon, hook, _describe_mode(settings, path, planned=new_mode and dry_run)]
-    return Result(new_hook or new_unit or new_mode, HOOK, unit, lines, settings.mode, shortfall)
+    return SetupResult(new_hook or new_unit or new_mode, HOOK, unit, lines, settings.mode, shortfall)
 
 
-def _check(given: str | None, *, dry_run: bool) -> Result:
+def _check(given: str | None, *, dry_run: bool) -> SetupResult:
     settings = configuration.load_settings(given)
     if not os.path.exists(HOOK):
         raise Failure("the hook is not installed; `vnuioa setup` installs it")
     shortfall = None if dry_run else prove_placement(settings, Hypervisor(settings.libvirt_uri))
     line = "Would start a guest to see it placed." if dry_run else "Saw libvirt run the hook and place a guest."
-    return Result(False, HOOK, installer.present_unit(), [] if shortfall else [line], settings.mode, shortfall)
+    return SetupResult(False, HOOK, installer.present_unit(), [] if shortfall else [line], settings.mode, shortfall)
 
 
 def _describe_mode(settings: Settings, path: str, *, planned: bool) -> str:
@@ -137,14 +137,14 @@ def _describe_mode(settings: Settings, path: str, *, planned: bool) -> str:
     return line
 
 
-def _refresh(*, dry_run: bool) -> Result:
+def _refresh(*, dry_run: bool) -> SetupResult:
     changed = installer.refresh(dry_run=dry_run)
     done = f"{'Would bring' if dry_run else 'Brought'} what `vnuioa setup` installed up to date."
     hook, unit = HOOK if os.path.exists(HOOK) else None, installer.present_unit()
-    return Result(changed, hook, unit, [done if changed else "There is nothing to refresh."])
+    return SetupResult(changed, hook, unit, [done if changed else "There is nothing to refresh."])
 
 
-def _remove(*, dry_run: bool) -> Result:
+def _remove(*, dry_run: bool) -> SetupResult:
     """Reads no configuration: a broken one must not keep the hook in place."""
     hook, unit = installer.remove_hook(dry_run=dry_run), installer.remove_unit(dry_run=dry_run)
     lines = []
@@ -153,7 +153,7 @@ def _remove(*, dry_run: bool) -> Result:
     if unit:
         lines.append(f"{'Would stop and disable' if dry_run else 'Stopped and disabled'} the daemon.")
     last = "Pins stay until `vnuioa undo`." if lines else "Nothing is installed."
-    return Result(bool(lines), None, None, [*lines, last])
+    return SetupResult(bool(lines), None, None, [*lines, last])
 
 
 def _release_holds(context: typer.Context, config: str | None, *, quiet: bool) -> None:

@@ -34,9 +34,9 @@ def top(
     ] = "",
 ) -> None:
     """Watch each guest's I/O and placement, the worst placed first. Changes nothing."""
-    from vnuioa.top.batch import as_json, as_text, frames
+    from vnuioa.top.feeds import Demo, Feed, Live, Replay
+    from vnuioa.top.printed import as_json, as_text, frames
     from vnuioa.top.rows import ORDERS, chosen, rows_of
-    from vnuioa.top.sources import Demo, Live, Replay, Source
 
     if demo and at is not None:
         raise BadInput("--demo has no recording, so it cannot go with --at")
@@ -45,23 +45,22 @@ def top(
     if not 0.05 <= interval <= 3600:
         raise BadInput("--interval takes from 0.05 to 3600 seconds")
     settings, trouble = settings_anyhow(context, config)
-    source: Source
+    feed: Feed
     if demo:
-        source = Demo(time.time())
+        feed = Demo(time.time())
     elif at is None:
-        source = Live(settings, config_trouble=trouble)
+        feed = Live(settings, config_trouble=trouble)
     else:
-        source = Replay(settings, parse_moment(at))
+        feed = Replay(settings, parse_moment(at))
     terminal = sys.stdout.isatty() and sys.stdin.isatty() and os.environ.get("TERM") != "dumb"
     if terminal and not (batch or json or iterations is not None):
         from vnuioa.top.app import Top
 
-        app = Top(source, settings.overload, interval, order, wanted)
+        app = Top(feed, settings.overload, interval, order, wanted)
         app.run(mouse=False)  # so that names can be selected and copied
         raise typer.Exit(app.return_code or 0)
     shown = (
-        (f, chosen(rows_of(f), order, wanted))
-        for f in frames(source, 1 if iterations is None else iterations, interval)
+        (f, chosen(rows_of(f), order, wanted)) for f in frames(feed, 1 if iterations is None else iterations, interval)
     )
     _print_each(as_json(frame, rows) if json else as_text(frame, rows, settings.overload) for frame, rows in shown)
 

@@ -8,11 +8,11 @@ from vnuioa.errors import Failure
 from vnuioa.host.block.devices import BlockDevices
 from vnuioa.managers.disk_holds import RELEASED, DiskHolds
 from vnuioa.managers.guardian import Guardian
-from vnuioa.model.disks import Hold, Regulation
+from vnuioa.model.disks import DiskHold, Regulation
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.disks.regulation import Party, Regulator, Rules, rules_from
+from vnuioa.planner.disks.regulation import DiskUser, Regulator, Rules, rules_from
 from vnuioa.planner.disks.throttles import byte_limits
 
 BACK_OFF_S = 900.0
@@ -53,10 +53,10 @@ class DiskKeeper:
         for uuid in self._held if settings.regulate_disks == "suspend" else ():
             if self._is_awaited(uuid):
                 self._spared_until[uuid] = now + AWAITED_S
-        parties = [self._party(guest, paused) for guest in snapshot.guests if guest.disks]
+        users = [self._user(guest, paused) for guest in snapshot.guests if guest.disks]
         # Resolved each time, since a drive that is plugged in again may get another name.
         bounds = BlockDevices(self._root).bounds(settings.disk_bounds)
-        regulation = self._regulator.decide(now, snapshot.drives, parties, bounds)
+        regulation = self._regulator.decide(now, snapshot.drives, users, bounds)
         if not act:
             return replace(regulation, acting=False), self.release_all() if self._held else []
         outcomes = self._release(self._held - {hold.key for hold in regulation.holds})
@@ -73,7 +73,7 @@ class DiskKeeper:
             self._guardian = None
         return outcomes
 
-    def _party(self, guest: Guest, paused: Mapping[str, str]) -> Party:
+    def _user(self, guest: Guest, paused: Mapping[str, str]) -> DiskUser:
         rates: dict[str, float] = {}
         for use in guest.disks:
             rates[use.drive] = rates.get(use.drive, 0) + use.bytes_per_s
@@ -85,9 +85,9 @@ class DiskKeeper:
         free = guest.state == "running" and guest.uuid not in paused and guest.uuid not in self._spared_until
         free &= self._rules.means == "suspend" or not all(use.on_dataset for use in guest.disks)
         node = max(guest.cpu_share, key=guest.cpu_share.__getitem__, default=None)
-        return Party(guest.uuid, guest.name, node, rates, ours and free)
+        return DiskUser(guest.uuid, guest.name, node, rates, ours and free)
 
-    def _hold(self, guest: Guest, holds: Sequence[Hold], now: float) -> list[Outcome]:
+    def _hold(self, guest: Guest, holds: Sequence[DiskHold], now: float) -> list[Outcome]:
         assert guest.process
         self._held.add(guest.uuid)
         try:

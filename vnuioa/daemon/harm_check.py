@@ -8,25 +8,25 @@ from vnuioa.model.plan import GuestPlan, Outcome
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.trials import Trials, Verdict, narrows
+from vnuioa.planner.trials import HarmChecks, HarmResult, narrows
 
 REVERTING = "Its last move did harm, so it goes back."
 
 
-def before_step(trials: Trials, snapshot: Snapshot, guest: Guest, step: Step) -> None:
+def before_step(trials: HarmChecks, snapshot: Snapshot, guest: Guest, step: Step) -> None:
     to_other_nodes = step.target.cpu_nodes != snapshot.topology.nodes_of(guest.vcpu_cpus)
     if not step.revert and (step.move or to_other_nodes or narrows(guest, step.target.cpus)):
         trials.begin(snapshot, guest, step.target.placement)
 
 
-def after_step(trials: Trials, guest: Guest, outcome: Outcome) -> None:
+def after_step(trials: HarmChecks, guest: Guest, outcome: Outcome) -> None:
     """A move that was cut short leaves its pin, which has yet to be judged."""
     if not outcome.ok and (outcome.kind == "pin" or not outcome.interrupted):
         trials.cancel(guest)
 
 
 def conclude(
-    verdict: Verdict, snapshot: Snapshot, settings: Settings, paused: Mapping[str, str], *, acts: bool
+    verdict: HarmResult, snapshot: Snapshot, settings: Settings, paused: Mapping[str, str], *, acts: bool
 ) -> tuple[Outcome, list[Step]]:
     guest, harmed, detail, back, memory_moved = verdict
     ours = guest.state in SETTLED_STATES and not guest.definition.operator_pinned and guest.uuid not in paused

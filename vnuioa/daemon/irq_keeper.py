@@ -9,7 +9,7 @@ from vnuioa.errors import Failure
 from vnuioa.host.irq.irqbalance import find_irqbalance, read_bans
 from vnuioa.host.irq.reader import IRQ_TICKS
 from vnuioa.managers.irq.masks import ALL, IMMOVABLE, NO_ROOM, IrqManager, Round, irq_outcome
-from vnuioa.managers.irq_journal import IrqJournal, Owner
+from vnuioa.managers.irq_journal import IrqJournal, IrqOwner
 from vnuioa.managers.pauses import HOST, PauseFile
 from vnuioa.model.irqs import Irq
 from vnuioa.model.plan import IrqTarget, Outcome
@@ -105,8 +105,8 @@ class IrqKeeper:
         self._resting |= {_identity(irq): (now + BACK_OFF_S, why) for irq, why in done.failed.items()}
         since = now - TUG_WINDOW_READINGS * IRQ_TICKS * self._settings.interval_s
         self._repairs = {key: recent for key, at in self._repairs.items() if (recent := [t for t in at if t > since])}
-        owners = {target.uuid or target.name: Owner(target.name, target.uuid) for target in self._targets}
-        contested: Counter[Owner] = Counter()
+        owners = {target.uuid or target.name: IrqOwner(target.name, target.uuid) for target in self._targets}
+        contested: Counter[IrqOwner] = Counter()
         for irq in done.repaired:
             repairs = self._repairs.setdefault(_identity(irq), [])
             repairs.append(now)

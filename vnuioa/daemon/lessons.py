@@ -12,37 +12,37 @@ from vnuioa.host.cpu.processes import read_boot_id
 from vnuioa.managers.stored import load_json
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
-from vnuioa.planner.restraint import Record
+from vnuioa.planner.restraint import Attempts
 from vnuioa.planner.steadying import Mean
-from vnuioa.planner.trials import Trial
+from vnuioa.planner.trials import HarmCheck
 
 VERSION = 1
 STORE_S = 15.0
 
 
-class Lessons(Struct, frozen=True):
+class Checkpoint(Struct, frozen=True):
     """Its times are on the monotonic clock, which all the processes of one boot share."""
 
     at: float
-    records: Sequence[tuple[Process | None, Record]]
+    records: Sequence[tuple[Process | None, Attempts]]
     means: Sequence[Mean]
     spent: Sequence[tuple[float, int]]
-    trials: Sequence[Trial] = ()
+    trials: Sequence[HarmCheck] = ()
     reverts: Sequence[tuple[Process | None, Step]] = ()
 
 
 class _Stored(Struct):
     version: int
     boot_id: str
-    lessons: Lessons
+    lessons: Checkpoint
 
 
-class LessonsFile:
+class CheckpointFile:
     def __init__(self, settings: Settings) -> None:
         self._path, self._boot_id = f"{settings.runtime_dir}/lessons.json", read_boot_id()
         self._stored_at = -math.inf
 
-    def load(self) -> Lessons | None:
+    def load(self) -> Checkpoint | None:
         """None unless they are from this boot and in this format."""
         try:
             stored = load_json(self._path, _Stored)
@@ -53,6 +53,6 @@ class LessonsFile:
     def is_due(self, now: float) -> bool:
         return now - self._stored_at >= STORE_S
 
-    def store(self, lessons: Lessons) -> None:
+    def store(self, lessons: Checkpoint) -> None:
         self._stored_at = lessons.at
         store_json(self._path, _Stored(VERSION, self._boot_id, lessons))

@@ -10,20 +10,19 @@ from vnuioa.analyzer.snapshot import analyze
 from vnuioa.daemon import harm_check
 from vnuioa.daemon.budget import MoveBudget
 from vnuioa.daemon.executor import Done, Executor, Step, squeezed_uuids, steps_of, why_no_moves
-from vnuioa.daemon.lessons import Lessons
+from vnuioa.daemon.lessons import Checkpoint
 from vnuioa.daemon.ports import Host
 from vnuioa.model.disks import Regulation
-from vnuioa.model.plan import History, Outcome, Plan
+from vnuioa.model.plan import Constraints, Outcome, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.irqs import with_irqs
 from vnuioa.planner.placement.guests import Policy, make_plan
 from vnuioa.planner.placement.rehoming import next_to_rehome
-from vnuioa.planner.placement.view import own_memory
 from vnuioa.planner.projection import project
-from vnuioa.planner.restraint import Restraint
-from vnuioa.planner.steadying import Steadier
-from vnuioa.planner.trials import Trials, Verdict
+from vnuioa.planner.restraint import BackOff
+from vnuioa.planner.steadying import Smoother
+from vnuioa.planner.trials import HarmChecks, HarmResult
 from vnuioa.text import node_names
 
 log = logging.getLogger("vnuioa")
@@ -43,16 +42,16 @@ class Daemon:
         *,
         dry_run: bool = False,
         policy: Policy | None = None,
-        lessons: Lessons | None = None,
+        lessons: Checkpoint | None = None,
         store: Callable[["Daemon"], None] = lambda _: None,
     ) -> None:
         """`store` keeps the lessons. It is called before each step, so that a crash loses no trial."""
         self._host, self._settings, self._policy, self._dry_run = host, settings, policy, dry_run
         self._executor = Executor(host, settings, self._permit, lambda: store(self))
-        lessons = lessons or Lessons(host.now(), (), (), ())
+        lessons = lessons or Checkpoint(host.now(), (), (), ())
         fresh = host.now() - lessons.at < MEANS_FRESH_S
-        self._steadier = Steadier(settings.io_threshold, lessons.means if fresh else ())
-        self._restraint, self._trials = Restraint(lessons.records), Trials(lessons.trials)
+        self._steadier = Smoother(settings.io_threshold, lessons.means if fresh else ())
+        self._restraint, self._trials = BackOff(lessons.records), HarmChecks(lessons.trials)
         self._budget = MoveBudget(settings.move_gib_per_hour, lessons.spent)
         self._reading = host.read()
         self._began, self._observed_at = host.now(), lessons.at
@@ -116,11 +115,11 @@ class Daemon:
         self._record(self._executor.stop(why))
         self._trials.interrupt()
 
-    def lessons(self) -> Lessons:
+    def lessons(self) -> Checkpoint:
         processes = {guest.uuid: guest.process for guest in self.snapshot.guests}
         reverts = [(processes.get(step.target.uuid), step) for step in self._executor.reverts]
         records, means = self._restraint.records(), self._steadier.means()
-        return Lessons(self._observed_at, records, means, self._budget.spent, self._trials.open, reverts)
+        return Checkpoint(self._observed_at, records, means, self._budget.spent, self._trials.open, reverts)
 
     def reconfigure(self, settings: Settings) -> None:
         """Between ticks, or after `stop`. Back-offs, the budget, open trials and a revert under way all stay."""
@@ -206,20 +205,20 @@ class Daemon:
             notes.append(f"A move waits, as it would pass move_gib_per_hour ({self._settings.move_gib_per_hour:g})")
         return notes
 
-    def _history(self, snapshot: Snapshot) -> History:
-        history = self._restraint.history(snapshot, self._host.now())
+    def _constraints(self, snapshot: Snapshot) -> Constraints:
+        constraints = self._restraint.constraints(snapshot, self._host.now())
         fresh = {g.uuid: "it is still being measured" for g in snapshot.guests if not self._steadier.knows(g)}
-        hands_off = fresh | history.hands_off | self._paused
+        hands_off = fresh | constraints.hands_off | self._paused
         if moving := self._executor.moving:
             hands_off.setdefault(moving.guest.uuid, f"its memory is moving to {node_names(moving.target.memory_mib)}")
-        return replace(history, hands_off=hands_off)
+        return replace(constraints, hands_off=hands_off)
 
     def _replan(self, snapshot: Snapshot) -> None:
         stepped, drifted = self._steadier.observe(snapshot)
         self._drifted |= drifted
-        history, now, acting = self._history(snapshot), self._host.now(), self._acting
-        guests = [(g.definition, g.state, g.threads, g.fence, [*own_memory(g)]) for g in snapshot.guests]
-        facts = (acting, history, snapshot.topology, snapshot.devices, snapshot.notes, guests)
+        constraints, now, acting = self._constraints(snapshot), self._host.now(), self._acting
+        guests = [(g.definition, g.state, g.threads, g.fence, [*g.own_memory]) for g in snapshot.guests]
+        facts = (acting, constraints, snapshot.topology, snapshot.devices, snapshot.notes, guests)
         due = now - self._planned_at >= (DRIFT_REPLAN_S if self._drifted else REPLAN_S)
         if not (stepped or due or facts != self._planned_for):
             return
@@ -227,7 +226,7 @@ class Daemon:
         self.steadied = steadied = self._restraint.discount_shared(self._steadier.steadied(snapshot))
         if moving := self._executor.moving:
             steadied = project(steadied, {moving.guest.uuid: moving.target.placement})
-        self.plan = with_irqs(make_plan(steadied, self._settings, history, self._policy), self.plan.irqs)
+        self.plan = with_irqs(make_plan(steadied, self._settings, constraints, self._policy), self.plan.irqs)
         reverts = [step for step in self._executor.steps if step.revert and step.target.uuid not in self._paused]
         self._executor.steps = (reverts if self._acts else []) + (steps_of(self.plan) if acting else [])
         self._reasons = {
@@ -235,7 +234,7 @@ class Daemon:
         }
         self._announce(snapshot)
         if acting and self.idle and not why_no_moves(snapshot):
-            astray = next_to_rehome(steadied, self._settings, history)
+            astray = next_to_rehome(steadied, self._settings, constraints)
             if astray and self._budget.allows(astray[0].definition.memory_mib, now):
                 self._reasons[astray[0].uuid] = astray[1].reason
                 self._record(self._executor.rehome(*astray))
@@ -248,7 +247,7 @@ class Daemon:
         harm_check.before_step(self._trials, self.snapshot, guest, step)
         return True
 
-    def _conclude(self, verdict: Verdict) -> None:
+    def _conclude(self, verdict: HarmResult) -> None:
         outcome, steps = harm_check.conclude(verdict, self.snapshot, self._settings, self._paused, acts=self._acts)
         self._report(outcome)
         if steps:

@@ -8,7 +8,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from vnuioa.daemon import series
-from vnuioa.daemon.series import CATALOGUE, NOTHING_DONE, PREFIX, Sample, Tally
+from vnuioa.daemon.series import CATALOGUE, NOTHING_DONE, PREFIX, ActionCounts, SeriesSample
 from vnuioa.managers.published import State
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
@@ -18,7 +18,7 @@ class Metrics(Collector):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         # Replaced whole and never changed, so that a scrape's thread needs no lock that a tick could wait for.
-        self._latest: tuple[State | None, Tally, dict[str, Tally]] = (None, NOTHING_DONE, {})
+        self._latest: tuple[State | None, ActionCounts, dict[str, ActionCounts]] = (None, NOTHING_DONE, {})
         self._closed = False
 
     def __call__(self, state: State, outcomes: Sequence[Outcome]) -> None:
@@ -50,7 +50,7 @@ class Metrics(Collector):
         )
 
 
-def _counted(tally: Tally, outcome: Outcome) -> Tally:
+def _counted(tally: ActionCounts, outcome: Outcome) -> ActionCounts:
     if outcome.kind == "check":
         return tally._replace(reverted=tally.reverted + outcome.reverted)
     result = "ok" if outcome.ok else "interrupted" if outcome.interrupted else "failed"
@@ -58,7 +58,7 @@ def _counted(tally: Tally, outcome: Outcome) -> Tally:
     return tally._replace(actions=actions, moved_mib=tally.moved_mib + outcome.moved_mib)
 
 
-def _families(samples: Iterable[Sample]) -> Iterable[Metric]:
+def _families(samples: Iterable[SeriesSample]) -> Iterable[Metric]:
     families: dict[str, Metric] = {}
     for name, values, value in samples:
         if value is None:

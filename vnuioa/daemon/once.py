@@ -6,12 +6,12 @@ from vnuioa.analyzer.snapshot import analyze
 from vnuioa.daemon import harm_check
 from vnuioa.daemon.executor import Executor, Step, squeezed_uuids, steps_of, why_no_moves
 from vnuioa.daemon.ports import Host
-from vnuioa.model.plan import History, Outcome, Plan
+from vnuioa.model.plan import Constraints, Outcome, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.irqs import after_pins, with_irqs
 from vnuioa.planner.placement.guests import make_plan
-from vnuioa.planner.trials import Trials
+from vnuioa.planner.trials import HarmChecks
 
 SAMPLE_S = 2.0  # some PFs refresh their per-VF counters only this often
 POLL_S = 0.25
@@ -23,18 +23,18 @@ def sample(host: Host, settings: Settings) -> Snapshot:
     return analyze(before, host.read(), settings)
 
 
-def plan_once(host: Host, settings: Settings, snapshot: Snapshot) -> tuple[History, Plan]:
+def plan_once(host: Host, settings: Settings, snapshot: Snapshot) -> tuple[Constraints, Plan]:
     """With no past but the operator's pauses."""
-    history = History(hands_off=host.paused(snapshot))
-    plan = make_plan(snapshot, settings, history)
-    irqs, _ = host.tend_irqs(after_pins(snapshot, plan), history.hands_off, act=False)
-    return history, with_irqs(plan, irqs)
+    constraints = Constraints(hands_off=host.paused(snapshot))
+    plan = make_plan(snapshot, settings, constraints)
+    irqs, _ = host.tend_irqs(after_pins(snapshot, plan), constraints.hands_off, act=False)
+    return constraints, with_irqs(plan, irqs)
 
 
 def carry_out(host: Host, settings: Settings, snapshot: Snapshot, plan: Plan) -> Iterator[Outcome]:
     """`snapshot` is the sample that the plan was made from, which the harm check compares with."""
     yield from host.tidy(snapshot, squeezed_uuids(plan, host.paused(snapshot)))
-    trials = Trials()
+    trials = HarmChecks()
     trials.observe(snapshot, acting=False)
     yield from _take_steps(host, settings, steps_of(plan), trials)
     reading, back = host.read(), []
@@ -58,7 +58,7 @@ def _look(host: Host, settings: Settings) -> Snapshot:
     return analyze(reading, reading, settings)
 
 
-def _take_steps(host: Host, settings: Settings, steps: list[Step], trials: Trials) -> Iterator[Outcome]:
+def _take_steps(host: Host, settings: Settings, steps: list[Step], trials: HarmChecks) -> Iterator[Outcome]:
     def permit(guest: Guest, step: Step, _mib: int) -> bool:
         harm_check.before_step(trials, snapshot, guest, step)
         return True

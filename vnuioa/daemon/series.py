@@ -82,10 +82,10 @@ CATALOGUE: dict[str, tuple[tuple[str, ...], str]] = {
     "guest_disk_holds_total": (_GUEST, "The spells in which it has been held back"),
 }
 
-Sample = tuple[str, tuple[str, ...], float | None]  # the metric, its labels' values, and None if unknown
+SeriesSample = tuple[str, tuple[str, ...], float | None]  # the metric, its labels' values, and None if unknown
 
 
-class Tally(NamedTuple):
+class ActionCounts(NamedTuple):
     """What the daemon has done, to the host or to one guest."""
 
     actions: Counter[tuple[str, str]]  # by kind and result
@@ -93,15 +93,15 @@ class Tally(NamedTuple):
     reverted: int = 0
 
 
-NOTHING_DONE = Tally(Counter())
+NOTHING_DONE = ActionCounts(Counter())
 
 
-def health_samples(state: State) -> Iterator[Sample]:
+def health_samples(state: State) -> Iterator[SeriesSample]:
     yield "info", (__version__, state.mode, state.plan.policy), 1
     yield "last_tick_timestamp_seconds", (), state.written
 
 
-def host_samples(snapshot: Snapshot, settings: Settings, tally: Tally) -> Iterator[Sample]:
+def host_samples(snapshot: Snapshot, settings: Settings, tally: ActionCounts) -> Iterator[SeriesSample]:
     yield "overload_threshold_ratio", (), settings.overload
     yield "paused", (), WHOLE_HOST in snapshot.pauses
     yield "guests", (), len(snapshot.guests)
@@ -113,7 +113,7 @@ def host_samples(snapshot: Snapshot, settings: Settings, tally: Tally) -> Iterat
     yield from _device_samples(snapshot)
 
 
-def _node_samples(snapshot: Snapshot) -> Iterator[Sample]:
+def _node_samples(snapshot: Snapshot) -> Iterator[SeriesSample]:
     for node in snapshot.topology.nodes:
         labels, load = (str(node.id),), snapshot.nodes.get(node.id)
         yield "node_cpus", labels, len(node.cpus)
@@ -128,7 +128,7 @@ def _node_samples(snapshot: Snapshot) -> Iterator[Sample]:
             yield "node_memory_available_bytes", of_pool, max(pool.available_mib, 0) << 20
 
 
-def _device_samples(snapshot: Snapshot) -> Iterator[Sample]:
+def _device_samples(snapshot: Snapshot) -> Iterator[SeriesSample]:
     events: dict[str | None, float] = {}
     for link in (link for guest in snapshot.guests for link in guest.links):
         if link.events_per_s is not None:
@@ -143,7 +143,7 @@ def _device_samples(snapshot: Snapshot) -> Iterator[Sample]:
         yield "device_io_events_per_second", labels, events.get(name)
 
 
-def guest_samples(state: State, tallies: dict[str, Tally]) -> Iterator[Sample]:
+def guest_samples(state: State, tallies: dict[str, ActionCounts]) -> Iterator[SeriesSample]:
     targets = {target.uuid: target for target in state.plan.vms}
     pending = {action.uuid for action in state.plan.actions}
     for guest in state.snapshot.guests:
@@ -169,7 +169,7 @@ def guest_samples(state: State, tallies: dict[str, Tally]) -> Iterator[Sample]:
         yield "guest_reverted_moves_total", labels, tally.reverted
 
 
-def disk_samples(state: State, tallies: dict[str, Tally]) -> Iterator[Sample]:
+def disk_samples(state: State, tallies: dict[str, ActionCounts]) -> Iterator[SeriesSample]:
     contention = Contention(state.snapshot, state.regulation)
     yield from _drive_samples(contention)
     for guest in state.snapshot.guests:
@@ -189,7 +189,7 @@ def disk_samples(state: State, tallies: dict[str, Tally]) -> Iterator[Sample]:
         yield "guest_disk_allowed_bytes_per_second", of_hold, hold.bytes_per_s
 
 
-def _drive_samples(contention: Contention) -> Iterator[Sample]:
+def _drive_samples(contention: Contention) -> Iterator[SeriesSample]:
     for name, load in contention.snapshot.drives.items():
         labels = (plain(name),)
         yield "drive_info", (*labels, "" if load.drive.node is None else str(load.drive.node)), 1
@@ -204,7 +204,7 @@ def _drive_samples(contention: Contention) -> Iterator[Sample]:
             yield "drive_bound_wait_seconds", labels, bound.wait_ms / 1000
 
 
-def _measurements(guest: Guest, labels: tuple[str, str], snapshot: Snapshot) -> Iterator[Sample]:
+def _measurements(guest: Guest, labels: tuple[str, str], snapshot: Snapshot) -> Iterator[SeriesSample]:
     now = affinities(guest, snapshot.devices)
     yield "guest_io_events_per_second", labels, guest.events_per_s
     yield "guest_remote_io_events_per_second", labels, remote_events_per_s(guest, snapshot.devices)

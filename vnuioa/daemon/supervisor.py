@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from vnuioa.daemon.lessons import LessonsFile
+from vnuioa.daemon.lessons import CheckpointFile
 from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.loop import Daemon, log
 from vnuioa.daemon.notify import Notifier
@@ -47,7 +47,7 @@ class Supervisor:
     def __init__(self, settings: Settings, load: Callable[[], Settings], config: str | None, *, dry_run: bool) -> None:
         """`load` reads the settings again."""
         self._settings, self._load, self._config, self._dry_run = settings, load, config, dry_run
-        self._notifier, self._hangups, self._lessons = Notifier(), _Hangups(), LessonsFile(settings)
+        self._notifier, self._hangups, self._lessons = Notifier(), _Hangups(), CheckpointFile(settings)
         self._inventory = Inventory(settings.libvirt_uri, on_call=self._notifier.alive)
         self._host: LiveHost | None = None
         self._daemon: Daemon | None = None  # kept while the mode is off, for what it has learned

@@ -25,11 +25,11 @@ class Directory(Struct, frozen=True):
     pass
 
 
-class Link(Struct, frozen=True):
+class Symlink(Struct, frozen=True):
     target: str
 
 
-Member = bytes | Directory | Link
+Member = bytes | Directory | Symlink
 
 
 def write_archive(path: str, members: Mapping[str, Member]) -> None:
@@ -53,7 +53,7 @@ def _header(name: str, member: Member) -> tarfile.TarInfo:
     header.mtime, header.mode = int(time.time()), 0o600
     if isinstance(member, Directory):
         header.type, header.mode = tarfile.DIRTYPE, 0o700
-    elif isinstance(member, Link):
+    elif isinstance(member, Symlink):
         header.type, header.linkname = tarfile.SYMTYPE, member.target
     else:
         header.size = len(member)

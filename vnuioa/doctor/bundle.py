@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from vnuioa import __version__
 from vnuioa.doctor.archive import read_archive, unusable, write_archive
+from vnuioa.doctor.facts import HostFacts, Look
 from vnuioa.doctor.findings import Report
-from vnuioa.doctor.patient import Look, Patient
 from vnuioa.doctor.secrets import public_uri
 from vnuioa.doctor.sysfs_copy import copy_tree
 from vnuioa.model.cpusets import ID_LIMIT
@@ -44,18 +44,18 @@ class Manifest(Struct, frozen=True):
     taken: float = 0.0  # seconds since the epoch
 
 
-def write_bundle(path: str, patient: Patient, report: Report) -> None:
+def write_bundle(path: str, facts: HostFacts, report: Report) -> None:
     """Without look.json if the guests could not be read: a host in that state needs support most."""
-    settings = {key: getattr(patient.settings, key) for key in PUBLIC_SETTINGS}
+    settings = {key: getattr(facts.settings, key) for key in PUBLIC_SETTINGS}
     documents: dict[str, object] = {
         "manifest.json": Manifest(FORMAT, __version__, platform.python_version(), time.time()),
         "findings.json": report,
-        "settings.json": settings | {"libvirt_uri": public_uri(patient.settings.libvirt_uri)},
-        "topology.json": patient.topology,
+        "settings.json": settings | {"libvirt_uri": public_uri(facts.settings.libvirt_uri)},
+        "topology.json": facts.topology,
     }
-    if isinstance(patient.look, Look):
-        documents["look.json"] = patient.look
-    write_archive(path, copy_tree(patient.root) | {name: _encode(value) for name, value in documents.items()})
+    if isinstance(facts.look, Look):
+        documents["look.json"] = facts.look
+    write_archive(path, copy_tree(facts.root) | {name: _encode(value) for name, value in documents.items()})
 
 
 def _encode(value: object) -> bytes:
@@ -84,11 +84,11 @@ class Bundle:
         look, settings = self.look(), self._decode("settings.json", Settings)
         settings = replace(settings, policy=policy or settings.policy)
         with self.distrusted():
-            plan = make_plan(look.snapshot, settings, look.history)
+            plan = make_plan(look.snapshot, settings, look.constraints)
             # The host's own targets also heed irqbalance and the journal, which are not bundled.
             if plan.vms == look.plan.vms or not settings.manage_irqs:
                 return with_irqs(plan, look.plan.irqs)
-            limits = IrqLimits(hands_off=look.history.hands_off)
+            limits = IrqLimits(hands_off=look.constraints.hands_off)
             return with_irqs(plan, plan_irqs(after_pins(look.snapshot, plan), settings, limits))
 
     @contextmanager

@@ -5,12 +5,12 @@ from contextlib import suppress
 from functools import partial
 
 from vnuioa.doctor import denials, disks, hook, kernel, placement, rivals, services, settings
+from vnuioa.doctor.facts import HostFacts
 from vnuioa.doctor.findings import SEVERITIES, Finding, NoEvidence, Report, Status
-from vnuioa.doctor.patient import Patient
 from vnuioa.errors import Failure
 from vnuioa.host.deadlines import Deadlines, TimedOut
 
-Check = Callable[[Patient], Iterator[Finding]]
+Check = Callable[[HostFacts], Iterator[Finding]]
 CHECK_DEADLINE_S = 10.0
 INCOMPLETE = "check-incomplete"
 ON_ANY_HOST = ("config", "settings", "pauses", "libvirt", "regulation")  # the rest need nodes to choose from
@@ -40,11 +40,11 @@ CHECKS: dict[str, Check] = {
 }
 
 
-def examine(patient: Patient) -> Report:
+def examine(facts: HostFacts) -> Report:
     one_node = False
     with suppress(Failure):  # each check that needs the topology will say so
-        one_node = len(patient.topology.nodes) == 1
-    _ = patient.inventory if one_node else patient.look  # these have deadlines of their own
+        one_node = len(facts.topology.nodes) == 1
+    _ = facts.inventory if one_node else facts.look  # these have deadlines of their own
     findings: list[Finding] = []
     statuses: dict[str, Status] = {}
     for name, check in CHECKS.items():
@@ -53,22 +53,22 @@ def examine(patient: Patient) -> Report:
             continue
         found: list[Finding] = []  # what a check found before it failed still holds
         try:
-            Deadlines().call(name, CHECK_DEADLINE_S, partial(found.extend, check(patient)))
+            Deadlines().call(name, CHECK_DEADLINE_S, partial(found.extend, check(facts)))
             statuses[name] = "done"
         except Exception as error:
             statuses[name] = "incomplete"
-            found.append(_incomplete(patient, name, error))
+            found.append(_incomplete(facts, name, error))
         findings += found
     return Report(tuple(sorted(findings, key=lambda finding: -SEVERITIES.index(finding.severity))), statuses)
 
 
-def _incomplete(patient: Patient, name: str, error: Exception) -> Finding:
+def _incomplete(facts: HostFacts, name: str, error: Exception) -> Finding:
     lead = f"The {name} check is incomplete"
     if isinstance(error, PermissionError):
         message = f"{lead}: no permission{f' to read {error.filename}' if error.filename else ''}."
-        return Finding(INCOMPLETE, "info", message, f"sudo {patient.vnuioa('doctor')}", name)
+        return Finding(INCOMPLETE, "info", message, f"sudo {facts.vnuioa('doctor')}", name)
     if isinstance(error, NoEvidence):
-        return Finding(INCOMPLETE, "info", f"{lead}: {error}.", patient.vnuioa("doctor"), name)
+        return Finding(INCOMPLETE, "info", f"{lead}: {error}.", facts.vnuioa("doctor"), name)
     cause = str(error) if isinstance(error, Failure | OSError) else repr(error)
     cause = f"it took more than {CHECK_DEADLINE_S:g} s" if isinstance(error, TimedOut) else cause
-    return Finding(INCOMPLETE, "warning", f"{lead}: {cause}.", patient.vnuioa("doctor", "--bundle"), name)
+    return Finding(INCOMPLETE, "warning", f"{lead}: {cause}.", facts.vnuioa("doctor", "--bundle"), name)

@@ -5,8 +5,8 @@ import re
 import time
 from collections.abc import Iterator
 
+from vnuioa.doctor.facts import HostFacts
 from vnuioa.doctor.findings import Finding, NoEvidence
-from vnuioa.doctor.patient import Patient
 from vnuioa.host.selinux import is_enforcing
 from vnuioa.managers.installation import HOOK
 from vnuioa.text import counted
@@ -23,17 +23,17 @@ _GUEST = re.compile(r'profile="libvirt-|scontext=\S*:svirt_')
 _HARMLESS = "{ execmem }"  # libvirt's libraries ask for it, and do without
 
 
-def check_denials(patient: Patient) -> Iterator[Finding]:
-    apparmor = patient.read("/sys/module/apparmor/parameters/enabled") == "Y"
-    if not apparmor and not is_enforcing(patient.root):
+def check_denials(facts: HostFacts) -> Iterator[Finding]:
+    apparmor = facts.read("/sys/module/apparmor/parameters/enabled") == "Y"
+    if not apparmor and not is_enforcing(facts.root):
         return
     # `setup` proves the hook that it installs, so what was denied before then is mended.
-    installed = os.lstat(patient.root + HOOK).st_ctime if patient.has(HOOK) else 0
-    lines = [line for line in _recent(patient, max(time.time() - WINDOW_S, installed)) if _concerns_us(line)]
+    installed = os.lstat(facts.root + HOOK).st_ctime if facts.has(HOOK) else 0
+    lines = [line for line in _recent(facts, max(time.time() - WINDOW_S, installed)) if _concerns_us(line)]
     if denied := [line for line in lines if 'apparmor="DENIED"' in line]:
         remedy = "${EDITOR:-vi} /etc/apparmor.d/local/usr.sbin.libvirtd && systemctl reload apparmor && "
         message = _describe("AppArmor", denied) + " Allow that path in libvirt's local profile."
-        yield Finding("apparmor-denial", "warning", message, remedy + patient.vnuioa("setup"))
+        yield Finding("apparmor-denial", "warning", message, remedy + facts.vnuioa("setup"))
     if denied := [line for line in lines if re.search(r"avc:\s+denied", line) and "permissive=1" not in line]:
         remedy = "ausearch -m avc -ts yesterday | grep -E 'vnuioa|libvirt/hooks|virt_hook' | audit2allow -M vnuioa"
         message = _describe("SELinux", denied) + " Read the vnuioa.te that this writes, then `semodule -i vnuioa.pp`."
@@ -49,10 +49,10 @@ def _describe(module: str, lines: list[str]) -> str:
     return f"{module} denied vNUIOA or its hook {counted(len(lines), 'time')} in the last day, lately: {latest}."
 
 
-def _recent(patient: Patient, since: float) -> list[str]:
+def _recent(facts: HostFacts, since: float) -> list[str]:
     """From auditd's log, or else from the journal, where the kernel's reports go without auditd."""
     try:
-        with open(patient.root + AUDIT_LOG, "rb") as file:
+        with open(facts.root + AUDIT_LOG, "rb") as file:
             file.seek(max(os.fstat(file.fileno()).st_size - TAIL_BYTES, 0))
             lines = file.read(TAIL_BYTES).decode(errors="replace").splitlines()
         stamps = ((line, re.search(r"audit\((\d+\.\d+):", line)) for line in lines)
@@ -61,10 +61,10 @@ def _recent(patient: Patient, since: float) -> list[str]:
         logged = True
     except FileNotFoundError:
         logged = False
-    if not patient.root and os.geteuid() != 0:
+    if not facts.root and os.geteuid() != 0:
         raise PermissionError  # journalctl would show nothing, and succeed
     sources = ("_TRANSPORT=kernel", "_TRANSPORT=audit")
-    text = patient.ask("journalctl", "-q", f"--since=@{since:.0f}", "-n", str(JOURNAL_LINES), "-o", "cat", *sources)
+    text = facts.ask("journalctl", "-q", f"--since=@{since:.0f}", "-n", str(JOURNAL_LINES), "-o", "cat", *sources)
     if text is None and not logged:
         raise NoEvidence(f"there is neither {AUDIT_LOG} nor a journal")
     return (text or "").splitlines()

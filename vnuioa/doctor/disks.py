@@ -2,29 +2,29 @@
 
 from collections.abc import Iterator
 
+from vnuioa.doctor.facts import HostFacts
 from vnuioa.doctor.findings import Finding
-from vnuioa.doctor.patient import Patient
 from vnuioa.host.block.devices import BlockDevices
 from vnuioa.host.cgroups import MOUNT
 from vnuioa.text import listed
 
 
-def check_regulation(patient: Patient) -> Iterator[Finding]:
-    settings = patient.settings
+def check_regulation(facts: HostFacts) -> Iterator[Finding]:
+    settings = facts.settings
     if settings.regulate_disks != "off":
-        yield from _check_controller(patient)
-        guests = [definition for definition, _ in patient.inventory.domains.values()]
+        yield from _check_controller(facts)
+        guests = [definition for definition, _ in facts.inventory.domains.values()]
         if not any(map(settings.is_batch, guests)):
             message = "regulate_disks is on, but no running guest is marked as batch, so nobody can be held back."
             # A pattern may well be waiting for guests that run only at night.
             idle = settings.batch or not guests
-            yield Finding("regulation-no-batch-guest", "info" if idle else "warning", message, patient.edit_config)
-    yield from _check_bounds(patient)
+            yield Finding("regulation-no-batch-guest", "info" if idle else "warning", message, facts.edit_config)
+    yield from _check_bounds(facts)
 
 
-def _check_controller(patient: Patient) -> Iterator[Finding]:
-    controllers = patient.read(f"{MOUNT}/cgroup.controllers")
-    if controllers is None and patient.settings.regulate_disks == "throttle":
+def _check_controller(facts: HostFacts) -> Iterator[Finding]:
+    controllers = facts.read(f"{MOUNT}/cgroup.controllers")
+    if controllers is None and facts.settings.regulate_disks == "throttle":
         message = "Throttling needs cgroup v2, which this host does not use. "
         message += "Boot it with systemd.unified_cgroup_hierarchy=1."
     elif controllers is not None and "io" not in controllers.split():
@@ -35,12 +35,12 @@ def _check_controller(patient: Patient) -> Iterator[Finding]:
     yield Finding("regulation-no-io-controller", "warning", message, "${EDITOR:-vi} /etc/default/grub")
 
 
-def _check_bounds(patient: Patient) -> Iterator[Finding]:
-    if not patient.settings.disk_bounds:
+def _check_bounds(facts: HostFacts) -> Iterator[Finding]:
+    if not facts.settings.disk_bounds:
         return
-    devices = BlockDevices(patient.root)
+    devices = BlockDevices(facts.root)
     drives = [drive.name for drive in devices.drives()]
-    for key in patient.settings.disk_bounds:
+    for key in facts.settings.disk_bounds:
         if not devices.drives_behind(key):
             message = f"[disk_bounds] names {key}, which is no drive. This host has {listed(drives)}."
-            yield Finding("disk-bound-no-drive", "warning", message, patient.edit_config, key)
+            yield Finding("disk-bound-no-drive", "warning", message, facts.edit_config, key)

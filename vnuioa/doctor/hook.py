@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from vnuioa.config import load_settings
+from vnuioa.doctor.facts import HostFacts, run
 from vnuioa.doctor.findings import Finding, Severity, command
-from vnuioa.doctor.patient import Patient, run
 from vnuioa.doctor.services import libvirt_daemon
 from vnuioa.errors import Failure
 from vnuioa.host import selinux
@@ -24,54 +24,54 @@ GAVE_UP = "the guest is left as libvirt placed it: "  # how the hook logs a fail
 _LEFT_OVER = re.compile(r"^[.#]|~$|[._-](bak|backup|old|orig|save|swp|tmp|disabled|rpm\w+|(dpkg|ucf)-\w+)\b")
 
 
-def check_hook(patient: Patient) -> Iterator[Finding]:
-    setup, script = patient.vnuioa("setup"), patient.read(HOOK)
-    forbidden = selinux.why_libvirt_cannot_run(HOOK, patient.root)
-    if forbidden and patient.has(HOOK):
+def check_hook(facts: HostFacts) -> Iterator[Finding]:
+    setup, script = facts.vnuioa("setup"), facts.read(HOOK)
+    forbidden = selinux.why_libvirt_cannot_run(HOOK, facts.root)
+    if forbidden and facts.has(HOOK):
         message = f"{forbidden}, as {HOOK} is. No guest can start, and a restart of libvirt would stop running ones."
         yield Finding(
-            "hook-forbidden", "error", message, f"{command('rm', HOOK)}; systemctl reload {libvirt_daemon(patient)}"
+            "hook-forbidden", "error", message, f"{command('rm', HOOK)}; systemctl reload {libvirt_daemon(facts)}"
         )
         return
-    if not patient.has(HOOK):
-        needed = patient.acts and patient.has_pinned_guests
+    if not facts.has(HOOK):
+        needed = facts.acts and facts.has_pinned_guests
         message = f"The libvirt hook is not installed, so {WITHOUT_HOOK}."
         message += f" {forbidden}, so `setup` will not install it until the policy allows that." if forbidden else ""
         yield Finding("hook-missing", "warning" if needed else "info", message, setup)
         return
     values = _values(script or "")
-    if fault := _fault(patient, values):
+    if fault := _fault(facts, values):
         yield Finding("hook-broken", "error", f"{HOOK} places no guest: {fault}.", setup)
         return
     if script != hook_script(values["config"], python=values["python"]).strip():
         yield Finding("hook-outdated", "info", f"{HOOK} was edited, or is from another release.", setup)
-    daemon = libvirt_daemon(patient)
-    if _is_unseen(patient, daemon):
+    daemon = libvirt_daemon(facts)
+    if _is_unseen(facts, daemon):
         message = f"The hook is newer than the last start or reload of {daemon}, which looks for hooks only then."
         yield Finding("hook-not-loaded", "warning", message, f"systemctl reload {daemon}")
-    since = f"--since=@{os.stat(patient.root + HOOK).st_ctime:.0f}"
-    last = patient.ask("journalctl", "-qb", "-t", "vnuioa-hook", since, "-n", "1", "-o", "cat") or ""
+    since = f"--since=@{os.stat(facts.root + HOOK).st_ctime:.0f}"
+    last = facts.ask("journalctl", "-qb", "-t", "vnuioa-hook", since, "-n", "1", "-o", "cat") or ""
     if last.startswith(GAVE_UP):
         message = f"The hook failed when it last ran: {last.removeprefix(GAVE_UP).strip()}."
         yield Finding("hook-failing", "warning", message, f"journalctl -t vnuioa-hook -n 20 --no-pager; {setup}")
 
 
-def check_starts(patient: Patient) -> Iterator[Finding]:
-    for start in Ledger(patient.settings).current():
-        if start.trouble and is_alive(patient.root, start.process):
+def check_starts(facts: HostFacts) -> Iterator[Finding]:
+    for start in Ledger(facts.settings).current():
+        if start.trouble and is_alive(facts.root, start.process):
             message = f"{start.name}: {NO_EFFECT}, since {start.trouble}."
-            severity: Severity = "warning" if patient.has_pinned_guests else "info"
-            yield Finding("start-not-placed", severity, message, patient.vnuioa("setup", "--check"), start.name)
+            severity: Severity = "warning" if facts.has_pinned_guests else "info"
+            yield Finding("start-not-placed", severity, message, facts.vnuioa("setup", "--check"), start.name)
 
 
-def check_strays(patient: Patient) -> Iterator[Finding]:
+def check_strays(facts: HostFacts) -> Iterator[Finding]:
     """libvirt runs every executable in qemu.d, whatever its name, and fails a start if one of them fails."""
     directory = os.path.dirname(HOOK)
-    for name in sorted(entries(patient.root + directory)):
+    for name in sorted(entries(facts.root + directory)):
         path = f"{directory}/{name}"
-        if path == HOOK or not (os.path.isfile(patient.root + path) and os.access(patient.root + path, os.X_OK)):
+        if path == HOOK or not (os.path.isfile(facts.root + path) and os.access(facts.root + path, os.X_OK)):
             continue
-        with open(patient.root + path, "rb") as file:
+        with open(facts.root + path, "rb") as file:
             ours = b"vnuioa.hook" in file.read(1 << 16)
         if ours or _LEFT_OVER.search(name):
             what = "is a copy of vNUIOA's hook" if ours else "looks like a backup"
@@ -93,38 +93,38 @@ def _values(script: str) -> dict[str, str]:
     return values
 
 
-def _fault(patient: Patient, values: dict[str, str]) -> str | None:
+def _fault(facts: HostFacts, values: dict[str, str]) -> str | None:
     if len(values) < 2:
         return "it is not the script that `vnuioa setup` writes"
-    if not os.access(patient.root + HOOK, os.X_OK):
+    if not os.access(facts.root + HOOK, os.X_OK):
         return "it is not executable"
     python = values["python"]
-    if not os.access(patient.root + python, os.X_OK):
+    if not os.access(facts.root + python, os.X_OK):
         return f"its interpreter {python} is missing"
-    if run(patient.root + python, "-I", "-B", "-c", "import vnuioa.hook.start").returncode:
+    if run(facts.root + python, "-I", "-B", "-c", "import vnuioa.hook.start").returncode:
         return f"its interpreter {python} cannot import vNUIOA"
-    if values["config"] and values["config"] != patient.config_path:
+    if values["config"] and values["config"] != facts.config_path:
         try:
-            load_settings(patient.root + values["config"])
+            load_settings(facts.root + values["config"])
         except Failure as error:
             return str(error)
     return None
 
 
-def _is_unseen(patient: Patient, daemon: str) -> bool:
+def _is_unseen(facts: HostFacts, daemon: str) -> bool:
     """libvirt does not tell which hooks it knows, so this goes by what happened in which order."""
-    process = identify(patient.root, patient.pids[daemon]) if daemon in patient.pids else None
+    process = identify(facts.root, facts.pids[daemon]) if daemon in facts.pids else None
     if process is None:
         return False  # it will look when it starts
     booted, monotonic_zero = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME), time.time() - time.monotonic()
     looked = booted + process.start_time / CLOCK_TICKS
     # A reload is a change of state to systemd.
-    changed = patient.ask("systemctl", "show", "--value", "-p", "StateChangeTimestampMonotonic", daemon) or ""
+    changed = facts.ask("systemctl", "show", "--value", "-p", "StateChangeTimestampMonotonic", daemon) or ""
     if changed.strip().isdecimal():
         looked = max(looked, monotonic_zero + int(changed) / 1e6)
     # It remembers only whether there is any hook for QEMU, and lists the directory afresh at each call.
-    directory = os.path.dirname(patient.root + HOOK)
+    directory = os.path.dirname(facts.root + HOOK)
     hooks = [directory.removesuffix(".d"), *(f"{directory}/{name}" for name in entries(directory))]
     if any(os.path.isfile(hook) and os.access(hook, os.X_OK) and os.stat(hook).st_ctime <= looked for hook in hooks):
         return False
-    return not any(monotonic_zero + start.at > looked for start in Ledger(patient.settings).current())
+    return not any(monotonic_zero + start.at > looked for start in Ledger(facts.settings).current())

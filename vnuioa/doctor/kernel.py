@@ -3,18 +3,18 @@
 import os
 from collections.abc import Iterator
 
+from vnuioa.doctor.facts import HostFacts
 from vnuioa.doctor.findings import Finding, Severity
-from vnuioa.doctor.patient import Patient
 from vnuioa.host.cgroups import MOUNT
 from vnuioa.host.memory import perf
 
 _MACHINED = ("/usr/lib/systemd/systemd-machined", "/lib/systemd/systemd-machined")
 
 
-def check_cgroups(patient: Patient) -> Iterator[Finding]:
-    severity: Severity = "warning" if patient.acts and patient.has_pinned_guests else "info"
+def check_cgroups(facts: HostFacts) -> Iterator[Finding]:
+    severity: Severity = "warning" if facts.acts and facts.has_pinned_guests else "info"
     loss = "so the hook cannot place RAM that is allocated at the start, as with a VF or hugepages"
-    controllers = patient.read(f"{MOUNT}/cgroup.controllers")
+    controllers = facts.read(f"{MOUNT}/cgroup.controllers")
     boot = "${EDITOR:-vi} /etc/default/grub"
     if controllers is None:
         message = f"This host does not use cgroup v2, {loss}. Boot it with systemd.unified_cgroup_hierarchy=1."
@@ -22,20 +22,20 @@ def check_cgroups(patient: Patient) -> Iterator[Finding]:
     elif "cpuset" not in controllers.split():
         message = f"cgroup v2 has no cpuset controller here, {loss}. Boot without cgroup_disable=cpuset."
         yield Finding("cgroup-no-cpuset", severity, message, boot)
-    if not any(map(patient.has, _MACHINED)):
-        installer = "apt-get" if patient.has("/etc/debian_version") else "dnf"
+    if not any(map(facts.has, _MACHINED)):
+        installer = "apt-get" if facts.has("/etc/debian_version") else "dnf"
         message = f"systemd-machined is not installed, {loss}."
         yield Finding("machined-missing", severity, message, f"{installer} install systemd-container")
 
 
-def check_perf(patient: Patient) -> Iterator[Finding]:
-    if not patient.settings.perf:
+def check_perf(facts: HostFacts) -> Iterator[Finding]:
+    if not facts.settings.perf:
         return
     loss = "so guests' memory accesses are estimated instead of sampled"
-    tracepoint = perf.find_tracepoint(patient.root, "kvm/kvm_page_fault", "fault_address")
+    tracepoint = perf.find_tracepoint(facts.root, "kvm/kvm_page_fault", "fault_address")
     if tracepoint is None:
-        if patient.has("/sys/kernel/tracing"):
-            os.listdir(f"{patient.root}/sys/kernel/tracing")  # forbidden is not the same as missing
+        if facts.has("/sys/kernel/tracing"):
+            os.listdir(f"{facts.root}/sys/kernel/tracing")  # forbidden is not the same as missing
         message = f"The tracepoint kvm:kvm_page_fault is not there, {loss}. It needs tracefs, and KVM on x86."
         remedy = "mountpoint /sys/kernel/tracing || mount -t tracefs tracefs /sys/kernel/tracing"
         yield Finding("perf-no-tracepoint", "info", message, remedy)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from vnuioa.analyzer.latency import describe_nic
+from vnuioa.doctor.facts import HostFacts
 from vnuioa.doctor.findings import Finding, Severity, command
-from vnuioa.doctor.patient import Patient
 from vnuioa.host.memory.nodes import node_directory
 from vnuioa.host.net.uplinks import UplinkFinder
 from vnuioa.managers.calibrations import CalibrationFile
@@ -13,28 +13,28 @@ from vnuioa.managers.journal import Journal
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.model.squeezing import floating_cpus
 from vnuioa.planner.placement.rehoming import why_unsafe
-from vnuioa.planner.placement.view import mostly_set_aside, own_memory
+from vnuioa.planner.placement.view import mostly_set_aside
 from vnuioa.planner.remedies import Circumstances, for_pinned_memory, passed_through, stranded_memory, why_restart
 from vnuioa.text import listed, node_names, size
 
 SKEW = 2  # a pool is short if another node's is more than this many times its size
 
 
-def _nic_nodes(patient: Patient) -> dict[str, int | None]:
+def _nic_nodes(facts: HostFacts) -> dict[str, int | None]:
     """Of every PF, as the planner takes them: the configuration and a calibration count."""
-    topology, (calibrations, _) = patient.topology, CalibrationFile(patient.settings).read()
-    pfs = UplinkFinder(patient.root).physical_nics(topology.functions).items()
-    return {nic.name: describe_nic(nic, topology, patient.settings, calibrations.get(pci)).node for pci, nic in pfs}
+    topology, (calibrations, _) = facts.topology, CalibrationFile(facts.settings).read()
+    pfs = UplinkFinder(facts.root).physical_nics(topology.functions).items()
+    return {nic.name: describe_nic(nic, topology, facts.settings, calibrations.get(pci)).node for pci, nic in pfs}
 
 
 def _homes(snapshot: Snapshot, guest: Guest) -> set[int | None]:
-    """The nodes of what is passed through to it or, if nothing is, of its ports' NICs."""
+    """The nodes of what is passed through to it or, if nothing is, of its interfaces' NICs."""
     nics = [snapshot.devices[link.device] for link in guest.links if link.network and link.device and link.weight]
     return {device.node for device in passed_through(snapshot, guest) or nics} - {None}
 
 
-def check_cpus(patient: Patient) -> Iterator[Finding]:
-    topology = patient.topology
+def check_cpus(facts: HostFacts) -> Iterator[Finding]:
+    topology = facts.topology
     floating = floating_cpus(topology, None, None)
     if herded := mostly_set_aside(floating, topology.isolated):
         message = (
@@ -42,20 +42,18 @@ def check_cpus(patient: Patient) -> Iterator[Finding]:
             "float on. vNUIOA keeps off such CPUs, so it places no floating guest. Name fewer CPUs there."
         )
         yield Finding("cpus-mostly-isolated", "warning", message, "${EDITOR:-vi} /etc/default/grub")
-    for target in patient.plan.vms:
+    for target in facts.plan.vms:
         if target.cpu_shortage and not herded:
             message = f"{target.name} is left alone, since {target.cpu_shortage}."
-            yield Finding(
-                "guest-short-of-cpus", "warning", message, patient.vnuioa("explain", target.uuid), target.uuid
-            )
-        if target.squeezed and target.uuid in Journal(patient.settings).uuids():
+            yield Finding("guest-short-of-cpus", "warning", message, facts.vnuioa("explain", target.uuid), target.uuid)
+        if target.squeezed and target.uuid in Journal(facts.settings).uuids():
             message = f"{target.name} was placed, and now has too few CPUs for its vCPUs."
-            yield Finding("guest-squeezed", "error", message, patient.vnuioa("undo", target.uuid), target.uuid)
+            yield Finding("guest-squeezed", "error", message, facts.vnuioa("undo", target.uuid), target.uuid)
 
 
-def check_nics(patient: Patient) -> Iterator[Finding]:
-    yield from _unknown_nodes(patient)
-    for guest in patient.snapshot.guests:
+def check_nics(facts: HostFacts) -> Iterator[Finding]:
+    yield from _unknown_nodes(facts)
+    for guest in facts.snapshot.guests:
         if doubts := [link for link in guest.links if link.doubt]:
             whose = guest.name if any(link.network for link in doubts) else f"the network storage of {guest.name}"
             message = (
@@ -64,41 +62,41 @@ def check_nics(patient: Patient) -> Iterator[Finding]:
             )
             # On an isolated network there is no NIC to find.
             lost = sum(link.events_per_s or 0 for link in doubts if "isolated network" not in str(link.doubt))
-            severity: Severity = "warning" if lost > patient.settings.io_threshold else "info"
-            yield Finding("guest-nic-in-doubt", severity, message, patient.edit_config, guest.uuid)
+            severity: Severity = "warning" if lost > facts.settings.io_threshold else "info"
+            yield Finding("guest-nic-in-doubt", severity, message, facts.edit_config, guest.uuid)
 
 
-def _unknown_nodes(patient: Patient) -> Iterator[Finding]:
-    snapshot = patient.snapshot
+def _unknown_nodes(facts: HostFacts) -> Iterator[Finding]:
+    snapshot = facts.snapshot
     links = [link for guest in snapshot.guests for link in guest.links]
     used = {link.device for link in links}
-    nodes = _nic_nodes(patient) | {name: nic.node for name, nic in snapshot.devices.items() if nic.kind == "nic"}
+    nodes = _nic_nodes(facts) | {name: nic.node for name, nic in snapshot.devices.items() if nic.kind == "nic"}
     for name in sorted(name for name, node in nodes.items() if node is None):
         message = (
             f"The firmware gives {name} no node, so {'its guests cannot' if name in used else 'no guest could'} be "
             "placed beside it. Measure it, or name its node under [nic_nodes]."
         )
         severity: Severity = "warning" if name in used else "info"
-        yield Finding("nic-node-unknown", severity, message, patient.vnuioa("calibrate", "--", name), name)
+        yield Finding("nic-node-unknown", severity, message, facts.vnuioa("calibrate", "--", name), name)
     for name in sorted({link.device for link in links if link.device and link.passed_device}):
         if (device := snapshot.devices[name]).node is None:
             message = (
                 f"The firmware gives {device.label} no node, so its guest cannot be placed beside it. "
                 "Name its node under [nic_nodes]."
             )
-            yield Finding("device-node-unknown", "warning", message, patient.edit_config, name)
+            yield Finding("device-node-unknown", "warning", message, facts.edit_config, name)
 
 
-def check_hugepages(patient: Patient) -> Iterator[Finding]:
-    snapshot, nodes = patient.snapshot, [node for node in patient.topology.nodes if node.cpus and node.memory_bytes]
-    with_nics = set(_nic_nodes(patient).values())
+def check_hugepages(facts: HostFacts) -> Iterator[Finding]:
+    snapshot, nodes = facts.snapshot, [node for node in facts.topology.nodes if node.cpus and node.memory_bytes]
+    with_nics = set(_nic_nodes(facts).values())
     for kib in sorted({kib for node in nodes for kib in node.hugepages}):
         pools = {node.id: node.hugepages.get(kib, 0) for node in nodes}
         fullest = max(pools, key=pools.__getitem__)
         # Pools that lean towards the NICs are as they should be.
         for node in (node for node in pools if node in with_nics and pools[node] * SKEW < pools[fullest]):
             kept_away = any(
-                guest.page_kib == kib and _homes(snapshot, guest) == {node} and own_memory(guest).keys() - {node}
+                guest.page_kib == kib and _homes(snapshot, guest) == {node} and guest.own_memory.keys() - {node}
                 for guest in snapshot.guests
             )
             message = (
@@ -112,14 +110,14 @@ def check_hugepages(patient: Patient) -> Iterator[Finding]:
             )
 
 
-def check_vf_guests(patient: Patient) -> Iterator[Finding]:
-    snapshot = patient.snapshot
+def check_vf_guests(facts: HostFacts) -> Iterator[Finding]:
+    snapshot = facts.snapshot
     for guest in snapshot.guests:
         if away := stranded_memory(snapshot, guest):
             devices = passed_through(snapshot, guest)
             homes = {device.node for device in devices if device.node is not None}
             nouns = dict.fromkeys("VF" if device.kind == "nic" else device.noun for device in devices)
-            severity, advice, remedy = _way_home(patient, guest, homes, sum(away.values()))
+            severity, advice, remedy = _way_home(facts, guest, homes, sum(away.values()))
             message = (
                 f"{guest.name} has {size(sum(away.values()))} pinned on {node_names(away)}, "
                 f"but its {listed(nouns)} {'is' if len(nouns) == 1 else 'are'} on {node_names(homes)}. {advice}"
@@ -127,28 +125,28 @@ def check_vf_guests(patient: Patient) -> Iterator[Finding]:
             yield Finding("vf-guest-wrong-node", severity, message, remedy, guest.uuid)
 
 
-def _way_home(patient: Patient, guest: Guest, homes: set[int], away_mib: int) -> tuple[Severity, str, str]:
+def _way_home(facts: HostFacts, guest: Guest, homes: set[int], away_mib: int) -> tuple[Severity, str, str]:
     """Commands name the guest by UUID, which no shell or terminal acts on."""
     definition, uuid = guest.definition, guest.uuid
     if definition.operator_pinned:
         return "info", "Its operator placed it; new pins hold from its next start.", command("virsh", "edit", uuid)
-    if why := patient.settings.why_excluded(definition):
-        return "info", f"It is left alone, as {why}.", patient.edit_config
-    pools = (patient.snapshot.nodes[node].pools.get(guest.page_kib) for node in homes)
+    if why := facts.settings.why_excluded(definition):
+        return "info", f"It is left alone, as {why}.", facts.edit_config
+    pools = (facts.snapshot.nodes[node].pools.get(guest.page_kib) for node in homes)
     if sum(pool.available_mib for pool in pools if pool) < away_mib:
         if any(link.passed_device for link in guest.links):
-            return "info", "There is no room for it there.", patient.vnuioa("explain", uuid)
-        return "info", "There is no room for it there; a VF on another node may suit it.", patient.vnuioa("rails")
+            return "info", "There is no room for it there.", facts.vnuioa("explain", uuid)
+        return "info", "There is no room for it there; a VF on another node may suit it.", facts.vnuioa("rails")
     restart = why_restart(guest)
     if not restart and (why := why_unsafe(definition)):
-        return "warning", f"Rehoming unplugs the VF, and {why}.", patient.vnuioa("rehome", "--force", uuid)
+        return "warning", f"Rehoming unplugs the VF, and {why}.", facts.vnuioa("rehome", "--force", uuid)
     host = Circumstances(
-        patient.settings.mode,
+        facts.settings.mode,
         daemon=False,
-        hook=patient.has(HOOK),
-        config=patient.config_path,
-        program=patient.vnuioa(),
+        hook=facts.has(HOOK),
+        config=facts.config_path,
+        program=facts.vnuioa(),
     )
     cure = for_pinned_memory(guest, command(uuid), host)
     advice = f"It cannot be rehomed, as {restart}. {cure.advice}." if restart else f"{cure.advice}."
-    return "warning", advice, cure.command or patient.vnuioa("explain", uuid)
+    return "warning", advice, cure.command or facts.vnuioa("explain", uuid)

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+from vnuioa.doctor.facts import HostFacts
 from vnuioa.doctor.findings import Finding
-from vnuioa.doctor.patient import Patient
 from vnuioa.errors import Failure
 from vnuioa.host.irq.irqbalance import find_irqbalance, read_bans
 from vnuioa.host.kernel_files import PAGE_BYTES
@@ -19,14 +19,14 @@ TUNED_PROFILES = ("/etc/tuned/profiles", "/etc/tuned", "/usr/lib/tuned/profiles"
 _BALANCING_NORMAL = 1  # the other bit is for memory tiers
 
 
-def check_numad(patient: Patient) -> Iterator[Finding]:
-    if pid := patient.pids.get("numad"):
+def check_numad(facts: HostFacts) -> Iterator[Finding]:
+    if pid := facts.pids.get("numad"):
         message = f"numad (process {pid}) moves guests without regard to their NICs, and overrides vNUIOA's pins."
-        yield Finding("numad-running", "warning" if patient.acts else "info", message, "systemctl disable --now numad")
+        yield Finding("numad-running", "warning" if facts.acts else "info", message, "systemctl disable --now numad")
 
 
-def check_balancing(patient: Patient) -> Iterator[Finding]:
-    value = int(patient.read("/proc/sys/kernel/numa_balancing") or 0)
+def check_balancing(facts: HostFacts) -> Iterator[Finding]:
+    value = int(facts.read("/proc/sys/kernel/numa_balancing") or 0)
     if value & _BALANCING_NORMAL:
         message = (
             "The kernel's NUMA balancing is on. It knows nothing of NICs and its scans can stall large guests, "
@@ -36,12 +36,12 @@ def check_balancing(patient: Patient) -> Iterator[Finding]:
         yield Finding("kernel-balancing", "info", message, f"echo {setting} >{file} && sysctl -p {file}")
 
 
-def check_ksm(patient: Patient) -> Iterator[Finding]:
-    running = patient.read(f"{KSM}/run") == "1"
-    merged = int(patient.read(f"{KSM}/pages_sharing") or 0) * PAGE_BYTES  # these outlast KSM's being stopped
-    if patient.read(f"{KSM}/merge_across_nodes") != "1" or not (running or merged):
+def check_ksm(facts: HostFacts) -> Iterator[Finding]:
+    running = facts.read(f"{KSM}/run") == "1"
+    merged = int(facts.read(f"{KSM}/pages_sharing") or 0) * PAGE_BYTES  # these outlast KSM's being stopped
+    if facts.read(f"{KSM}/merge_across_nodes") != "1" or not (running or merged):
         return
-    total = sum(node.memory_bytes or 0 for node in patient.topology.nodes)
+    total = sum(node.memory_bytes or 0 for node in facts.topology.nodes)
     message = (
         f"KSM merges pages across nodes ({size(merged >> 20)} now). A merged page is remote for some of its guests, "
         "and is left out of moves. The remedy first unmerges them all, which takes that much free memory."
@@ -50,20 +50,20 @@ def check_ksm(patient: Patient) -> Iterator[Finding]:
     yield Finding("ksm-across-nodes", "warning" if merged > KSM_HARMFUL_SHARE * total else "info", message, remedy)
 
 
-def check_irqbalance(patient: Patient) -> Iterator[Finding]:
-    process = find_irqbalance(patient.root)
-    if process is None and "irqbalance" not in patient.pids:
+def check_irqbalance(facts: HostFacts) -> Iterator[Finding]:
+    process = find_irqbalance(facts.root)
+    if process is None and "irqbalance" not in facts.pids:
         return
-    if not patient.settings.manage_irqs:
+    if not facts.settings.manage_irqs:
         message = (
             "irqbalance places the interrupts, so a VF's do not follow its guest. With manage_irqs = true they do."
         )
-        yield Finding("irqbalance-in-charge", "info", message, patient.edit_config)
+        yield Finding("irqbalance-in-charge", "info", message, facts.edit_config)
         return
     trouble = "irqbalance has no socket"
     if process:
         try:
-            read_bans(patient.root, process)
+            read_bans(facts.root, process)
             return
         except Failure as error:
             if isinstance(error.__cause__, PermissionError):
@@ -73,23 +73,23 @@ def check_irqbalance(patient: Patient) -> Iterator[Finding]:
     yield Finding("irqbalance-unreachable", "warning", message, "systemctl restart irqbalance")
 
 
-def check_tuned(patient: Patient) -> Iterator[Finding]:
-    profiles = (patient.read("/etc/tuned/active_profile") or "").split() if "tuned" in patient.pids else []
-    topology, reserved = patient.topology, patient.settings.reserved
-    if exposed := (_tuned_isolation(patient, profiles) & topology.cpus) - topology.isolated - reserved:
+def check_tuned(facts: HostFacts) -> Iterator[Finding]:
+    profiles = (facts.read("/etc/tuned/active_profile") or "").split() if "tuned" in facts.pids else []
+    topology, reserved = facts.topology, facts.settings.reserved
+    if exposed := (_tuned_isolation(facts, profiles) & topology.cpus) - topology.isolated - reserved:
         message = (
             f"tuned's profile {' '.join(profiles)} moves threads off CPUs {format_list(exposed)}, where vNUIOA may "
             f'place guests. Set reserved_cpus = "{format_list(exposed | reserved)}".'
         )
-        yield Finding("tuned-isolation", "warning" if patient.acts else "info", message, patient.edit_config)
+        yield Finding("tuned-isolation", "warning" if facts.acts else "info", message, facts.edit_config)
 
 
-def _tuned_isolation(patient: Patient, profiles: list[str]) -> CpuSet:
+def _tuned_isolation(facts: HostFacts, profiles: list[str]) -> CpuSet:
     """A profile includes others by name, and its variables by path."""
     cpus, names = NO_CPUS, list(profiles)
     for name in names:
         paths = [name] if os.path.isabs(name) else [f"{place}/{name}/tuned.conf" for place in TUNED_PROFILES]
-        text = next(filter(None, map(patient.read, paths)), "")
+        text = next(filter(None, map(facts.read, paths)), "")
         for key, value in re.findall(r"^(include|isolated_cores)[ \t]*=(.*)", text, re.MULTILINE):
             if key == "include":
                 names += sorted({*re.findall(r"[^\s,;]+", value)} - {*names})

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from vnuioa.doctor.facts import HostFacts
 from vnuioa.doctor.findings import Finding, Severity
-from vnuioa.doctor.patient import Patient
 from vnuioa.host.kernel_files import entries
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.settings import LOOPBACK
@@ -16,16 +16,16 @@ MOST_IO_THRESHOLD = 1e8  # more than any NIC carries
 LEAST_OVERLOAD_PERCENT = 30
 
 
-def check_settings(patient: Patient) -> Iterator[Finding]:
-    if patient.config_trouble:
+def check_settings(facts: HostFacts) -> Iterator[Finding]:
+    if facts.config_trouble:
         return
     for doubts in (_about_the_host, _without_effect, _extreme):
-        for key, severity, rest in doubts(patient):
-            yield Finding("setting-senseless", severity, f"{key} {rest}.", patient.edit_config, key)
+        for key, severity, rest in doubts(facts):
+            yield Finding("setting-senseless", severity, f"{key} {rest}.", facts.edit_config, key)
 
 
-def _about_the_host(patient: Patient) -> Iterator[Doubt]:
-    settings, topology = patient.settings, patient.topology
+def _about_the_host(facts: HostFacts) -> Iterator[Doubt]:
+    settings, topology = facts.settings, facts.topology
     if absent := settings.reserved - topology.cpus - topology.offline:
         yield "reserved_cpus", "warning", f"names CPUs {format_list(absent)}, which this host does not have"
     if mostly_set_aside(topology.cpus, settings.reserved):
@@ -35,8 +35,8 @@ def _about_the_host(patient: Patient) -> Iterator[Doubt]:
     for key, nodes in named.items():
         if absent := frozenset(nodes - topology.node_by_id.keys()):
             yield key, "warning", f"names node {min(absent)}, which this host does not have"
-    interfaces = {*entries(f"{patient.root}/sys/class/net")}
-    devices = interfaces.union(*(entries(f"{patient.root}/sys/{each}") for each in ("bus/pci/devices", "block")))
+    interfaces = {*entries(f"{facts.root}/sys/class/net")}
+    devices = interfaces.union(*(entries(f"{facts.root}/sys/{each}") for each in ("bus/pci/devices", "block")))
     for key, names in {"nic_nodes": settings.nic_nodes.keys(), "acl": settings.acl.keys()}.items():
         if unknown := sorted(names - devices):
             yield key, "warning", f"names {listed(unknown)}, which this host does not have"
@@ -44,8 +44,8 @@ def _about_the_host(patient: Patient) -> Iterator[Doubt]:
         yield "uplinks", "info", f"leads to {listed(unknown)}, which the kernel does not know"
 
 
-def _without_effect(patient: Patient) -> Iterator[Doubt]:
-    settings = patient.settings
+def _without_effect(facts: HostFacts) -> Iterator[Doubt]:
+    settings = facts.settings
     if "*" in settings.exclude:
         yield "exclude", "warning", 'holds "*", so no guest is placed; mode = "observe" says that plainly'
     if settings.include == ():
@@ -64,8 +64,8 @@ def _without_effect(patient: Patient) -> Iterator[Doubt]:
         yield "move_gib_per_hour", "warning" if settings.rehome else "info", "is 0, so no guest's memory is ever moved"
 
 
-def _extreme(patient: Patient) -> Iterator[Doubt]:
-    settings = patient.settings
+def _extreme(facts: HostFacts) -> Iterator[Doubt]:
+    settings = facts.settings
     if not LEAST_IO_THRESHOLD <= settings.io_threshold <= MOST_IO_THRESHOLD:
         who = "every" if settings.io_threshold < LEAST_IO_THRESHOLD else "no"
         yield "io_threshold", "warning", f"is {settings.io_threshold:g}, so {who} guest counts as I/O-intensive"
@@ -75,7 +75,7 @@ def _extreme(patient: Patient) -> Iterator[Doubt]:
             "warning",
             f"is {settings.overload_percent:g}, so a nearly idle node counts as crowded",
         )
-    if settings.state_dir.startswith(("/tmp/", "/var/tmp/")) and not patient.root:
+    if settings.state_dir.startswith(("/tmp/", "/var/tmp/")) and not facts.root:
         yield "state_dir", "warning", "lies among temporary files; once they are cleaned up, nothing can be undone"
     if settings.pin_via == "libvirt":
         yield "pin_via", "warning", "is libvirt, whose pins travel with a migration or a `virsh save`, and can fail it"

@@ -3,7 +3,7 @@
 import glob
 import os
 
-from vnuioa.doctor.archive import Directory, Link, Member
+from vnuioa.doctor.archive import Directory, Member, Symlink
 from vnuioa.doctor.secrets import public_command_line
 from vnuioa.host.kernel_files import read_text
 from vnuioa.host.pci import ADDRESS
@@ -62,7 +62,7 @@ class _Copy:
                 target = os.path.relpath(os.path.realpath(source), self._root)
                 if not target.startswith("sys/") or not os.path.isdir(source):
                     return
-                self.members[here] = Link(os.path.relpath(f"/{target}", f"/{parent}"))
+                self.members[here] = Symlink(os.path.relpath(f"/{target}", f"/{parent}"))
                 self.keep(here := target)
             elif os.path.isdir(source):
                 self.members[here] = Directory()

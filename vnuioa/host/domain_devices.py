@@ -38,8 +38,8 @@ def interfaces(domain: Element, weight_of: Callable[[str | None], float]) -> tup
             )
         )
     # A VF from a pool can be listed twice: as its interface, and as the hostdev that libvirt made of it.
-    owned = {port.pci for port in found if port.kind == "hostdev"}
-    return tuple(port for port in found if port.kind != "pci" or port.pci not in owned)
+    owned = {interface.pci for interface in found if interface.kind == "hostdev"}
+    return tuple(interface for interface in found if interface.kind != "pci" or interface.pci not in owned)
 
 
 def is_variant_driver(name: str | None) -> bool:

@@ -68,7 +68,9 @@ def _definition(domain: Element, host: str) -> Definition:
         vcpus=_vcpus(domain),
         memory_mib=memory_mib,
         hugepage_kib=max(sorted(page_mib.keys() - {ORDINARY}), key=page_mib.__getitem__, default=None),
-        memory_pinned=any(port.attach != "virtio" for port in interfaces) or other_pinning_device or confidential,
+        memory_pinned=any(interface.attach != "virtio" for interface in interfaces)
+        or other_pinning_device
+        or confidential,
         other_pinning_device=other_pinning_device,
         cells=memory.cells(domain),
         interfaces=interfaces,

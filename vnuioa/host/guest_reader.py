@@ -25,8 +25,8 @@ from vnuioa.model.reading import (
     SETTLED_STATES,
     GuestReading,
     GuestState,
+    InterfaceReading,
     PassedDevice,
-    Port,
     Process,
     RemoteDisk,
     Reported,
@@ -106,7 +106,9 @@ class GuestReader:
             }
         if self._traced != (definition, uplinks):
             self._traced = definition, uplinks
-            self._uplinks = [(port, uplink) for port in definition.interfaces if (uplink := uplinks.find(port))]
+            self._uplinks = [
+                (interface, uplink) for interface in definition.interfaces if (uplink := uplinks.find(interface))
+            ]
             self._passed = read_passed_devices(self._root, definition)
         workers = (processes.read_stat(f"{self._root}/proc/{pid}") for pid in kernel_workers)
         vcpus = (self._read_vcpu(index, tid) for index, tid in self._vcpus.items())
@@ -126,7 +128,7 @@ class GuestReader:
             threads=self.threads,
             cgroup_cpus=self._cpu_limit,
             residency=replace(residency, cells=self._cells) if residency and self._cells else residency,
-            ports=self._read_ports(counters, self._hear_agent(definition, now), now),
+            interfaces=self._read_interfaces(counters, self._hear_agent(definition, now), now),
             faults=self._probe.faults(definition),
             volumes=volumes,
             io_stall_s=cgroup_io.read_stall_s(self._io_cgroup) if self._io_cgroup else None,
@@ -143,12 +145,18 @@ class GuestReader:
             disks = [replace(disk, rate=self._watch.rate(self._uuid, disk.name)) for disk in disks]
         return (*disks, *storage.of_drives(drive for each in volumes for drive in each.volume.drives))
 
-    def _read_ports(self, counters: IoCounters, heard: dict[str, Reported], now: float) -> tuple[Port, ...]:
-        ports = []
-        for port, up in self._uplinks:
-            own = tuple(self._windows.widen(up.path, now, counter) for counter in counters.of(port, up))
-            ports.append(Port(port.attach, up.nics, up.path, own, port.weight, up.doubt, self._claim(port, heard)))
-        return tuple(ports)
+    def _read_interfaces(
+        self, counters: IoCounters, heard: dict[str, Reported], now: float
+    ) -> tuple[InterfaceReading, ...]:
+        interfaces = []
+        for interface, up in self._uplinks:
+            own = tuple(self._windows.widen(up.path, now, counter) for counter in counters.of(interface, up))
+            interfaces.append(
+                InterfaceReading(
+                    interface.attach, up.nics, up.path, own, interface.weight, up.doubt, self._claim(interface, heard)
+                )
+            )
+        return tuple(interfaces)
 
     def _hear_agent(self, definition: Definition, now: float) -> dict[str, Reported]:
         if definition.agent_channel != (self.agent and self.agent.path):
@@ -160,9 +168,9 @@ class GuestReader:
         if self.agent:
             self.agent.close()
 
-    def _claim(self, port: Interface, heard: dict[str, Reported]) -> Reported | None:
-        if port.kind != "pci" or not heard:
-            return heard.get(port.mac.lower()) if port.mac else None
+    def _claim(self, interface: Interface, heard: dict[str, Reported]) -> Reported | None:
+        if interface.kind != "pci" or not heard:
+            return heard.get(interface.mac.lower()) if interface.mac else None
         # The XML does not give a plain PCI device's address. If there is only one such, it is the NIC that is left.
         macs = [(other.mac or "").lower() for other, _ in self._uplinks]
         alone = sum(other.kind == "pci" for other, _ in self._uplinks) == 1

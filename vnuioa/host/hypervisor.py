@@ -135,7 +135,7 @@ class Hypervisor:
         self.on_domain(uuid, lambda domain: domain.attachDeviceFlags(xml, live), SLOW_DEADLINE_S)
 
     @contextmanager
-    def paused_guest(self, xml: str) -> Iterator[None]:
+    def unstarted_guest(self, xml: str) -> Iterator[None]:
         flags = bindings().VIR_DOMAIN_START_PAUSED | bindings().VIR_DOMAIN_START_AUTODESTROY
         domain = self._call(None, lambda connection: connection.createXML(xml, flags), SLOW_DEADLINE_S)
         try:

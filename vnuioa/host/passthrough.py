@@ -14,7 +14,7 @@ _KINDS: dict[str, Literal["disk", "gpu"]] = {"01": "disk", "0c04": "disk", "03":
 def read_passed_devices(root: str, definition: Definition) -> tuple[PassedDevice, ...]:
     """A mediated device counts as its parent. Other functions, such as a GPU's audio, move too little to count."""
     addresses = [
-        *(port.pci for port in definition.interfaces if port.kind == "pci"),
+        *(interface.pci for interface in definition.interfaces if interface.kind == "pci"),
         *definition.nvme_drives,
         *(pci.function_above(os.path.realpath(f"{root}/sys/bus/mdev/devices/{name}")) for name in definition.mdevs),
     ]

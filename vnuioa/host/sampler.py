@@ -127,7 +127,7 @@ class Sampler:
     def _may_have_kernel_workers(self, domains: Domains) -> bool:
         """Searching the kernel's threads is dear, and needless once workers have been seen inside QEMU."""
         inside = any(thread.role == "vhost" for reader in self._readers.values() for thread in reader.threads)
-        tapped = any(port.tap for definition, _ in domains.values() for port in definition.interfaces)
+        tapped = any(interface.tap for definition, _ in domains.values() for interface in definition.interfaces)
         return bool(self._kernel_workers) or (tapped and not inside)
 
     def _read_guest(

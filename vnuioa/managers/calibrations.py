@@ -9,7 +9,7 @@ from vnuioa.model.settings import Settings
 VERSION = 1
 
 
-class _Stored(Versioned, kw_only=True):
+class _StoredCalibrations(Versioned, kw_only=True):
     nics: dict[str, Calibration]  # by PCI address
 
 
@@ -19,7 +19,7 @@ class CalibrationFile:
 
     def load(self) -> dict[str, Calibration]:
         try:
-            stored = load_versioned(self._path, _Stored, VERSION, Versioned, if_newer="")
+            stored = load_versioned(self._path, _StoredCalibrations, VERSION, Versioned, if_newer="")
         except Damaged as error:
             raise Failure(f"{error}; `vnuioa calibrate --forget` removes it") from error
         return stored.nics if stored else {}
@@ -33,6 +33,6 @@ class CalibrationFile:
 
     def store(self, nics: dict[str, Calibration]) -> None:
         if nics:
-            store_json(self._path, _Stored(version=VERSION, nics=nics))
+            store_json(self._path, _StoredCalibrations(version=VERSION, nics=nics))
         else:
             remove_file(self._path)

@@ -31,26 +31,26 @@ class Limit(Struct):
     ours: list[str]  # what we set, or were about to
 
 
-class Held(Owned, kw_only=True):
+class DiskHoldRecord(Owned, kw_only=True):
     cgroup: str
     limits: dict[str, Limit] = {}  # by keys such as "8:0 rbps"
     frozen: list[str] = []  # cgroups
     damaged: bool = False  # what the operator's limits were is lost
 
 
-def _released(hold: Held) -> str:
+def _released(hold: DiskHoldRecord) -> str:
     if not hold.damaged:
         return RELEASED
     return f"its vCPUs run again; its record was damaged, so any limit in {hold.cgroup}/io.max stays"
 
 
-class DiskHolds(Holds[Held]):
+class DiskHolds(Holds[DiskHoldRecord]):
     def __init__(self, settings: Settings, root: str = "") -> None:
         # In memory: the state directory may lie on the very drive that is saturated.
-        super().__init__(settings, f"{settings.runtime_dir}/held", Held)
+        super().__init__(settings, f"{settings.runtime_dir}/held", DiskHoldRecord)
         self._root = root
 
-    def write(self, record: Held, *, anyhow: bool = False) -> None:
+    def write(self, record: DiskHoldRecord, *, anyhow: bool = False) -> None:
         """A copy goes on the guest's cgroup, where it lasts exactly as long as the hold could."""
         super().write(record, anyhow=anyhow)
         controls.write_mark(record.cgroup, msgspec.json.encode(record))
@@ -58,22 +58,22 @@ class DiskHolds(Holds[Held]):
     def uuids(self) -> list[str]:
         return sorted({*super().uuids(), *self._copies()})
 
-    def load(self, uuid: str, *, even_void: bool = False) -> Held | None:
+    def load(self, uuid: str, *, even_void: bool = False) -> DiskHoldRecord | None:
         try:
             return super().load(uuid, even_void=even_void) or self._copies().get(uuid)
         except Damaged:
             return self._copies().get(uuid) or self._guessed(uuid)
 
-    def _copies(self) -> dict[str, Held]:
+    def _copies(self) -> dict[str, DiskHoldRecord]:
         copies = {}
         for cgroup in machine_cgroups(self._root):
             with suppress(msgspec.DecodeError):
-                hold = msgspec.json.decode(controls.read_mark(cgroup) or b"", type=Held)
+                hold = msgspec.json.decode(controls.read_mark(cgroup) or b"", type=DiskHoldRecord)
                 if hold.version == VERSION and hold.cgroup == cgroup and is_alive("", hold.process):
                     copies[hold.uuid] = hold
         return copies
 
-    def _guessed(self, uuid: str) -> Held | None:
+    def _guessed(self, uuid: str) -> DiskHoldRecord | None:
         """A damaged record still says that we held this guest, so whatever is frozen in it is ours."""
         definition = read_status_files(self._root, containing=uuid).get(uuid)
         name = definition.name if definition else uuid
@@ -81,7 +81,7 @@ class DiskHolds(Holds[Held]):
         cgroup = guest_cgroup(self._root, process.pid, "io") if process else None
         if process is None or cgroup is None:
             return None
-        hold = Held(boot_id=self.boot_id, uuid=uuid, name=name, process=process, owner=NOBODY, cgroup=cgroup)
+        hold = DiskHoldRecord(boot_id=self.boot_id, uuid=uuid, name=name, process=process, owner=NOBODY, cgroup=cgroup)
         hold.frozen, hold.damaged = list(filter(controls.is_frozen, controls.vcpu_cgroups(cgroup))), True
         return hold
 
@@ -118,7 +118,7 @@ class DiskHolds(Holds[Held]):
             for group in fresh:
                 controls.set_frozen(group, True)
 
-    def release(self, uuid: str) -> Held | None:
+    def release(self, uuid: str) -> DiskHoldRecord | None:
         with self.lock():
             hold = self.load(uuid)
             if hold:
@@ -142,16 +142,16 @@ class DiskHolds(Holds[Held]):
             except (Failure, OSError) as error:
                 yield Outcome("release_hold", names.get(uuid, uuid), uuid, False, str(error))
 
-    def _hold_for(self, uuid: str, name: str, process: Process) -> Held:
+    def _hold_for(self, uuid: str, name: str, process: Process) -> DiskHoldRecord:
         cgroup, owner = guest_cgroup(self._root, process.pid, "io"), this_process()
         if cgroup is None or not is_alive("", process):
             raise Failure("it has stopped, or has no cgroup v2 group of its own")
-        blank = Held(boot_id=self.boot_id, uuid=uuid, name=name, process=process, owner=owner, cgroup=cgroup)
+        blank = DiskHoldRecord(boot_id=self.boot_id, uuid=uuid, name=name, process=process, owner=owner, cgroup=cgroup)
         hold = self.load(uuid) or blank
         hold.owner = owner
         return hold
 
-    def _lift(self, hold: Held, keys: list[str]) -> None:
+    def _lift(self, hold: DiskHoldRecord, keys: list[str]) -> None:
         current = controls.read_byte_limits(hold.cgroup) if keys and os.path.isdir(hold.cgroup) else {}
         for key in keys:
             limit = hold.limits.pop(key)

@@ -19,7 +19,7 @@ _HEADER = struct.Struct("<4sIdI")  # magic, length, time, and the checksum of al
 _SEGMENT = re.compile(r"(\d{10})\.v(\d+)")
 
 
-class Frame(NamedTuple):
+class LogFrame(NamedTuple):
     time: float  # seconds since the epoch
     packed: bytes
 
@@ -79,12 +79,12 @@ class FrameLog:
             raise Failure(f"no permission to read {self._directory}; run this as root")
         return [path for _, version, path in self._listing() if version <= VERSION]
 
-    def frames(self) -> Iterator[Frame]:
+    def frames(self) -> Iterator[LogFrame]:
         for path in self.segments():
             yield from read_segment(path)
 
 
-def read_segment(path: str) -> list[Frame]:
+def read_segment(path: str) -> list[LogFrame]:
     try:
         with open(path, "rb") as file:
             data = file.read()
@@ -97,6 +97,6 @@ def read_segment(path: str) -> list[Frame]:
         packed = data[offset + _HEADER.size : end] if end <= len(data) else b""
         whole = bool(packed) and _checksum(time, packed) == checksum
         if whole:
-            frames.append(Frame(time, packed))
+            frames.append(LogFrame(time, packed))
         offset = end if whole else offset + 1
     return frames

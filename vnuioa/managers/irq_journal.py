@@ -17,13 +17,13 @@ VERSION = 1
 LOCK_WAIT_S = 10.0  # its holder may make three calls to irqbalance
 
 
-class Owner(Struct, frozen=True):
+class IrqOwner(Struct, frozen=True):
     name: str
     uuid: str = ""  # empty for a NIC
 
 
 class IrqEntry(Struct):
-    owner: Owner
+    owner: IrqOwner
     pci: str
     name: str
     before: str
@@ -45,11 +45,11 @@ class _Header(Versioned, kw_only=True):
 class IrqRecord(_Header, kw_only=True):
     irqs: dict[int, IrqEntry] = {}
     irqbalance: Process | None = None
-    bans: dict[int, Owner] = {}  # ours in that process, or about to be
+    bans: dict[int, IrqOwner] = {}  # ours in that process, or about to be
     undone: bool = False  # until `resume`
     damaged: bool = False  # an earlier record was lost
 
-    def bans_in(self, irqbalance: Process | None) -> dict[int, Owner]:
+    def bans_in(self, irqbalance: Process | None) -> dict[int, IrqOwner]:
         """A restart forgets them, so whatever a new process has is the operator's."""
         return self.bans if irqbalance == self.irqbalance else {}
 

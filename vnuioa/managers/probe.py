@@ -42,7 +42,7 @@ def _probe(settings: Settings, hypervisor: Hypervisor) -> str | None:
         <devices><controller type='usb' model='none'/><memballoon model='none'/></devices></domain>"""
     replace_file(path := probe_path(settings, identity), b"")
     try:
-        with hypervisor.paused_guest(xml):
+        with hypervisor.unstarted_guest(xml):
             if os.path.exists(path):
                 raise _NotCalled
             return _shortfall(settings, identity)

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from vnuioa.errors import Failure
-from vnuioa.managers.frame_log import Frame, FrameLog, read_segment
+from vnuioa.managers.frame_log import FrameLog, LogFrame, read_segment
 from vnuioa.managers.published import State
 from vnuioa.model.affinity import Affinities
 from vnuioa.model.plan import Outcome
@@ -30,7 +30,7 @@ class Event(Struct, frozen=True):
     after: Affinities | None = None
 
 
-def _decode(frame: Frame, shape: type[T]) -> T | None:
+def _decode(frame: LogFrame, shape: type[T]) -> T | None:
     try:
         return msgspec.json.decode(frame.data, type=shape)
     except msgspec.DecodeError:  # a later release may have recorded a value that this one does not know

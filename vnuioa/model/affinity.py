@@ -78,9 +78,9 @@ def estimated_vna(cpu_share: Mapping[int, float], resident: Mapping[int, float])
 def device_weights(guest: Guest, devices: Mapping[str, Device]) -> dict[str, float]:
     """Each device's share of the guest's I/O, among the devices whose node is known."""
     links = [(link.device, link) for link in guest.links if link.device and devices[link.device].node is not None]
-    ports_known = all(link.events_per_s is not None for _, link in links if link.network)
+    interfaces_known = all(link.events_per_s is not None for _, link in links if link.network)
     active = any((link.events_per_s or 0) > (0 if link.network else TRICKLE_PER_S) for _, link in links)
-    measured = ports_known and active
+    measured = interfaces_known and active
     weights: dict[str, float] = defaultdict(float)
     for name, link in links:
         if link.events_per_s is not None and (measured or (link.storage and link.attach == "virtio")):

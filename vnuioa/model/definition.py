@@ -124,5 +124,8 @@ class Definition(Struct, frozen=True):
     @property
     def can_migrate(self) -> bool:
         """A passed-through function ties a guest to its host, unless it can go along or be unplugged."""
-        tied = any(port.attach == "vf" and not (port.standby_alias or port.migratable) for port in self.interfaces)
+        tied = any(
+            interface.attach == "vf" and not (interface.standby_alias or interface.migratable)
+            for interface in self.interfaces
+        )
         return bool(self.cloud_manager) or not tied

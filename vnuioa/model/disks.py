@@ -72,7 +72,7 @@ class DiskUse(Struct, frozen=True):
         return self.number.startswith("0:")
 
 
-class Hold(Struct, frozen=True):
+class DiskHold(Struct, frozen=True):
     """A guest or a job that is being held back for the sake of one drive."""
 
     key: str  # the guest's UUID, or the job's number
@@ -94,6 +94,6 @@ class Bound(Struct, frozen=True):
 
 
 class Regulation(Struct, frozen=True):
-    holds: tuple[Hold, ...] = ()
+    holds: tuple[DiskHold, ...] = ()
     bounds: dict[str, Bound] = {}  # by drive
     acting: bool = False  # if not, the holds are those that would be made

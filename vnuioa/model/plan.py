@@ -72,7 +72,7 @@ class Plan(Struct, frozen=True):
     irqs: tuple[IrqTarget, ...] = ()
 
 
-class History(Struct, frozen=True):
+class Constraints(Struct, frozen=True):
     """What the past asks of the next plan. Each entry maps a guest's UUID to the reason."""
 
     hands_off: dict[str, str] = {}

@@ -67,7 +67,7 @@ class Reported(Struct, frozen=True):
     requests: float  # to a parallel file system
 
 
-class Port(Struct, frozen=True):
+class InterfaceReading(Struct, frozen=True):
     """A guest interface, traced to the NICs that carry it."""
 
     attach: Attach
@@ -121,7 +121,7 @@ class GuestReading(Struct, frozen=True):
     threads: tuple[Thread, ...] = ()
     cgroup_cpus: CpuSet | None = None
     residency: Residency | None = None
-    ports: tuple[Port, ...] = ()
+    interfaces: tuple[InterfaceReading, ...] = ()
     faults: tuple[Fault, ...] = ()
     volumes: tuple[VolumeCounters, ...] | None = None
     io_stall_s: float | None = None
@@ -132,7 +132,9 @@ class GuestReading(Struct, frozen=True):
     @property
     def nics(self) -> list[Nic]:
         """Those that carry its packets or its disks."""
-        return [nic for port in self.ports for nic in port.nics] + [n for disk in self.remote_disks for n in disk.nics]
+        return [nic for interface in self.interfaces for nic in interface.nics] + [
+            n for disk in self.remote_disks for n in disk.nics
+        ]
 
 
 class Pool(Struct, frozen=True):

@@ -12,6 +12,7 @@ from vnuioa.model.reading import WHOLE_HOST, GuestState, Pool, Process, Reported
 from vnuioa.model.topology import Topology
 
 AGENT = "guest agent"
+WHOLE_CELL = 0.9  # the share of a cell that must be on one node for the cell to count as there; it is sampled
 ASSUMED = "assumed"  # the source of a rate that only serves a plan, and must not be quoted
 
 
@@ -53,7 +54,7 @@ class Link(Struct, frozen=True):
 
     @property
     def network(self) -> bool:
-        """Whether it stands for one of the guest's network ports."""
+        """Whether it stands for one of the guest's network interfaces."""
         return not (self.storage or self.gpu)
 
     @property
@@ -136,6 +137,38 @@ class Guest(Struct, frozen=True):
     @property
     def memory_pinned(self) -> bool:
         return self.definition.memory_pinned and self.state != "starting"
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it has yet to allocate anything."""
+        return self.state == "starting" and self.process is None
+
+    def without_demoted(self, memory: dict[int, int]) -> dict[int, int]:
+        """The kernel moves pages to and from nodes without CPUs by how hot they are, so those are not ours to move."""
+        if not self.demoted:
+            return memory
+        return {node: mib for node, mib in memory.items() if node not in self.demoted} or memory
+
+    @property
+    def own_memory(self) -> dict[int, int]:
+        """Resident memory, without what was demoted and the nodes that hold only strays."""
+        if len(self.resident_mib) < 2:
+            return self.resident_mib
+        memory = self.without_demoted(self.resident_mib)
+        largest = max(memory.values(), default=0)
+        return {node: mib for node, mib in sorted(memory.items()) if mib > self.stray_mib or mib == largest > 0}
+
+    @property
+    def own_cells(self) -> list[dict[int, int]]:
+        return [self.without_demoted(memory) for memory in self.cell_mib]
+
+    @property
+    def cell_homes(self) -> tuple[int, ...] | None:
+        """The node of each cell's memory, or None if some cell is split."""
+        homes = tuple(
+            node for cell in self.own_cells for node, mib in cell.items() if mib >= WHOLE_CELL * sum(cell.values()) > 0
+        )
+        return homes if len(homes) == len(self.cell_mib) else None
 
     @property
     def vcpu_cpus(self) -> CpuSet:

@@ -1,1 +1,1 @@
-"""Turns a Snapshot and history into a Plan, with a reason for every guest. Pure: no clock, no I/O."""
+"""Turns a Snapshot and constraints into a Plan, with a reason for every guest. Pure: no clock, no I/O."""

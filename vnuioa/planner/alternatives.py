@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vnuioa.model.definition import ORDINARY
-from vnuioa.model.plan import GuestPlan, History, Plan
+from vnuioa.model.plan import Constraints, GuestPlan, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.placement.candidates import needed_mib
@@ -12,7 +12,7 @@ from vnuioa.planner.placement.cost import GuestCost
 from vnuioa.planner.placement.problem import Option, Problem
 from vnuioa.planner.placement.reasons import lack_on
 from vnuioa.planner.placement.tally import Tally
-from vnuioa.planner.placement.view import Site, Spot, without_demoted
+from vnuioa.planner.placement.view import HostView, Spot
 
 
 class Cost(Struct, frozen=True):
@@ -32,7 +32,7 @@ class Alternative(Struct, frozen=True):
 
 
 def _planned(guest: Guest, target: GuestPlan) -> Spot:
-    return Spot(target.cpu_nodes, without_demoted(guest, target.memory_mib))
+    return Spot(target.cpu_nodes, guest.without_demoted(target.memory_mib))
 
 
 def alternatives(snapshot: Snapshot, settings: Settings, plan: Plan, guest: Guest) -> list[Alternative]:
@@ -42,15 +42,15 @@ def alternatives(snapshot: Snapshot, settings: Settings, plan: Plan, guest: Gues
     guests = tuple(free if other.uuid == guest.uuid else other for other in snapshot.guests)
     targets = {target.uuid: target for target in plan.vms if target.managed and target.uuid != guest.uuid}
     fixed = {other.uuid: "it is not placed" for other in guests if other is not free and other.uuid not in targets}
-    site = Site(replace(snapshot, guests=guests), replace(settings, include=None, exclude=()), History(fixed))
-    if guest.uuid in site.left_alone:
+    view = HostView(replace(snapshot, guests=guests), replace(settings, include=None, exclude=()), Constraints(fixed))
+    if guest.uuid in view.left_alone:
         return []
-    problem, cost, now = Problem(site), GuestCost(site, free), site.present(free)
-    others = [other for other in site.managed if other is not free]
+    problem, cost, now = Problem(view), GuestCost(view, free), view.present(free)
+    others = [other for other in view.managed if other is not free]
     spots = {other.uuid: _planned(other, targets[other.uuid]) for other in others}
-    planned = [problem.option(other, GuestCost(site, other), spots[other.uuid]) for other in others]
-    present = [problem.option(other, GuestCost(site, other), site.present(other)) for other in others]
-    tally = Tally(site, spots | {guest.uuid: now})
+    planned = [problem.option(other, GuestCost(view, other), spots[other.uuid]) for other in others]
+    present = [problem.option(other, GuestCost(view, other), view.present(other)) for other in others]
+    tally = Tally(view, spots | {guest.uuid: now})
 
     def priced(spot: Spot, rest: list[Option]) -> Cost:
         option = problem.option(free, cost, spot)
@@ -60,10 +60,10 @@ def alternatives(snapshot: Snapshot, settings: Settings, plan: Plan, guest: Gues
 
     found = [Alternative(None, priced(now, present))] if guest.process else []
     for node in (node.id for node in snapshot.topology.nodes):
-        if lack := lack_on(site, tally, free, now, node):
+        if lack := lack_on(view, tally, free, now, node):
             found.append(Alternative(node, None, lack))
         else:
-            more_load = free.load * (1 - site.cpu_shares(free, now.cpu_nodes).get(node, 0))
+            more_load = free.load * (1 - view.cpu_shares(free, now.cpu_nodes).get(node, 0))
             more_mib = needed_mib(free) - now.memory.get(node, 0) if free.page_kib == ORDINARY else 0
             crowded = tally.overloaded(node, more_load, more_mib)
             loads = f"{tally.cpu_share(node, more_load):.0%} of its CPUs and {tally.memory_share(node, more_mib):.0%}"

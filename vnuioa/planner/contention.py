@@ -5,7 +5,7 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from vnuioa.model.disks import Bound, DriveLoad, Hold, Regulation
+from vnuioa.model.disks import Bound, DiskHold, DriveLoad, Regulation
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.disks.bounds import BoundLearner
@@ -40,7 +40,7 @@ class Slowdown(Struct, frozen=True):
 
 
 class Trouble(NamedTuple):
-    holds: tuple[Hold, ...] = ()
+    holds: tuple[DiskHold, ...] = ()
     slowdowns: tuple[Slowdown, ...] = ()
     words: str = ""
 
@@ -50,7 +50,7 @@ def is_saturated(load: DriveLoad, bound: Bound | None) -> bool:
     return BoundLearner(bound.wait_ms if bound else None).observe(load, None).exceeded
 
 
-def how_held(hold: Hold) -> str:
+def how_held(hold: DiskHold) -> str:
     return "suspended" if hold.means == "suspend" else f"throttled to {byte_rate(hold.bytes_per_s)}"
 
 
@@ -62,7 +62,7 @@ class Contention:
         self.saturated = {
             name for name, load in snapshot.drives.items() if is_saturated(load, regulation.bounds.get(name))
         }
-        self._holds: dict[str, tuple[Hold, ...]] = {}
+        self._holds: dict[str, tuple[DiskHold, ...]] = {}
         for hold in regulation.holds:
             self._holds[hold.key] = (*self._holds.get(hold.key, ()), hold)
         self._users = {drive: self._users_of(drive) for drive in self.saturated}
@@ -77,7 +77,7 @@ class Contention:
     def is_held(self, guest: Guest) -> bool:
         return self.regulation.acting and guest.uuid in self._holds
 
-    def held_s(self, hold: Hold) -> float:
+    def held_s(self, hold: DiskHold) -> float:
         return max(self.snapshot.time - hold.since, 0)
 
     def state_of(self, drive: str) -> str:
@@ -111,7 +111,7 @@ class Contention:
         rest = max(load.bytes_per_s - self._guests_rate[drive], 0)
         return Slowdown(drive, load.wait_ms, load.bytes_per_s, _rate(guest, drive), tuple(rivals[:RIVALS]), rest)
 
-    def _hold_words(self, hold: Hold) -> str:
+    def _hold_words(self, hold: DiskHold) -> str:
         if self.regulation.acting:
             return f"It has been {how_held(hold)} for {duration(self.held_s(hold))}: {hold.reason}"
         return f"It would be {how_held(hold)}: {hold.reason}"

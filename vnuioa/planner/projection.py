@@ -8,7 +8,6 @@ from vnuioa.model.definition import ORDINARY
 from vnuioa.model.plan import Placement
 from vnuioa.model.reading import Process
 from vnuioa.model.snapshot import Guest, Snapshot, qemu_overhead_mib
-from vnuioa.planner.placement.view import is_new
 
 
 def project(snapshot: Snapshot, placements: Mapping[str, Placement]) -> Snapshot:
@@ -18,7 +17,7 @@ def project(snapshot: Snapshot, placements: Mapping[str, Placement]) -> Snapshot
     for guest in snapshot.guests:
         if placement := placements.get(guest.uuid):
             memory = placement.memory_mib
-            new = is_new(guest) and guest.page_kib == ORDINARY
+            new = guest.is_new and guest.page_kib == ORDINARY
             overhead = qemu_overhead_mib(guest.definition) // len(memory) if new else 0
             for node in {*guest.resident_mib, *memory}:
                 arriving = memory.get(node, 0) + overhead - guest.resident_mib.get(node, 0)
@@ -35,7 +34,7 @@ def _placed(guest: Guest, placement: Placement) -> Guest:
     if placement.cell_nodes:
         sizes = [sum(mib.values()) for mib in guest.cell_mib] or [cell.memory_mib for cell in guest.definition.cells]
         guest = replace(guest, cell_mib=tuple({n: mib} for n, mib in zip(placement.cell_nodes, sizes, strict=True)))
-    if is_new(guest):
+    if guest.is_new:
         guest = replace(guest, state="running", process=Process(0, 0))
     threads = tuple(replace(thread, cpus=placement.cpus.of(thread.group)) for thread in guest.threads)
     demoted = tuple(node for node in guest.demoted if node in placement.memory_mib)

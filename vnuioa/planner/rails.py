@@ -11,12 +11,12 @@ from vnuioa.model.irqs import Irq
 from vnuioa.model.plan import Plan
 from vnuioa.model.snapshot import Device, Guest, Snapshot
 from vnuioa.planner.placement.tally import Tally
-from vnuioa.planner.placement.view import Site
+from vnuioa.planner.placement.view import HostView
 
 AFFINE_SHARE = 0.95  # of a guest's memory
 
 
-class Rider(Struct, frozen=True):
+class RailGuest(Struct, frozen=True):
     """A guest on a rail. An affinity is None where it is unknown, or there is nothing to line up."""
 
     name: str
@@ -36,7 +36,7 @@ class Rail(Struct, frozen=True):
     interrupts: bool | None
     threads: bool | None
     memory: bool | None
-    guests: tuple[Rider, ...]
+    guests: tuple[RailGuest, ...]
     vfs: int
     free_vfs: tuple[str, ...]
 
@@ -78,15 +78,15 @@ def _rail(snapshot: Snapshot, device: Device) -> Rail:
     topology = snapshot.topology
     cpus = None if device.node is None else topology.node_by_id[device.node].cpus
     queues = _within(snapshot.irqs_of(device.name), cpus)
-    riders = []
+    members = []
     for guest in sorted(snapshot.guests, key=lambda guest: guest.name):
         if links := [link for link in guest.links if link.device == device.name and link.network]:
             steps = {step for link in links for step in link.path}
             own = [irq for irq in snapshot.irqs_of(guest.uuid) if irq.pci in steps]
             rates = [link.events_per_s for link in links if link.events_per_s is not None]
             memory = None if device.node is None else buffer_affinity(guest.resident_mib, device.node)
-            riders.append(
-                Rider(
+            members.append(
+                RailGuest(
                     name=guest.name,
                     uuid=guest.uuid,
                     events_per_s=sum(rates) if rates else None,
@@ -98,7 +98,7 @@ def _rail(snapshot: Snapshot, device: Device) -> Rail:
     octets = snapshot.traffic_of(device.name)
     address = next((nic.pci for nic in topology.nics if nic.name == device.name), None) or device.name
     vfs = [function.pci for function in topology.functions if function.physfn == address]
-    taken = {port.pci for guest in snapshot.guests for port in guest.definition.interfaces}
+    taken = {interface.pci for guest in snapshot.guests for interface in guest.definition.interfaces}
     taken |= {step for guest in snapshot.guests for link in guest.links for step in link.path}
     taken |= {nic.pci for nic in topology.nics if nic.gbps}  # only an interface that is up has a speed
     return Rail(
@@ -107,23 +107,23 @@ def _rail(snapshot: Snapshot, device: Device) -> Rail:
         gbps=device.gbps,
         bytes_per_s=octets,
         load=min(octets * 8e-9 / device.gbps, 1) if octets is not None and device.gbps else None,
-        interrupts=_all([queues, *(rider.interrupts for rider in riders)]),
-        threads=_all(rider.threads for rider in riders),
-        memory=_all(rider.memory for rider in riders),
-        guests=tuple(riders),
+        interrupts=_all([queues, *(member.interrupts for member in members)]),
+        threads=_all(member.threads for member in members),
+        memory=_all(member.memory for member in members),
+        guests=tuple(members),
         vfs=len(vfs),
         free_vfs=tuple(vf for vf in vfs if vf not in taken),
     )
 
 
-def recommend(site: Site, rails: list[Rail], cpus: float, mib: int) -> Recommendation | None:
+def recommend(view: HostView, rails: list[Rail], cpus: float, mib: int) -> Recommendation | None:
     """For a new guest that keeps this many CPUs busy. None unless a PF is up, with a free VF and room on its node."""
-    tally = Tally(site, {guest.uuid: site.present(guest) for guest in site.managed})
+    tally = Tally(view, {guest.uuid: view.present(guest) for guest in view.managed})
     options = []
     for rail in rails:
-        if rail.free_vfs and rail.gbps and rail.node is not None and rail.node in site.capacity:
+        if rail.free_vfs and rail.gbps and rail.node is not None and rail.node in view.capacity:
             pool = rail.node, ORDINARY
-            if site.limit(pool) - tally.used[pool] >= max(mib, 1):
+            if view.limit(pool) - tally.used[pool] >= max(mib, 1):
                 left = {
                     "line": 1 - (rail.load or 0),
                     "CPUs": 1 - tally.cpu_share(rail.node, cpus),
@@ -135,18 +135,18 @@ def recommend(site: Site, rails: list[Rail], cpus: float, mib: int) -> Recommend
     return max(options, key=lambda option: option[:3])[3] if options else None
 
 
-def detours(site: Site, plan: Plan, rails: list[Rail]) -> list[Detour]:
-    guests = {guest.uuid: guest for guest in site.guests}
+def detours(view: HostView, plan: Plan, rails: list[Rail]) -> list[Detour]:
+    guests = {guest.uuid: guest for guest in view.guests}
     found = (
-        _detour(site, guests[target.uuid], {*target.memory_mib}, rails)
+        _detour(view, guests[target.uuid], {*target.memory_mib}, rails)
         for target in plan.vms
         if target.io_intensive and target.uuid in guests
     )
     return list(filter(None, found))
 
 
-def _detour(site: Site, guest: Guest, nodes: set[int], rails: list[Rail]) -> Detour | None:
-    nic = main_device(guest, site.snapshot.devices)
+def _detour(view: HostView, guest: Guest, nodes: set[int], rails: list[Rail]) -> Detour | None:
+    nic = main_device(guest, view.snapshot.devices)
     if nic is None or nic.kind != "nic" or nic.node in nodes:
         return None
     links = [link for link in guest.links if link.device == nic.name and link.network]
@@ -154,7 +154,7 @@ def _detour(site: Site, guest: Guest, nodes: set[int], rails: list[Rail]) -> Det
         return None
     gbps, needs_vf = sum(link.bytes_per_s or 0 for link in links) * 8e-9, links[0].attach != "virtio"
     for rail in sorted(rails, key=lambda rail: rail.load or 0):
-        roomy = rail.gbps and (rail.load or 0) + gbps / rail.gbps <= site.settings.overload
+        roomy = rail.gbps and (rail.load or 0) + gbps / rail.gbps <= view.settings.overload
         if rail.node is not None and rail.node in nodes and roomy and (rail.free_vfs or not needs_vf):
             return Detour(
                 guest.name, guest.uuid, nic.name, rail.name, rail.node, rail.free_vfs[0] if needs_vf else None

@@ -9,7 +9,7 @@ from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Guest, Snapshot
 from vnuioa.planner.alternatives import Alternative
 from vnuioa.planner.placement.rehoming import OTHER_DEVICE, has_other_device, why_impossible, why_unsafe
-from vnuioa.planner.placement.view import QUIET_LOAD, own_memory
+from vnuioa.planner.placement.view import QUIET_LOAD
 from vnuioa.planner.trials import WAIT_CPUS, WAIT_SHARE
 from vnuioa.text import is_plain_word, listed
 
@@ -43,7 +43,7 @@ def passed_through(snapshot: Snapshot, guest: Guest) -> list[Device]:
 
 def stranded_memory(snapshot: Snapshot, guest: Guest) -> dict[int, int]:
     """By node, what is pinned away from all of those devices. Empty if that is too little to matter."""
-    homes, memory = {device.node for device in passed_through(snapshot, guest)}, own_memory(guest)
+    homes, memory = {device.node for device in passed_through(snapshot, guest)}, guest.own_memory
     away = {node: mib for node, mib in memory.items() if node not in homes}
     # A guest with cells of its own is meant to span nodes.
     spans = len(guest.definition.cells) > 1 and away != memory
@@ -105,9 +105,9 @@ def remedy(
     if pending:
         return _for_pending(host)
     if nic and there and astray and there.obstacle:
-        by_port = any(link.network and link.device == nic.name for link in guest.links)
+        by_interface = any(link.network and link.device == nic.name for link in guest.links)
         instead = (
-            "attach the guest to" if by_port else "give the guest" if nic.kind == "gpu" else "serve its disks from"
+            "attach the guest to" if by_interface else "give the guest" if nic.kind == "gpu" else "serve its disks from"
         )
         advice = f"Make room on node {there.node}, or {instead} a {nic.noun} on its own node"
         blocker = f"node {there.node} cannot take it, since {there.obstacle}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from vnuioa.model.plan import History, Outcome
+from vnuioa.model.plan import Constraints, Outcome
 from vnuioa.model.reading import Process
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.text import duration
@@ -21,7 +21,7 @@ TUG_PINS, TUG_WINDOW_S, TUG_PAUSE_S = 6, 120.0, 900.0
 
 
 @dataclass
-class Record:
+class Attempts:
     moves: int = 0
     failed_moves: int = 0
     failed_pins: int = 0
@@ -32,15 +32,15 @@ class Record:
     keep_memory: tuple[float, str] = (-FOREVER, "")
 
 
-class Restraint:
-    def __init__(self, records: Iterable[tuple[Process | None, Record]] = ()) -> None:
+class BackOff:
+    def __init__(self, records: Iterable[tuple[Process | None, Attempts]] = ()) -> None:
         self._records = dict(records)
 
-    def records(self) -> list[tuple[Process | None, Record]]:
+    def records(self) -> list[tuple[Process | None, Attempts]]:
         return list(self._records.items())
 
     def note(self, guest: Guest, outcome: Outcome, now: float) -> None:
-        record = self._records.setdefault(guest.process, Record())
+        record = self._records.setdefault(guest.process, Attempts())
         if outcome.interrupted:
             if outcome.kind == "rehome":  # each try takes the guest's VF away
                 why = f"rehoming it was cut short, so it rests for {duration(RETRY_MOVE_S)}"
@@ -52,7 +52,7 @@ class Restraint:
             self._note_move(record, outcome, now)
 
     def reverted(self, guest: Guest, detail: str, now: float) -> None:
-        record = self._records.setdefault(guest.process, Record())
+        record = self._records.setdefault(guest.process, Attempts())
         wait = AFTER_HARM_S * 2 ** min(record.harms, 6)
         record.harms += 1
         record.hands_off = now + wait, f"its last move did harm ({detail}), so it was reverted for {duration(wait)}"
@@ -61,7 +61,7 @@ class Restraint:
         self._records.pop(guest.process, None)
 
     @staticmethod
-    def _note_pin(record: Record, outcome: Outcome, now: float) -> None:
+    def _note_pin(record: Attempts, outcome: Outcome, now: float) -> None:
         if not outcome.ok:
             wait = min(RETRY_PIN_S * 2**record.failed_pins, FORGIVE_S)
             record.failed_pins = min(record.failed_pins + 1, 20)
@@ -75,7 +75,7 @@ class Restraint:
             record.hands_off = now + TUG_PAUSE_S, why
 
     @staticmethod
-    def _note_move(record: Record, outcome: Outcome, now: float) -> None:
+    def _note_move(record: Attempts, outcome: Outcome, now: float) -> None:
         if outcome.ok:
             record.moves = 1 if now > record.keep_memory[0] + FORGIVE_S else min(record.moves + 1, 8)
             record.failed_moves, record.shared_mib = 0, outcome.shared_mib
@@ -87,10 +87,10 @@ class Restraint:
         remedy = "restart the guest, or run `vnuioa pause` and `resume` on it to try again"
         record.keep_memory = until, f"its memory did not move ({outcome.detail}); {remedy}"
 
-    def history(self, snapshot: Snapshot, now: float) -> History:
+    def constraints(self, snapshot: Snapshot, now: float) -> Constraints:
         known = [(guest, self._records[guest.process]) for guest in snapshot.guests if guest.process in self._records]
         self._records = {guest.process: record for guest, record in known}
-        return History(
+        return Constraints(
             hands_off={guest.uuid: record.hands_off[1] for guest, record in known if record.hands_off[0] > now},
             keep_memory={guest.uuid: record.keep_memory[1] for guest, record in known if record.keep_memory[0] > now},
             tolerance=TOLERANCE,

@@ -73,7 +73,7 @@ class Signal:
         return False
 
 
-class Steadier:
+class Smoother:
     def __init__(self, io_threshold: float, means: Iterable[Mean] = ()) -> None:
         self.threshold = io_threshold
         self._signals: dict[Key, Signal] = {}

@@ -9,8 +9,6 @@ from msgspec import Struct
 from vnuioa.model.plan import CpuTarget, Placement
 from vnuioa.model.reading import Process
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.placement.cells import cell_homes
-from vnuioa.planner.placement.view import own_memory
 
 WINDOW_TICKS = 10
 GRACE_TICKS = 2  # a move disturbs a guest while it lasts, and a moment longer
@@ -29,7 +27,7 @@ class Health(NamedTuple):
     drops: float
 
 
-class Trial(Struct):
+class HarmCheck(Struct):
     """It is stored, so that a restart does not let a harmful move stand."""
 
     process: Process | None
@@ -41,7 +39,7 @@ class Trial(Struct):
     quiet_ticks: int = 0
 
 
-class Verdict(NamedTuple):
+class HarmResult(NamedTuple):
     guest: Guest  # as it is now
     harmed: bool
     detail: str
@@ -54,14 +52,14 @@ def narrows(guest: Guest, target: CpuTarget) -> bool:
     return any(not thread.cpus <= target.of(thread.group) for thread in guest.threads if thread.role == "vcpu")
 
 
-class Trials:
-    def __init__(self, inherited: Iterable[Trial] = ()) -> None:
+class HarmChecks:
+    def __init__(self, inherited: Iterable[HarmCheck] = ()) -> None:
         self._recent: dict[Process | None, deque[Health]] = {}
         self._open = {trial.process: trial for trial in inherited}
         self.interrupt()
 
     @property
-    def open(self) -> list[Trial]:
+    def open(self) -> list[HarmCheck]:
         return list(self._open.values())
 
     def begin(self, snapshot: Snapshot, guest: Guest, target: Placement) -> None:
@@ -74,8 +72,10 @@ class Trials:
         before = [(process, self._mean(process)) for process in group if self._recent.get(process)]
         every = guest.vcpu_cpus or guest.threads[0].cpus
         masks = CpuTarget(every, {thread.group: thread.cpus for thread in guest.threads if thread.cpus != every})
-        back = Placement(masks, guest.resident_mib, cell_homes(guest) or ())
-        self._open[guest.process] = Trial(guest.process, guest.load, (*own_memory(guest),), back, before, snapshot.time)
+        back = Placement(masks, guest.resident_mib, guest.cell_homes or ())
+        self._open[guest.process] = HarmCheck(
+            guest.process, guest.load, (*guest.own_memory,), back, before, snapshot.time
+        )
 
     def cancel(self, guest: Guest) -> None:
         self._open.pop(guest.process, None)
@@ -91,7 +91,7 @@ class Trials:
         for trial in self._open.values():
             trial.seen_at = now
 
-    def observe(self, snapshot: Snapshot, *, acting: bool) -> list[Verdict]:
+    def observe(self, snapshot: Snapshot, *, acting: bool) -> list[HarmResult]:
         """Moves are judged only once all have ended, since a plan may crowd a node on the way."""
         recent, self._recent = self._recent, {}
         for guest in snapshot.guests:
@@ -114,7 +114,7 @@ class Trials:
         ticks = list(self._recent[process])
         return Health(*(round(total / len(ticks), 4) for total in _total(ticks)))
 
-    def _judge(self, trial: Trial, guest: Guest) -> Verdict:
+    def _judge(self, trial: HarmCheck, guest: Guest) -> HarmResult:
         pairs = [(old, self._mean(process)) for process, old in trial.before if self._recent.get(process)]
         before, after = _total([old for old, _ in pairs]), _total([new for _, new in pairs])
         # A guest that works more waits more, so the earlier wait is scaled to what each guest does now.
@@ -127,9 +127,9 @@ class Trials:
             f"with its {max(len(pairs) - 1, 0)} neighbours, run-queue wait went from {before.wait:.2f} to "
             f"{after.wait:.2f} CPUs and drops from {before.drops:.0f} to {after.drops:.0f} a second"
         )
-        shuffled = bool(trial.back.cell_nodes) and cell_homes(guest) != trial.back.cell_nodes
-        moved = not guest.memory_pinned and (shuffled or own_memory(guest).keys() != {*trial.memory_nodes})
-        return Verdict(guest, comparable and (waits or drops), detail, trial.back, moved)
+        shuffled = bool(trial.back.cell_nodes) and guest.cell_homes != trial.back.cell_nodes
+        moved = not guest.memory_pinned and (shuffled or guest.own_memory.keys() != {*trial.memory_nodes})
+        return HarmResult(guest, comparable and (waits or drops), detail, trial.back, moved)
 
 
 def _total(healths: list[Health]) -> Health:

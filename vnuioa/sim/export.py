@@ -9,7 +9,6 @@ from vnuioa.model.cpusets import format_list
 from vnuioa.model.definition import ORDINARY, Definition
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.snapshot import Guest, Link, Snapshot
-from vnuioa.planner.placement.view import own_memory
 from vnuioa.sim.scenario_tables import (
     ORDINARY_PAGES,
     CellTable,
@@ -77,7 +76,7 @@ def _node(snapshot: Snapshot, node: int, vms: list[tuple[Definition, VmTable]]) 
 
 def _vm(snapshot: Snapshot, guest: Guest) -> VmTable:
     definition = guest.definition
-    memory = own_memory(guest) | {node: guest.resident_mib[node] for node in guest.demoted}
+    memory = guest.own_memory | {node: guest.resident_mib[node] for node in guest.demoted}
     # QEMU's own memory goes to the node's used_mib.
     scale = min(definition.memory_mib / sum(memory.values()), 1)
     cpu_nodes = snapshot.topology.nodes_of(guest.vcpu_cpus)

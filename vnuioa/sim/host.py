@@ -14,10 +14,10 @@ from vnuioa.model.plan import CpuTarget, GuestPlan, IrqTarget, Outcome, Placemen
 from vnuioa.model.reading import (
     DiskRate,
     GuestReading,
+    InterfaceReading,
     IoCounter,
     NodeReading,
     PassedDevice,
-    Port,
     Reading,
     RemoteDisk,
     Residency,
@@ -176,8 +176,8 @@ class SimHost:
             VcpuReading(node, simulated.run_s[node], simulated.wait_s / len(simulated.cpu_nodes), self._a_cpu_on[node])
             for node in simulated.cpu_nodes
         )
-        ports = (
-            Port(link.attach, (self._nics[link.device],), (str(n),), (_counter(simulated.events[n]),))
+        interfaces = (
+            InterfaceReading(link.attach, (self._nics[link.device],), (str(n),), (_counter(simulated.events[n]),))
             for n, link in enumerate(guest.links)
             if link.device and link.network
         )
@@ -205,7 +205,7 @@ class SimHost:
             vcpus=tuple(vcpus),
             threads=simulated.threads,
             residency=Residency(simulated.resident, "simulated", cells=cells or guest.cell_mib),
-            ports=tuple(ports),
+            interfaces=tuple(interfaces),
             volumes=tuple(volumes) or None,
             remote_disks=tuple(remote),
             passed=tuple(passed),

@@ -38,7 +38,7 @@ class Parameters(NamedTuple):
     moving_loss: float = 0.1  # of a guest's work, while its pages move
 
 
-class GuestState(NamedTuple):
+class GuestDemand(NamedTuple):
     demand: float  # CPUs
     cpus: CpuSet
     memory: dict[int, float]  # shares
@@ -70,7 +70,7 @@ def _loaded(use: float) -> float:
     return worst / idle * use
 
 
-def _accesses(guest: GuestState, time: dict[int, float]) -> list[tuple[int, int, float]]:
+def _accesses(guest: GuestDemand, time: dict[int, float]) -> list[tuple[int, int, float]]:
     """The share of the guest's accesses from each node to each node."""
     spread = [(here, there, t * m) for here, t in time.items() for there, m in guest.memory.items()]
     if not guest.own_cells:
@@ -79,7 +79,7 @@ def _accesses(guest: GuestState, time: dict[int, float]) -> list[tuple[int, int,
     return [(node, node, 0.9 * t) for node, t in time.items()] + [(a, b, 0.1 * share) for a, b, share in spread]
 
 
-def throughput(topology: Topology, guests: list[GuestState], model: Parameters) -> Throughput:
+def throughput(topology: Topology, guests: list[GuestDemand], model: Parameters) -> Throughput:
     def hops(first: int, second: int) -> float:
         """The firmware gives 21 for one hop between sockets and 31 for two, and less within a socket."""
         distance = topology.distance(first, second)

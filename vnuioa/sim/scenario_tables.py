@@ -13,11 +13,11 @@ Load = Annotated[float, Meta(ge=0, le=1e5)]
 Name = Annotated[str, Meta(min_length=1)]
 
 
-class Table(Struct, forbid_unknown_fields=True, omit_defaults=True):
+class TomlTable(Struct, forbid_unknown_fields=True, omit_defaults=True):
     pass
 
 
-class NodeTable(Table):
+class NodeTable(TomlTable):
     id: Annotated[int, Meta(ge=0, le=4095)]
     cpus: str
     memory_mib: Mib
@@ -33,36 +33,36 @@ class NodeTable(Table):
     kept_mib: dict[str, Mib] = {}  # by page size, or ORDINARY_PAGES
 
 
-class NicTable(Table):
+class NicTable(TomlTable):
     name: Name
     node: int | None = None
     gbps: Positive | None = None
 
 
-class LinkTable(Table):
+class LinkTable(TomlTable):
     name: Name
     attach: Attach
     io_per_s: NotNegative | None = None
 
 
-class DeviceTable(Table):
+class DeviceTable(TomlTable):
     name: Name
     node: int | None = None
 
 
-class DiskTable(Table):
+class DiskTable(TomlTable):
     name: Name  # of a drive, or of the NIC that leads to its server
     io_per_s: NotNegative | None = None
     passthrough: bool = False
 
 
-class CellTable(Table):
+class CellTable(TomlTable):
     vcpus: str
     memory_mib: Mib
     resident_mib: dict[int, Mib] = {}
 
 
-class VmTable(Table):
+class VmTable(TomlTable):
     name: Name
     vcpus: Annotated[int, Meta(ge=1, le=4096)]
     memory_mib: Annotated[int, Meta(ge=1, le=1 << 32)]
@@ -84,7 +84,7 @@ class VmTable(Table):
     page_mib: dict[str, Mib] = {}
 
 
-class Scenario(Table):
+class Scenario(TomlTable):
     nodes: list[NodeTable] = field(name="node")
     nics: list[NicTable] = field(name="nic", default_factory=list)
     vms: list[VmTable] = field(name="vm", default_factory=list)

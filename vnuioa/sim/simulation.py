@@ -15,13 +15,13 @@ from vnuioa.model.snapshot import Guest, NodeLoad, Snapshot
 from vnuioa.model.topology import Topology
 from vnuioa.planner.placement.starting import plan_start
 from vnuioa.sim.host import SimGuest, SimHost
-from vnuioa.sim.performance import GuestState, Parameters, throughput
+from vnuioa.sim.performance import GuestDemand, Parameters, throughput
 from vnuioa.sim.strategies import Strategy
 from vnuioa.sim.workloads import PACKET_BITS, Life
 
 FRAME_TICKS = 10
 
-Frame = list[GuestState]
+GuestDemands = list[GuestDemand]
 
 
 class Score(NamedTuple):
@@ -50,7 +50,7 @@ class Simulation:
         self.counts: Counter[tuple[str, str]] = Counter()  # actions by kind and guest
         self.moved_mib = 0
 
-    def run(self, seconds: float) -> list[Frame]:
+    def run(self, seconds: float) -> list[GuestDemands]:
         """Returns the guests' state every few ticks."""
         frames = []
         for tick in range(round(seconds / self._settings.interval_s)):
@@ -106,14 +106,14 @@ class Simulation:
         self.host.start(replace(guest, state="running", process=Process(self._started, 0)), target.placement)
         return True
 
-    def _state(self, guest: SimGuest) -> GuestState:
+    def _state(self, guest: SimGuest) -> GuestDemand:
         devices = self._start.devices
         nodes = (devices[link.device].node if link.device else None for link in guest.guest.links)
         busy = (
             (node, rate) for node, rate in zip(nodes, guest.rates, strict=True) if rate > self._settings.io_threshold
         )
         moving = self.host.moving and self.host.moving.guest is guest
-        return GuestState(
+        return GuestDemand(
             demand=guest.load,
             cpus=guest.cpus,
             memory=shares(guest.resident),
@@ -123,7 +123,7 @@ class Simulation:
         )
 
 
-def score(topology: Topology, frames: Iterable[Frame], model: Parameters | None = None) -> Score:
+def score(topology: Topology, frames: Iterable[GuestDemands], model: Parameters | None = None) -> Score:
     results = [throughput(topology, frame, model or Parameters()) for frame in frames]
     done, demanded, local, total = (sum(result[field] for result in results) for field in range(4))
     return Score(done / demanded if demanded else 1.0, local / total if total else None)

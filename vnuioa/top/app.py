@@ -14,9 +14,9 @@ from textual.widgets import Input, Static
 from vnuioa.top import overview, pages
 from vnuioa.top.cells import cell
 from vnuioa.top.disks import drive_lines
+from vnuioa.top.feeds import Feed, Replay
 from vnuioa.top.frame import Frame
 from vnuioa.top.rows import ORDERS, Row, chosen, rows_of
-from vnuioa.top.sources import Replay, Source
 
 ADVICE_LINES = 3
 FAR = 1 << 30
@@ -66,10 +66,10 @@ class Top(App[None]):
     ]
 
     def __init__(
-        self, source: Source, overload: float, interval_s: float = 1, order: str = "worst", wanted: str = ""
+        self, feed: Feed, overload: float, interval_s: float = 1, order: str = "worst", wanted: str = ""
     ) -> None:
         super().__init__()
-        self._source, self._overload, self._interval_s = source, overload, interval_s
+        self._feed, self._overload, self._interval_s = feed, overload, interval_s
         self._order, self._wanted = order, wanted
         self._frame = Frame("reading the host…")
         self._rows: list[Row] = []
@@ -102,7 +102,7 @@ class Top(App[None]):
         try:
             while not self._leaving:
                 if not self._frozen:
-                    self.post_message(Fetched(self._source.read()))
+                    self.post_message(Fetched(self._feed.read()))
                 self._wake.wait(self._interval_s)
                 self._wake.clear()
         except Exception as error:
@@ -133,7 +133,7 @@ class Top(App[None]):
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         if action == "step":
-            return isinstance(self._source, Replay) and not self._input.display
+            return isinstance(self._feed, Replay) and not self._input.display
         return self._page is None if action in ("sort", "filter") else True
 
     def action_move(self, count: int) -> None:
@@ -148,7 +148,7 @@ class Top(App[None]):
         self.action_move(count * self._room)
 
     def action_step(self, count: int) -> None:
-        if isinstance(self._source, Replay) and self._source.step(count):
+        if isinstance(self._feed, Replay) and self._feed.step(count):
             self._frozen = False
             self._wake.set()
 
@@ -187,7 +187,7 @@ class Top(App[None]):
         self._draw()
 
     def _draw_title(self) -> None:
-        self._title_bar.update(overview.title(self._frame, time.time(), paused=self._frozen))
+        self._title_bar.update(overview.title(self._frame, time.time(), frozen=self._frozen))
 
     def _draw(self) -> None:
         self._draw_title()
@@ -201,7 +201,7 @@ class Top(App[None]):
         (self._body if self._page else self._overview).update(Text("\n").join(draw[self._page]()))
         keys = {"Enter": "details", "s": f"sort:{self._order}", "/": "filter", "a": "actions"}
         keys = {"Esc": "back", "↑↓": "scroll"} if self._page else keys
-        keys |= {"←→": "step"} if isinstance(self._source, Replay) else {"p": "pause"}
+        keys |= {"←→": "step"} if isinstance(self._feed, Replay) else {"p": "pause"}
         keys |= {"?": "help", "q": "quit"}
         keys = {"Enter": "keep the filter", "Esc": "clear it"} if self._input.display else keys
         self._keys.update(Text("  ").join(cell(key, "bold") + cell(f" {does}") for key, does in keys.items()))
@@ -211,7 +211,7 @@ class Top(App[None]):
         width, height = max(self.size.width, 1), self.size.height - 2 - self._input.display
         if frame.state is None:
             return [line for note in overview.notes(frame) for line in note.wrap(self.console, width)]
-        table = overview.Table(frame, listed, width)
+        table = overview.GuestTable(frame, listed, width)
         head = [
             overview.summary(self._rows),
             *overview.node_lines(frame.state.snapshot, self._overload, width, height // 5),

@@ -11,7 +11,7 @@ BUSY_BYTES_PER_S, BUSY_SHARE = 1 << 20, 0.1  # below both, a drive carries only 
 LATE_S = 5.0  # past its interval
 
 
-class Deed(NamedTuple):
+class TimedOutcome(NamedTuple):
     time: float | None  # None if it was done before top started
     outcome: Outcome
 
@@ -20,7 +20,7 @@ class Frame(NamedTuple):
     origin: str
     state: State | None = None
     trends: dict[str, tuple[float | None, ...]] = {}  # I/O rates by UUID, oldest first
-    deeds: tuple[Deed, ...] = ()
+    outcomes: tuple[TimedOutcome, ...] = ()
     acting: bool = True  # whether anything carries the plan out
     live: bool = False  # so it can go stale
     trouble: str = ""
@@ -39,7 +39,7 @@ class Trail:
     def __init__(self) -> None:
         self._last: State | None = None
         self._trends: dict[str, tuple[float | None, ...]] = {}
-        self._deeds: tuple[Deed, ...] = ()
+        self._outcomes: tuple[TimedOutcome, ...] = ()
         self._calm: dict[str, int] = {}  # the states since each drive was last busy
 
     def frame(self, origin: str, state: State, *, acting: bool, live: bool) -> Frame:
@@ -48,11 +48,11 @@ class Trail:
                 guest.uuid: (*self._trends.get(guest.uuid, ())[1 - TREND_POINTS :], guest.events_per_s)
                 for guest in state.snapshot.guests
             }
-            self._deeds = self._dated(state.recent, state.written if self._last else None)
+            self._outcomes = self._dated(state.recent, state.written if self._last else None)
             self._calm = self._calm_after(state)
             self._last = state
         busy = frozenset(name for name in state.snapshot.drives if self._calm.get(name, TREND_POINTS) < TREND_POINTS)
-        return Frame(origin, state, self._trends, self._deeds, acting, live, busy_drives=busy)
+        return Frame(origin, state, self._trends, self._outcomes, acting, live, busy_drives=busy)
 
     def _calm_after(self, state: State) -> dict[str, int]:
         held = {hold.drive for hold in state.regulation.holds}
@@ -63,9 +63,9 @@ class Trail:
             for name, load in state.snapshot.drives.items()
         }
 
-    def _dated(self, recent: Sequence[Outcome], now: float | None) -> tuple[Deed, ...]:
+    def _dated(self, recent: Sequence[Outcome], now: float | None) -> tuple[TimedOutcome, ...]:
         """The daemon's list slides: it begins with some tail of the last one, and the rest is new."""
-        kept = self._deeds
-        while [deed.outcome for deed in kept] != list(recent[: len(kept)]):
+        kept = self._outcomes
+        while [timed.outcome for timed in kept] != list(recent[: len(kept)]):
             kept = kept[1:]
-        return (*kept, *(Deed(now, outcome) for outcome in recent[len(kept) :]))
+        return (*kept, *(TimedOutcome(now, outcome) for outcome in recent[len(kept) :]))

@@ -12,20 +12,20 @@ from vnuioa.model.snapshot import Device, Snapshot
 from vnuioa.planner.contention import HOLD_KINDS
 from vnuioa.text import counted, duration, plain
 from vnuioa.top.cells import UNKNOWN, bar, bits, cell, clock, mib, number, rate, spread, trend
-from vnuioa.top.frame import Deed, Frame
+from vnuioa.top.frame import Frame, TimedOutcome
 from vnuioa.top.rows import DISK_STATUSES, Row
 
 WIDE = 110
 NAME_WIDTH = 14
 
 
-def title(frame: Frame, now: float, *, paused: bool = False) -> Text:
+def title(frame: Frame, now: float, *, frozen: bool = False) -> Text:
     parts = [cell("vNUIOA", "bold")]
     if (age := frame.stale_s(now)) is not None:
         parts.append(cell(f" STALE: {duration(age)} old ", "bold reverse red"))
     if frame.state and WHOLE_HOST in frame.state.snapshot.pauses:
         parts.append(cell(" PLACEMENT PAUSED ", "bold reverse yellow"))
-    if paused:
+    if frozen:
         parts.append(cell(" VIEW PAUSED ", "bold reverse"))
     parts += [cell(clock(frame.state.written))] if frame.state else []
     return Text("  ").join([*parts, cell(frame.origin)])
@@ -89,7 +89,7 @@ class Column(NamedTuple):
     right: bool = False
 
 
-class Table:
+class GuestTable:
     """Formats only the rows that are asked for, which keeps a thousand guests cheap."""
 
     def __init__(self, frame: Frame, rows: Sequence[Row], width: int | None) -> None:
@@ -150,15 +150,15 @@ def advice(frame: Frame, row: Row) -> Text:
 
 def news(frame: Frame, count: int) -> list[Text]:
     """The latest actions. Holds that went well are left to the table, or they would crowd out the rest."""
-    deeds = [deed for deed in frame.deeds if not (deed.outcome.ok and deed.outcome.kind in HOLD_KINDS)]
-    return [deed_line(deed) for deed in deeds[-count:]]
+    outcomes = [timed for timed in frame.outcomes if not (timed.outcome.ok and timed.outcome.kind in HOLD_KINDS)]
+    return [outcome_line(timed) for timed in outcomes[-count:]]
 
 
-def deed_line(deed: Deed, *, why: bool = False) -> Text:
-    outcome = deed.outcome
+def outcome_line(timed: TimedOutcome, *, why: bool = False) -> Text:
+    outcome = timed.outcome
     what = outcome.detail if outcome.ok else f"{outcome.kind} not completed: {outcome.detail}"
     reason = f". {outcome.reason}" if why and outcome.reason else ""
-    return cell(f"{clock(deed.time)} ", "dim") + cell(f"{outcome.vm}: {what}{reason}", "" if outcome.ok else "red")
+    return cell(f"{clock(timed.time)} ", "dim") + cell(f"{outcome.vm}: {what}{reason}", "" if outcome.ok else "red")
 
 
 def notes(frame: Frame) -> list[Text]:

@@ -13,7 +13,7 @@ from vnuioa.text import byte_rate, counted, size
 from vnuioa.top.cells import bar, bits, cell, number, rate, trend
 from vnuioa.top.disks import drive_details, hold_lines, traffic_lines
 from vnuioa.top.frame import TREND_POINTS, Frame
-from vnuioa.top.overview import advice, deed_line, node_lines, notes
+from vnuioa.top.overview import advice, node_lines, notes, outcome_line
 from vnuioa.top.rows import Row
 
 HELP = {
@@ -55,7 +55,9 @@ def help_page() -> list[Text]:
 
 def host_page(frame: Frame, overload: float, width: int) -> list[Text]:
     return [
-        *_section("Recent actions, latest first", (deed_line(deed, why=True) for deed in reversed(frame.deeds))),
+        *_section(
+            "Recent actions, latest first", (outcome_line(timed, why=True) for timed in reversed(frame.outcomes))
+        ),
         *_section("Notes", notes(frame)),
         *_section("Nodes", node_lines(frame.state.snapshot, overload, width) if frame.state else ()),
         *(_drive_sections(Contention(frame.state.snapshot, frame.state.regulation)) if frame.state else ()),
@@ -77,7 +79,7 @@ def guest_page(frame: Frame, row: Row | None) -> list[Text]:
         f"node {node:<2} {bar(share, 20)} {share:4.0%}  {size(guest.resident_mib[node])}"
         for node, share in sorted(shares(guest.resident_mib).items())
     )
-    deeds = (deed_line(deed, why=True) for deed in reversed(frame.deeds) if deed.outcome.uuid == guest.uuid)
+    outcomes = (outcome_line(timed, why=True) for timed in reversed(frame.outcomes) if timed.outcome.uuid == guest.uuid)
     disks = list(traffic_lines(Contention(snapshot, frame.state.regulation), guest))
     return [
         advice(frame, row),
@@ -95,7 +97,7 @@ def guest_page(frame: Frame, row: Row | None) -> list[Text]:
         *_section(f"VNA: accesses{_source(vna.source, vna.measured) if vna else ''}", _flows(guest)),
         *_section("Threads", _threads(snapshot, guest)),
         *_section("IRQs", _irqs(snapshot, guest)),
-        *_section("Recent actions", deeds),
+        *_section("Recent actions", outcomes),
     ]
 
 

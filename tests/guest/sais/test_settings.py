@@ -7,7 +7,7 @@ import pytest
 from vnuioa.errors import BadInput, Failure
 from vnuioa.guest.feature import Scope
 from vnuioa.guest.sais import Echo, Steering, programs, undo
-from vnuioa.guest.sais.journal import Journal
+from vnuioa.guest.sais.journal import SettingsJournal
 from vnuioa.guest.sais.ports import PRESETS, parse_ports
 
 
@@ -39,7 +39,7 @@ def test_a_package_without_the_object_says_so(tmp_path, monkeypatch, caplog):
 
 def test_undo_restores_only_what_is_still_ours(tmp_path):
     ours, theirs, gone = settings = [tmp_path / name for name in ("ours", "theirs", "gone")]
-    journal = Journal(str(tmp_path))
+    journal = SettingsJournal(str(tmp_path))
     for setting in settings:
         setting.write_text("0\n")
         assert journal.change(str(setting), "8")

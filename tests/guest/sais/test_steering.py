@@ -8,7 +8,7 @@ from testbed.sais.rig import NIC, OTHER_PORT, PORT, SERVER, SERVER6
 from testbed.waiting import wait_for
 from vnuioa.guest.feature import Scope
 from vnuioa.guest.sais import Steering, offloads, programs, undo
-from vnuioa.guest.sais.journal import Journal
+from vnuioa.guest.sais.journal import SettingsJournal
 
 RPS = f"/sys/class/net/{NIC}/queues/rx-0/rps_cpus"
 
@@ -87,7 +87,7 @@ def test_requests_are_counted_by_interface(rig):
 def test_an_offload_that_was_lost_is_restored(rig):
     """No virtual interface has the offloads that XDP costs, so another stands in."""
     with rig.client.entered():
-        assert Journal(str(rig.work)).expect(f"{NIC}/rx-gro", "off")
+        assert SettingsJournal(str(rig.work)).expect(f"{NIC}/rx-gro", "off")
         offloads.want(NIC, "rx-gro", False)
         assert not offloads.is_wanted(NIC, "rx-gro")
         undo(str(rig.work))

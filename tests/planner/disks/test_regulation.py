@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vnuioa.model.disks import DiskUse, Drive, DriveLoad, Hold
+from vnuioa.model.disks import DiskHold, DiskUse, Drive, DriveLoad
 from vnuioa.planner.disks.bounds import BoundLearner
-from vnuioa.planner.disks.regulation import Party, Regulator, Rules
+from vnuioa.planner.disks.regulation import DiskUser, Regulator, Rules
 from vnuioa.planner.disks.throttles import byte_limits
 
 CAPACITY, GREEDY, FLOOR, LONGEST = 100, 1000, 2, 20
@@ -32,12 +32,14 @@ class Rig:
                 left -= rates[name]
             saturated, total = sum(asked.values()) > CAPACITY, sum(rates.values())
             load = DriveLoad(Drive("sda"), 10 * total, total, 200 if saturated else 1, total / CAPACITY)
-            parties = [
-                Party(name, name, int(name[-1]), {"sda": rate}, not name.startswith("db") and name not in self.spared)
+            users = [
+                DiskUser(
+                    name, name, int(name[-1]), {"sda": rate}, not name.startswith("db") and name not in self.spared
+                )
                 for name, rate in rates.items()
             ]
             self.past.append((saturated, rates, set(self.holds)))
-            decided = self.regulator.decide(len(self.past), {"sda": load}, parties, self.bounds)
+            decided = self.regulator.decide(len(self.past), {"sda": load}, users, self.bounds)
             self.holds = {hold.key: hold for hold in decided.holds}
         return self
 
@@ -114,14 +116,14 @@ def test_nobody_starves(means, demands, bound):
 
 def test_an_allowance_from_one_drive_of_a_stripe_limits_the_whole_volume():
     uses = [DiskUse(drive, "md0", "9:0", 10, 60, 20) for drive in ("sda", "sdb")]
-    hold = Hold("", "", "sda", "throttle", 0, 40, "")
+    hold = DiskHold("", "", "sda", "throttle", 0, 40, "")
     assert byte_limits(uses, [hold], 1) == {"9:0 rbps": 60, "9:0 wbps": 20}
     assert byte_limits(uses, [hold], 30) == {"9:0 rbps": 60, "9:0 wbps": 30}
 
 
 def test_an_allowance_from_one_half_of_a_mirror_is_that_of_the_volume():
     uses = [DiskUse(drive, "md0", "9:0", 10, 0, 80, copies=2) for drive in ("sda", "sdb")]
-    assert byte_limits(uses, [Hold("", "", "sda", "throttle", 0, 40, "")], 1)["9:0 wbps"] == 40
+    assert byte_limits(uses, [DiskHold("", "", "sda", "throttle", 0, 40, "")], 1)["9:0 wbps"] == 40
 
 
 def test_a_wait_too_short_to_count_is_the_calmest():

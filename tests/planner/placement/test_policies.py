@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from testbed.hosts import GIB, Planned, host, vm, with_guest
 from tests.conftest import SHARED
 from vnuioa.model.cpusets import parse_list
-from vnuioa.model.plan import History
+from vnuioa.model.plan import Constraints
 from vnuioa.model.settings import Settings
 
 BUSY = 100_000
@@ -116,8 +116,8 @@ def test_guests_that_are_left_alone_still_count_as_load(policy, keys):
 def test_history_holds_a_guest_or_only_its_memory():
     snapshot = host(vm("g", io=BUSY, cpu_nodes=[1]))
     uuid = snapshot.guests[0].uuid
-    assert Planned(snapshot, History(hands_off={uuid: "paused"})).actions == []
-    assert Planned(snapshot, History(keep_memory={uuid: "it did not move"})).where("g") == ([0], [0])
+    assert Planned(snapshot, Constraints(hands_off={uuid: "paused"})).actions == []
+    assert Planned(snapshot, Constraints(keep_memory={uuid: "it did not move"})).where("g") == ([0], [0])
 
 
 @pytest.mark.parametrize("policy", ["default", "paper"])

@@ -74,8 +74,8 @@ def test_a_cell_is_not_squeezed_onto_its_node():
 
 
 def test_no_policy_gets_a_narrow_set_past_the_plan():
-    def careless(site):
-        return {guest.uuid: Spot((1,), guest.resident_mib, cpus=frozenset({16})) for guest in site.managed}
+    def careless(view):
+        return {guest.uuid: Spot((1,), guest.resident_mib, cpus=frozenset({16})) for guest in view.managed}
 
     (target,) = make_plan(host(vm("g", vcpus=20)), Settings(), policy=careless).vms
     assert len(target.cpus.default) == 32

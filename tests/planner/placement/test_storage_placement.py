@@ -21,7 +21,7 @@ from vnuioa.host.domain_xml import parse_domain
 from vnuioa.host.sampler import Sampler
 from vnuioa.model.affinity import device_weights
 from vnuioa.model.definition import Interface
-from vnuioa.model.plan import History
+from vnuioa.model.plan import Constraints
 from vnuioa.model.settings import Settings
 from vnuioa.planner.placement.rehoming import has_other_device, next_to_rehome
 from vnuioa.planner.placement.starting import plan_start
@@ -226,7 +226,7 @@ def test_a_guest_with_a_drive_or_a_gpu_is_not_offered_for_rehoming(other):
     snapshot = with_guest(snapshot, "g", definition={"interfaces": pair, "other_pinning_device": False})
     assert has_other_device(snapshot.guests[0]) == bool(other)
     assert ("rehome" in Planned(snapshot)["g"].reason) == (not other)
-    assert (next_to_rehome(snapshot, Settings(rehome=("*",)), History()) is None) == bool(other)
+    assert (next_to_rehome(snapshot, Settings(rehome=("*",)), Constraints()) is None) == bool(other)
 
 
 def mixed_host():

@@ -7,7 +7,7 @@ from vnuioa.guest.feature import Scope, log
 from vnuioa.guest.miami.cpus import Cpus
 from vnuioa.guest.miami.masks import Masks, label
 from vnuioa.guest.miami.nics import Nics
-from vnuioa.guest.miami.policy import ACTIVE_RATE, KEEP, Machine, Place, Policy, Process
+from vnuioa.guest.miami.policy import ACTIVE_RATE, KEEP, Machine, NetworkProcess, Place, Policy
 from vnuioa.guest.miami.tasks import TICKS_PER_S, Task, pids, read_task, thread_masks, waited_seconds
 from vnuioa.guest.miami.traffic import Sample, Traffic
 from vnuioa.model.cpusets import format_list
@@ -63,7 +63,7 @@ class Pinning:
                 watched.held = place
                 log.info("Pinned %s to CPU %s: %s", label(watched.task), format_list(place.cpus), place.reason)
 
-    def _movable(self, now: float, sample: Sample) -> list[Process]:
+    def _movable(self, now: float, sample: Sample) -> list[NetworkProcess]:
         self._hands_off = {pid: until for pid, until in self._hands_off.items() if until > now}
         self._hands_off.update(dict.fromkeys(sample.steered, now + HANDS_OFF_S))
         members = None if self._cgroup is None else set(pids(self._cgroup))
@@ -86,7 +86,7 @@ class Pinning:
                 used = (task.ticks - old.task.ticks) / TICKS_PER_S / (now - old.read)
                 demand = used + max(0.0, waited - old.waited) / (now - old.read)
                 rates = sample.rates.get(pid, {})
-                processes.append(Process(pid, rates, used, demand, task.threads, task.last_cpu, old.held))
+                processes.append(NetworkProcess(pid, rates, used, demand, task.threads, task.last_cpu, old.held))
                 self._watched[pid] = _Watched(task, waited, now, now if pid in active else old.active, old.held)
             else:
                 del self._watched[pid]

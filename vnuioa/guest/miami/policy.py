@@ -32,7 +32,7 @@ class Place(NamedTuple):
     reason: str
 
 
-class Process(NamedTuple):
+class NetworkProcess(NamedTuple):
     pid: int
     rates: Mapping[str, float]  # segments a second on each interface
     used: float  # in cores
@@ -49,7 +49,7 @@ class Machine(NamedTuple):
 
 
 @dataclass
-class _History:
+class _Recent:
     active: float
     rates: dict[str, float] = field(default_factory=dict)
     interface: str = ""
@@ -82,41 +82,41 @@ class _History:
 
 class Policy:
     def __init__(self) -> None:
-        self._histories: dict[int, _History] = {}
+        self._histories: dict[int, _Recent] = {}
         self._raised: dict[str, float] = {}  # the high class's share, where overload has raised it
         self._then: float | None = None
 
-    def changes(self, now: float, processes: Sequence[Process], machine: Machine) -> dict[int, Place]:
+    def changes(self, now: float, processes: Sequence[NetworkProcess], machine: Machine) -> dict[int, Place]:
         """The new place of each process that is to move now."""
         self._observe(now, processes)
         loads, changes = _background(processes, machine), {}
         tops: dict[str, float] = {}
-        for history in self._histories.values():
-            tops[history.interface] = max(tops.get(history.interface, 0.0), history.rate)
+        for recent in self._histories.values():
+            tops[recent.interface] = max(tops.get(recent.interface, 0.0), recent.rate)
         for process in sorted(processes, key=self._precedence):
-            history = self._histories[process.pid]
-            deserved = self._class_of(process, tops[history.interface])
-            if idle := now - history.active >= history.idle_s:
+            recent = self._histories[process.pid]
+            deserved = self._class_of(process, tops[recent.interface])
+            if idle := now - recent.active >= recent.idle_s:
                 place, urgent = Place(Level.OTHER, NO_CPUS, "it is idle"), True
             else:
-                place = _best_place(process, history, min(deserved, history.ceiling), machine, loads)
+                place = _best_place(process, recent, min(deserved, recent.ceiling), machine, loads)
                 urgent = process.held is not None and not _can_hold(process, process.held.cpus, machine, OVERLOAD)
             for cpu in place.cpus:
                 loads[cpu] += process.used / len(place.cpus)
-            if _is_due(now, process, history, place, urgent):
+            if _is_due(now, process, recent, place, urgent):
                 changes[process.pid] = place
                 if idle:  # if it is soon back, it works in bursts, and the next pause is waited out
-                    history.idle_s, history.rates = min(2 * history.idle_s, MAX_IDLE_S), {}
-                    history.active = float("-inf")
+                    recent.idle_s, recent.rates = min(2 * recent.idle_s, MAX_IDLE_S), {}
+                    recent.active = float("-inf")
                 elif process.held and place.level < process.held.level <= deserved:
-                    history.bar(now, place.level)
+                    recent.bar(now, place.level)
                     if process.held.level == Level.CORE and not urgent:
-                        self._raised[history.interface] = min(1.0, 2 * self._high_share(history.interface))
+                        self._raised[recent.interface] = min(1.0, 2 * self._high_share(recent.interface))
         return changes
 
-    def _observe(self, now: float, processes: Sequence[Process]) -> None:
+    def _observe(self, now: float, processes: Sequence[NetworkProcess]) -> None:
         elapsed, self._then = 0.0 if self._then is None else now - self._then, now
-        self._histories = {process.pid: self._histories.get(process.pid) or _History(now) for process in processes}
+        self._histories = {process.pid: self._histories.get(process.pid) or _Recent(now) for process in processes}
         for process in processes:
             self._histories[process.pid].observe(now, process.rates, 1 - 0.5 ** (elapsed / _HALF_LIFE_S))
         decay = 0.5 ** (elapsed / _BOUNDARY_HALF_LIFE_S)
@@ -125,22 +125,22 @@ class Policy:
     def _high_share(self, interface: str) -> float:
         return self._raised.get(interface, HIGH_SHARE)
 
-    def _precedence(self, process: Process) -> tuple[float, int]:
+    def _precedence(self, process: NetworkProcess) -> tuple[float, int]:
         """Near equals do not take turns on a core."""
         level = process.held.level if process.held else Level.OTHER
         return -self._histories[process.pid].rate / KEEP ** (level / Level.CORE), process.pid
 
-    def _class_of(self, process: Process, top: float) -> Level:
-        history = self._histories[process.pid]
-        for level, share in ((Level.CORE, self._high_share(history.interface)), (Level.CACHE, MIDDLE_SHARE)):
+    def _class_of(self, process: NetworkProcess, top: float) -> Level:
+        recent = self._histories[process.pid]
+        for level, share in ((Level.CORE, self._high_share(recent.interface)), (Level.CACHE, MIDDLE_SHARE)):
             # A pinned process that falls silent is the idle rule's to release.
             floor = 0.0 if process.held else ACTIVE_RATE
-            if history.rate >= max(floor, share * top * (KEEP if process.held and process.held.level >= level else 1)):
+            if recent.rate >= max(floor, share * top * (KEEP if process.held and process.held.level >= level else 1)):
                 return level
         return Level.OTHER
 
 
-def _background(processes: Sequence[Process], machine: Machine) -> dict[int, float]:
+def _background(processes: Sequence[NetworkProcess], machine: Machine) -> dict[int, float]:
     """Each CPU's load without the processes that are being placed."""
     loads = dict(machine.loads)
     for process in sorted(processes, key=lambda process: len(process.held.cpus) if process.held else len(loads)):
@@ -153,12 +153,12 @@ def _background(processes: Sequence[Process], machine: Machine) -> dict[int, flo
     return loads
 
 
-def _can_hold(process: Process, cpus: CpuSet, machine: Machine, limit: float) -> bool:
+def _can_hold(process: NetworkProcess, cpus: CpuSet, machine: Machine, limit: float) -> bool:
     wide_enough = process.threads <= len(cpus) or process.demand <= limit * len(cpus)
     return wide_enough and cpus <= machine.loads.keys()
 
 
-def _options(process: Process, interface: str, machine: Machine) -> Iterator[tuple[Level, CpuSet]]:
+def _options(process: NetworkProcess, interface: str, machine: Machine) -> Iterator[tuple[Level, CpuSet]]:
     """Best first."""
     counts, held = machine.interrupts.get(interface, {}), process.held
     if not any(counts.values()):  # a NIC under heavy load is polled, and may raise none
@@ -177,28 +177,28 @@ def _options(process: Process, interface: str, machine: Machine) -> Iterator[tup
 
 
 def _best_place(
-    process: Process, history: _History, deserved: Level, machine: Machine, loads: Mapping[int, float]
+    process: NetworkProcess, recent: _Recent, deserved: Level, machine: Machine, loads: Mapping[int, float]
 ) -> Place:
-    reason = f"it is no longer among the busiest on {history.interface}"
+    reason = f"it is no longer among the busiest on {recent.interface}"
     if deserved > Level.OTHER:
-        reason = f"no CPU near the interrupts of {history.interface} has room for it"
-    for level, cpus in _options(process, history.interface, machine):
+        reason = f"no CPU near the interrupts of {recent.interface} has room for it"
+    for level, cpus in _options(process, recent.interface, machine):
         limit = OVERLOAD if process.held and process.held.cpus == cpus else ADMIT_LOAD
         if level > deserved or not _can_hold(process, cpus, machine, limit):
             continue
         if process.used < sum(max(0.0, limit - loads[cpu]) for cpu in cpus):
             where = "on the core of" if level == Level.CORE else "sharing a cache with"
-            return Place(level, cpus, f"{where} the interrupts of {history.interface}, {history.rate:,.0f} segments/s")
+            return Place(level, cpus, f"{where} the interrupts of {recent.interface}, {recent.rate:,.0f} segments/s")
     return Place(Level.OTHER, NO_CPUS, reason)
 
 
-def _is_due(now: float, process: Process, history: _History, place: Place, urgent: bool) -> bool:
+def _is_due(now: float, process: NetworkProcess, recent: _Recent, place: Place, urgent: bool) -> bool:
     if place.cpus == (process.held.cpus if process.held else NO_CPUS):
-        history.misplaced = None
+        recent.misplaced = None
         return False
-    if history.misplaced is None:
-        history.misplaced = now
-    if urgent or now - history.misplaced >= (MOVE_AFTER_S if process.held else PIN_AFTER_S):
-        history.misplaced = None
+    if recent.misplaced is None:
+        recent.misplaced = now
+    if urgent or now - recent.misplaced >= (MOVE_AFTER_S if process.held else PIN_AFTER_S):
+        recent.misplaced = None
         return True
     return False

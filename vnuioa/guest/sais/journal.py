@@ -33,7 +33,7 @@ def _write_setting(setting: str, value: str) -> None:
         offloads.want(interface, offload, value == "on")
 
 
-class Journal:
+class SettingsJournal:
     def __init__(self, state_dir: str) -> None:
         self._path = f"{state_dir}/sais.json"
         self._changes = self._load()
@@ -86,4 +86,4 @@ class Journal:
 
 
 def undo(state_dir: str) -> None:
-    Journal(state_dir).restore()
+    SettingsJournal(state_dir).restore()

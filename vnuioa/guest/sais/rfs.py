@@ -2,7 +2,7 @@
 
 from vnuioa.errors import Failure
 from vnuioa.guest.feature import Scope, log
-from vnuioa.guest.sais.journal import Journal, read_setting
+from vnuioa.guest.sais.journal import SettingsJournal, read_setting
 from vnuioa.guest.sais.receivers import Receivers, receive_queues
 
 SOCKET_TABLE = "/proc/sys/net/core/rps_sock_flow_entries"
@@ -11,7 +11,7 @@ _SOCKETS, _FLOWS_PER_QUEUE = "32768", "4096"
 
 
 class Rfs:
-    def __init__(self, scope: Scope, journal: Journal) -> None:
+    def __init__(self, scope: Scope, journal: SettingsJournal) -> None:
         self._receivers, self._journal = Receivers(scope.interfaces), journal
         self._seen: set[tuple[int, str]] = set()
         if read_setting("/sys/class/net/lo/queues/rx-0/rps_flow_cnt") is None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from vnuioa.errors import Failure
 from vnuioa.guest.feature import Scope, log
-from vnuioa.guest.sais.journal import Journal, read_setting
+from vnuioa.guest.sais.journal import SettingsJournal, read_setting
 from vnuioa.guest.sais.libbpf import BpfObject
 from vnuioa.guest.sais.programs import load
 from vnuioa.guest.sais.rfs import SOCKET_TABLE, Rfs
@@ -22,7 +22,7 @@ _PROGRAMS = {"echo": ("tag_requests", "steer_by_tag"), "client": ("note_requests
 
 class Steering:
     def __init__(self, scope: Scope, mode: str) -> None:
-        self._scope, self._journal = scope, Journal(scope.state_dir)
+        self._scope, self._journal = scope, SettingsJournal(scope.state_dir)
         self._bpf: BpfObject | None = None
         self._method: Xdp | Rfs | None = None
         self._told_of_sendmsg = False

@@ -6,7 +6,7 @@ import re
 from vnuioa.guest.feature import Scope, log
 from vnuioa.guest.interfaces import NET
 from vnuioa.guest.sais.cpumap import CpuMap
-from vnuioa.guest.sais.journal import Journal, read_setting
+from vnuioa.guest.sais.journal import SettingsJournal, read_setting
 from vnuioa.guest.sais.libbpf import BpfObject
 from vnuioa.guest.sais.receivers import Receivers, receive_queues
 from vnuioa.host.kernel_files import read_int
@@ -19,7 +19,7 @@ _LOST_OFFLOADS = ("rx-lro", "rx-gro-hw")
 
 
 class Xdp:
-    def __init__(self, scope: Scope, journal: Journal, bpf: BpfObject, program: str) -> None:
+    def __init__(self, scope: Scope, journal: SettingsJournal, bpf: BpfObject, program: str) -> None:
         self._receivers, self._journal, self._bpf, self._program = Receivers(scope.interfaces), journal, bpf, program
         self._cpus = CpuMap(bpf.map("cpus"))
         self._links: dict[int, int] = {}

@@ -9,13 +9,13 @@ _VFIO = re.compile(r"vfio-(?:msix?\[\d+\]|intx)\(([0-9a-f:.]+)\)")
 _CHIP = re.compile(r"\S+(?:\s+\d+(?:-\S+|\s+(?:Edge|Level)(?:\s+-\S+)?))?\s*")
 
 
-class Row(NamedTuple):
+class IrqCounts(NamedTuple):
     number: int
     name: str
     counts: dict[int, int]  # by CPU
 
 
-def parse_interrupts(text: str, containing: str = "") -> list[Row]:
+def parse_interrupts(text: str, containing: str = "") -> list[IrqCounts]:
     """The numbered rows. Columns come from the header, since offline CPUs have none. Odd rows are skipped."""
     header, *lines = text.strip().splitlines() or [""]
     cpus = [int(name[3:]) for name in header.split() if name[3:].isdecimal()]
@@ -28,7 +28,7 @@ def parse_interrupts(text: str, containing: str = "") -> list[Row]:
         counts = words[: len(cpus)]
         if number.strip().isdecimal() and len(counts) == len(cpus) and all(map(str.isdecimal, counts)):
             name = _CHIP.sub("", "".join(words[len(cpus) :]), count=1).strip()
-            irqs.append(Row(int(number), name, dict(zip(cpus, map(int, counts), strict=True))))
+            irqs.append(IrqCounts(int(number), name, dict(zip(cpus, map(int, counts), strict=True))))
     return irqs
 
 

@@ -77,7 +77,9 @@ class IrqReader:
             yield number, name, address, "queue" if queue else "control", nic.name
 
     def _of_vfs(self, guest: GuestReading) -> Iterator[Found]:
-        for address in (port.pci for port in guest.definition.interfaces if port.attach == "vf" and port.pci):
+        for address in (
+            interface.pci for interface in guest.definition.interfaces if interface.attach == "vf" and interface.pci
+        ):
             if pci.is_network(self._root, address):
                 for number, name in self._claimed(address):
                     if name.startswith("vfio-msi"):

@@ -26,10 +26,10 @@ class CounterWindows:
     def __init__(self) -> None:
         self._past: dict[object, deque[tuple[float, IoCounter]]] = {}
 
-    def widen(self, port: object, now: float, counter: IoCounter) -> IoCounter:
+    def widen(self, path: object, now: float, counter: IoCounter) -> IoCounter:
         if counter.source not in (VF_COUNTERS, REPRESENTOR):
             return counter
-        past = self._past.setdefault((port, counter.source), deque())
+        past = self._past.setdefault((path, counter.source), deque())
         if past and counter.events < past[-1][1].events:  # it was reset
             past.clear()
         while len(past) > 1 and now - past[1][0] >= WINDOW_S:

@@ -135,10 +135,10 @@ def _check_width(
 
 def _can_migrate(definition: Definition) -> bool:
     """libvirt picks a variant driver by itself, without a word in the XML."""
-    ports = (
-        replace(port, migratable=True)
-        if port.pci and is_variant_driver(link_name(f"/sys/bus/pci/devices/{port.pci}/driver"))
-        else port
-        for port in definition.interfaces
+    interfaces = (
+        replace(interface, migratable=True)
+        if interface.pci and is_variant_driver(link_name(f"/sys/bus/pci/devices/{interface.pci}/driver"))
+        else interface
+        for interface in definition.interfaces
     )
-    return replace(definition, interfaces=tuple(ports)).can_migrate
+    return replace(definition, interfaces=tuple(interfaces)).can_migrate

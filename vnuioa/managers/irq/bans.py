@@ -4,10 +4,10 @@ from collections.abc import Mapping
 
 from vnuioa.errors import Failure
 from vnuioa.host.irq.irqbalance import find_irqbalance, read_bans, replace_bans, surely_fits
-from vnuioa.managers.irq_journal import IrqJournal, IrqRecord, Owner
+from vnuioa.managers.irq_journal import IrqJournal, IrqOwner, IrqRecord
 
 
-def set_bans(root: str, journal: IrqJournal, record: IrqRecord, wanted: Mapping[int, Owner]) -> set[int]:
+def set_bans(root: str, journal: IrqJournal, record: IrqRecord, wanted: Mapping[int, IrqOwner]) -> set[int]:
     """Makes `wanted` our bans, and returns those that irqbalance had no room for. Needs the journal's lock."""
     process = find_irqbalance(root)
     ours = record.bans_in(process)

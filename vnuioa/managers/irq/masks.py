@@ -12,7 +12,7 @@ from vnuioa.host.cpu.topology import read_online
 from vnuioa.host.irq.affinity import read_affinity, write_affinity
 from vnuioa.host.irq.reader import belongs_to, read_irq_name
 from vnuioa.managers.irq.bans import set_bans
-from vnuioa.managers.irq_journal import IrqEntry, IrqJournal, IrqRecord, Owner
+from vnuioa.managers.irq_journal import IrqEntry, IrqJournal, IrqOwner, IrqRecord
 from vnuioa.managers.pauses import HOST, PauseFile
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list
 from vnuioa.model.irqs import Irq
@@ -21,12 +21,12 @@ from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
 from vnuioa.text import counted
 
-ALL = Owner("interrupts")
+ALL = IrqOwner("interrupts")
 IMMOVABLE = "managed by the kernel"
 NO_ROOM = "irqbalance has no room for more bans"
 
 
-def irq_outcome(kind: str, owner: Owner, ok: bool, detail: str) -> Outcome:
+def irq_outcome(kind: str, owner: IrqOwner, ok: bool, detail: str) -> Outcome:
     return Outcome(kind, owner.name, owner.uuid, ok, detail)
 
 
@@ -56,7 +56,7 @@ class IrqManager:
                 return done
             paused = {guest.uuid for guest in snapshot.guests if pauses.why(guest.uuid, guest.process)}
             irqs = {irq.number: irq for irq in snapshot.irqs}
-            owners = {number: Owner(t.name, t.uuid) for t in targets for number in (*t.cpus, *t.untouched)}
+            owners = {number: IrqOwner(t.name, t.uuid) for t in targets for number in (*t.cpus, *t.untouched)}
             held = record.bans | {number: entry.owner for number, entry in record.irqs.items()}
             owners |= {n: o for n, o in held.items() if o.uuid in paused and n in irqs and irqs[n].owner == o.uuid}
             stored = msgspec.json.encode(record)
@@ -109,7 +109,7 @@ class IrqManager:
         self,
         record: IrqRecord,
         active: list[IrqTarget],
-        owners: dict[int, Owner],
+        owners: dict[int, IrqOwner],
         irqs: Mapping[int, Irq],
         done: Round,
     ) -> None:
@@ -122,13 +122,13 @@ class IrqManager:
             detail = f"{counted(count, 'interrupt')} left alone ({NO_ROOM})"
             done.outcomes.append(irq_outcome("pin_irqs", owner, False, detail))
 
-    def _set_bans(self, record: IrqRecord, wanted: dict[int, Owner], kind: str) -> tuple[list[Outcome], set[int]]:
+    def _set_bans(self, record: IrqRecord, wanted: dict[int, IrqOwner], kind: str) -> tuple[list[Outcome], set[int]]:
         process, before = record.irqbalance, set(record.bans)
         unbanned = set_bans(self._root, self._journal, record, wanted)
         before = before if process == record.irqbalance else set()
         changes = {"banned": record.bans.keys() - before, "lifted our ban on": before - record.bans.keys()}
         said = [f"{verb} {counted(len(numbers), 'interrupt')}" for verb, numbers in changes.items() if numbers]
-        return [irq_outcome(kind, Owner("irqbalance"), True, " and ".join(said))] if said else [], unbanned
+        return [irq_outcome(kind, IrqOwner("irqbalance"), True, " and ".join(said))] if said else [], unbanned
 
     def _note_moves(self, record: IrqRecord, target: IrqTarget, irqs: Mapping[int, Irq], done: Round) -> list[Irq]:
         """The snapshot may be some seconds old, so each interrupt is looked at again."""
@@ -136,7 +136,7 @@ class IrqManager:
         for irq in (irqs[number] for number in target.moves if number not in done.unbanned):
             now = self._mask_if_same(irq.number, irq.pci, (irq.name,))
             if now is not None and now != target.cpus[irq.number]:
-                blank = IrqEntry(Owner(target.name, target.uuid), irq.pci, irq.name, now)
+                blank = IrqEntry(IrqOwner(target.name, target.uuid), irq.pci, irq.name, now)
                 entry = record.irqs.setdefault(irq.number, blank)
                 if entry.ours and now not in entry.ours:
                     done.repaired.append(irq)
@@ -171,7 +171,7 @@ class IrqManager:
         if reached:
             said.insert(0, f"put {counted(len(reached), 'interrupt')} on CPUs {format_list(NO_CPUS.union(*reached))}")
         ok = left.keys() <= {IMMOVABLE}
-        done.outcomes.append(irq_outcome("pin_irqs", Owner(target.name, target.uuid), ok, "; ".join(said)))
+        done.outcomes.append(irq_outcome("pin_irqs", IrqOwner(target.name, target.uuid), ok, "; ".join(said)))
 
     def _write_first(self, record: IrqRecord, number: int, masks: Iterable[str], full: set[int]) -> str:
         """The first of these masks whose CPUs have a vector to spare."""
@@ -205,8 +205,8 @@ class IrqManager:
 
     def _give_back(self, record: IrqRecord, numbers: list[int], kind: str) -> list[Outcome]:
         """An entry goes only once its mask is restored, or is no longer ours."""
-        restored: Counter[Owner] = Counter()
-        failed: dict[Owner, list[str]] = defaultdict(list)
+        restored: Counter[IrqOwner] = Counter()
+        failed: dict[IrqOwner, list[str]] = defaultdict(list)
         for number in numbers:
             entry = record.irqs[number]
             # An interface that is down keeps its masks, but not their names.

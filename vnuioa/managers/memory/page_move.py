@@ -19,7 +19,7 @@ from vnuioa.host.memory.residency import read_cells, read_residency
 from vnuioa.managers.cpu.masks import Withdrawn
 from vnuioa.managers.journal import Journal
 from vnuioa.managers.memory import page_mover
-from vnuioa.managers.memory.page_mover import Job, Result, Transfer
+from vnuioa.managers.memory.page_mover import MoveRequest, MoveResult, Transfer
 from vnuioa.managers.pauses import PauseFile
 from vnuioa.model.definition import ORDINARY
 from vnuioa.model.plan import GuestPlan, Outcome
@@ -68,7 +68,7 @@ class PageMove:
         self._misplaced_before = self._misplaced(self._before)
         self._journal(settings)
         total = sum(self._before.values())
-        job = Job(
+        request = MoveRequest(
             parent=os.getpid(),
             process=guest.process,
             transfers=self._cell_transfers(room) or plan_transfers(self._before, self._target, room),
@@ -87,7 +87,7 @@ class PageMove:
             )
             assert self._child.stdin
             with self._child.stdin as pipe:
-                pipe.write(msgspec.json.encode(job))
+                pipe.write(msgspec.json.encode(request))
         except OSError as error:
             raise Failure(f"cannot start the page mover: {error.strerror}") from error
 
@@ -138,17 +138,17 @@ class PageMove:
             if time.monotonic() < self._deadline:
                 return None
             self.kill()
-            return self._outcome(Result(error="it took too long"))
+            return self._outcome(MoveResult(error="it took too long"))
         assert self._child.stdout
         with self._child.stdout as pipe:
             try:
-                return self._outcome(msgspec.json.decode(pipe.read(), type=Result))
+                return self._outcome(msgspec.json.decode(pipe.read(), type=MoveResult))
             except msgspec.DecodeError:
-                return self._outcome(Result(error=f"the page mover ended with status {self._child.returncode}"))
+                return self._outcome(MoveResult(error=f"the page mover ended with status {self._child.returncode}"))
 
     def abort(self, why: str) -> Outcome:
         self.kill()
-        return self._outcome(Result(error=why), interrupted=True)
+        return self._outcome(MoveResult(error=why), interrupted=True)
 
     def kill(self) -> None:
         self._child.kill()
@@ -156,7 +156,7 @@ class PageMove:
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(0.1)
 
-    def _outcome(self, result: Result, *, interrupted: bool = False) -> Outcome:
+    def _outcome(self, result: MoveResult, *, interrupted: bool = False) -> Outcome:
         name, uuid = self._guest.name, self._guest.uuid
         try:
             after = self._resident()

@@ -1,4 +1,4 @@
-"""The process that moves one guest's pages. It reads a Job on standard input and prints a Result.
+"""The process that moves one guest's pages. It reads a MoveRequest on standard input and prints a MoveResult.
 
 It is a process because a thread inside migrate_pages cannot be stopped, and would keep the daemon from exiting.
 """
@@ -20,7 +20,7 @@ from vnuioa.host.memory import libnuma, page_query
 from vnuioa.host.memory.address_space import MIB, read_mappings
 from vnuioa.model.reading import Process
 
-BATCH_BYTES = 16 * MIB
+CHUNK_BYTES = 16 * MIB
 RETRY_PAUSES_S = (0.001, 0.01, 0.05)
 LAST_PAUSES_S = (0.2, 0.5, 1.0)  # for the pages that were still busy after those, all together at the end
 LAST_PAGES = 4096
@@ -36,7 +36,7 @@ class Transfer(Struct):
     span: tuple[int, int] | None = None  # addresses; None for the whole process
 
 
-class Job(Struct):
+class MoveRequest(Struct):
     parent: int
     process: Process
     transfers: list[Transfer]
@@ -45,7 +45,7 @@ class Job(Struct):
     single_call: bool
 
 
-class Result(Struct):
+class MoveResult(Struct):
     shared_mib: int = 0
     error: str | None = None
 
@@ -61,13 +61,13 @@ def _give_up_moving_shared_pages() -> None:
         raise OSError(ctypes.get_errno(), "cannot drop CAP_SYS_NICE")
 
 
-def _batches(job: Job, transfer: Transfer) -> Iterator[range]:
-    mappings = read_mappings("", job.process.pid)
+def _chunks(request: MoveRequest, transfer: Transfer) -> Iterator[range]:
+    mappings = read_mappings("", request.process.pid)
     spans = [transfer.span] if transfer.span else [(m.start, m.end) for m in mappings if m.holds_memory]
-    width = max(BATCH_BYTES, job.page_bytes)
+    width = max(CHUNK_BYTES, request.page_bytes)
     for start, end in spans:
         for first in range(start, end, width):
-            yield range(first, min(first + width, end), job.page_bytes)
+            yield range(first, min(first + width, end), request.page_bytes)
 
 
 def _move_with_retries(pid: int, addresses: list[int], node: int, *, last: bool = False) -> tuple[int, list[int]]:
@@ -88,31 +88,31 @@ def _move_with_retries(pid: int, addresses: list[int], node: int, *, last: bool 
     return shared, addresses
 
 
-def _locate(pid: int, batch: range, transfer: Transfer) -> Sequence[int]:
+def _locate(pid: int, chunk: range, transfer: Transfer) -> Sequence[int]:
     """A page that the kernel's query does not see cannot be moved either, until it has been touched."""
-    nodes = libnuma.locate_pages(pid, batch)
-    hidden = [page for page, node in page_query.hidden_pages(pid, batch, nodes).items() if node in transfer.sources]
+    nodes = libnuma.locate_pages(pid, chunk)
+    hidden = [page for page, node in page_query.hidden_pages(pid, chunk, nodes).items() if node in transfer.sources]
     if not hidden:
         return nodes
     with libnuma.preferring(transfer.destination):  # without a policy, the balancer would draw them to our own node
         page_query.reveal(pid, hidden)
-    return libnuma.locate_pages(pid, batch)
+    return libnuma.locate_pages(pid, chunk)
 
 
-def _move_in_batches(job: Job, transfer: Transfer) -> int:
+def _move_in_chunks(request: MoveRequest, transfer: Transfer) -> int:
     """Returns the bytes that stayed because they are shared."""
-    pid, page = job.process.pid, job.page_bytes
+    pid, page = request.process.pid, request.page_bytes
     allowed = transfer.limit_mib * MIB // page
     quota = Counter({node: allowed if mib is None else mib * MIB // page for node, mib in transfer.sources.items()})
     shared, busy = 0, list[int]()
-    for batch in _batches(job, transfer):
+    for chunk in _chunks(request, transfer):
         began = time.monotonic()
-        if allowed <= 0 or not is_alive("", job.process):
+        if allowed <= 0 or not is_alive("", request.process):
             break
-        nodes = _locate(pid, batch, transfer)
+        nodes = _locate(pid, chunk, transfer)
         chosen = []
         for source in transfer.sources.keys() & set(nodes):
-            found = [address for address, node in zip(batch, nodes, strict=True) if node == source][: quota[source]]
+            found = [address for address, node in zip(chunk, nodes, strict=True) if node == source][: quota[source]]
             quota[source] -= len(found)
             chosen += found
         if chosen := chosen[:allowed]:
@@ -120,31 +120,31 @@ def _move_in_batches(job: Job, transfer: Transfer) -> int:
             busy += left[: LAST_PAGES - len(busy)]
             shared += refused
             allowed -= len(chosen) - refused
-            time.sleep(max((len(chosen) - refused) * page / MIB / job.mib_per_s - (time.monotonic() - began), 0))
-    if busy and is_alive("", job.process):
+            time.sleep(max((len(chosen) - refused) * page / MIB / request.mib_per_s - (time.monotonic() - began), 0))
+    if busy and is_alive("", request.process):
         shared += _move_with_retries(pid, busy, transfer.destination, last=True)[0]
     return shared * page
 
 
-def carry_out(job: Job) -> Result:
+def carry_out(request: MoveRequest) -> MoveResult:
     shared = 0
     try:
         _give_up_moving_shared_pages()
-        for transfer in job.transfers:
-            if job.single_call and is_alive("", job.process):
-                libnuma.migrate_pages(job.process.pid, transfer.sources, transfer.destination)
+        for transfer in request.transfers:
+            if request.single_call and is_alive("", request.process):
+                libnuma.migrate_pages(request.process.pid, transfer.sources, transfer.destination)
             # After a single call, this retries what was busy and finds out what is shared.
-            shared += _move_in_batches(job, transfer)
+            shared += _move_in_chunks(request, transfer)
     except OSError as error:
-        return Result(shared // MIB, error.strerror)
-    return Result(shared // MIB)
+        return MoveResult(shared // MIB, error.strerror)
+    return MoveResult(shared // MIB)
 
 
 def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    job = msgspec.json.decode(sys.stdin.buffer.read(), type=Job)
-    if os.getppid() == job.parent:
-        sys.stdout.buffer.write(msgspec.json.encode(carry_out(job)))
+    request = msgspec.json.decode(sys.stdin.buffer.read(), type=MoveRequest)
+    if os.getppid() == request.parent:
+        sys.stdout.buffer.write(msgspec.json.encode(carry_out(request)))
 
 
 if __name__ == "__main__":

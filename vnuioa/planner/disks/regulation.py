@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from vnuioa.model.disks import Bound, DriveLoad, Hold, Means, Regulation
+from vnuioa.model.disks import Bound, DiskHold, DriveLoad, Means, Regulation
 from vnuioa.model.settings import Settings
 from vnuioa.planner.disks.bounds import BoundLearner
 from vnuioa.text import byte_rate
 
 COMPANY_S = 30.0  # whoever used the drive this lately still counts as waiting for it
-HOST_SHARE = 0.25  # traffic that is nobody's we know counts as a party from this share on
-SLACK = 0.85  # throttled parties fill the bound, so only this far below it is there room to spare
+HOST_SHARE = 0.25  # traffic that is nobody's we know counts as a user from this share on
+SLACK = 0.85  # throttled users fill the bound, so only this far below it is there room to spare
 SLACK_SLICES = 3  # and only if that lasts, since one release too many saturates the drive again
 MODEST = 0.5  # of its allowance; one that uses more than this may only have been unlucky
 IDLE_SHARE = 0.25  # of a learned bound: with less than this left, a suspension would waste the drive
@@ -23,7 +23,7 @@ HOST = ""
 LONGEST_HOLD_S = {"throttle": 300.0, "suspend": 10.0}
 
 
-class Party(NamedTuple):
+class DiskUser(NamedTuple):
     """A guest or a job."""
 
     key: str
@@ -54,27 +54,27 @@ class Regulator:
         self._drives: dict[str, _DriveRegulator] = {}
 
     def decide(
-        self, now: float, loads: Mapping[str, DriveLoad], parties: Sequence[Party], bounds: Mapping[str, float]
+        self, now: float, loads: Mapping[str, DriveLoad], users: Sequence[DiskUser], bounds: Mapping[str, float]
     ) -> Regulation:
         """`bounds` has the configured bytes a second, by drive. The holds replace those of the last timeslice."""
         self._drives = {name: self._drives.get(name) or _DriveRegulator(name, self._rules) for name in loads}
-        # A suspended party is off every drive, so only one drive at a time may keep it so.
-        holds: list[Hold] = []
+        # A suspended user is off every drive, so only one drive at a time may keep it so.
+        holds: list[DiskHold] = []
         for name, drive in self._drives.items():
             others = (other for other in self._drives.values() if other is not drive)
             taken = {key for other in others for key in other.holds} if self._rules.means == "suspend" else set()
-            own = [party._replace(holdable=False) if party.key in taken else party for party in parties]
+            own = [user._replace(holdable=False) if user.key in taken else user for user in users]
             holds += drive.decide(now, loads[name], own, bounds.get(name))
         return Regulation(tuple(holds), {name: drive.bound for name, drive in self._drives.items()}, acting=True)
 
 
-def in_turn(parties: Sequence[Party], weight: Mapping[str, float]) -> Iterator[list[Party]]:
+def in_turn(users: Sequence[DiskUser], weight: Mapping[str, float]) -> Iterator[list[DiskUser]]:
     """The heaviest of each node, then the second heaviest of each, and so on."""
-    by_node: dict[int | None, list[Party]] = {}
-    for party in sorted(parties, key=lambda party: (-weight[party.key], party.key)):
-        by_node.setdefault(party.node, []).append(party)
+    by_node: dict[int | None, list[DiskUser]] = {}
+    for user in sorted(users, key=lambda user: (-weight[user.key], user.key)):
+        by_node.setdefault(user.node, []).append(user)
     for rank in zip_longest(*by_node.values()):
-        yield [party for party in rank if party]
+        yield [user for user in rank if user]
 
 
 class _DriveRegulator:
@@ -85,12 +85,14 @@ class _DriveRegulator:
         self._due: dict[str, float] = {}  # when each hold must end
         self._slack_slices = 0
         self.bound = Bound(math.inf)
-        self.holds: dict[str, Hold] = {}
+        self.holds: dict[str, DiskHold] = {}
 
-    def decide(self, now: float, load: DriveLoad, parties: Sequence[Party], configured: float | None) -> list[Hold]:
+    def decide(
+        self, now: float, load: DriveLoad, users: Sequence[DiskUser], configured: float | None
+    ) -> list[DiskHold]:
         self.bound = self._learner.observe(load, configured, holding=bool(self.holds))
-        rates = {party.key: party.bytes_per_s.get(self._name, 0.0) for party in parties}
-        holdable = {party.key for party in parties if party.holdable}
+        rates = {user.key: user.bytes_per_s.get(self._name, 0.0) for user in users}
+        holdable = {user.key for user in users if user.holdable}
         contended, were_held = self._is_contended(now, load, rates), set(self.holds)
         # Half a timeslice early, or a tick that comes a little soon would keep it a whole one too long.
         kept = {key for key in were_held & holdable if now + self._rules.timeslice_s / 2 < self._due[key]}
@@ -100,9 +102,9 @@ class _DriveRegulator:
         if limit is not None and contended:
             if self.bound.exceeded:
                 # Whoever has just served its time gets this timeslice.
-                self._hold(now, load, [p for p in parties if p.key in holdable - were_held], rates, limit)
+                self._hold(now, load, [p for p in users if p.key in holdable - were_held], rates, limit)
             elif self._rules.means == "suspend" or self._slack_slices >= SLACK_SLICES:
-                self._release([party for party in parties if party.key in self.holds], rates)
+                self._release([user for user in users if user.key in self.holds], rates)
             if self._rules.means == "throttle":
                 # Whoever has served its time will take all that it can get.
                 self._share_out(load, rates, 0 if (were_held & holdable) - kept else limit)
@@ -110,7 +112,7 @@ class _DriveRegulator:
         return list(self.holds.values())
 
     def _is_contended(self, now: float, load: DriveLoad, rates: Mapping[str, float]) -> bool:
-        """One party alone may saturate a drive as it likes."""
+        """One user alone may saturate a drive as it likes."""
         active = [key for key, rate in rates.items() if rate or key in self.holds]
         if load.bytes_per_s - sum(rates.values()) > HOST_SHARE * load.bytes_per_s:
             active.append(HOST)
@@ -120,21 +122,21 @@ class _DriveRegulator:
         return len(self._active_at) > 1
 
     def _hold(
-        self, now: float, load: DriveLoad, free: Sequence[Party], rates: Mapping[str, float], limit: float
+        self, now: float, load: DriveLoad, free: Sequence[DiskUser], rates: Mapping[str, float], limit: float
     ) -> None:
         rules, excess = self._rules, load.bytes_per_s - limit
-        # A suspended party's mean rate, over its hold and the timeslice before, must still reach the floor.
+        # A suspended user's mean rate, over its hold and the timeslice before, must still reach the floor.
         least = rules.floor_bytes_per_s * (2 if rules.means == "suspend" else 1)
-        heavy = [party for party in free if rates[party.key] > least]
-        for party in (party for rank in in_turn(heavy, rates) for party in rank):
-            rate, longest = rates[party.key], rules.longest_hold_s
+        heavy = [user for user in free if rates[user.key] > least]
+        for user in (user for rank in in_turn(heavy, rates) for user in rank):
+            rate, longest = rates[user.key], rules.longest_hold_s
             if rules.means == "suspend":
                 if limit + excess - rate <= (0 if self.bound.configured else IDLE_SHARE * limit):
                     return
                 longest = min(longest, rules.timeslice_s * math.floor(rate / rules.floor_bytes_per_s - 1))
-            self._due[party.key] = now + longest
+            self._due[user.key] = now + longest
             reason = f"{self._why(load)}, and it was sending {byte_rate(rate)} of that."
-            self.holds[party.key] = Hold(party.key, party.name, self._name, rules.means, now, 0, reason)
+            self.holds[user.key] = DiskHold(user.key, user.name, self._name, rules.means, now, 0, reason)
             excess -= rate - rules.floor_bytes_per_s * (rules.means == "throttle")
             if excess <= 0:
                 return
@@ -145,11 +147,11 @@ class _DriveRegulator:
             return f"{carried}, past its bound of {byte_rate(self.bound.bytes_per_s or 0)}"
         return f"{carried} with a wait of {load.wait_ms or 0:.0f} ms, past its bound of {self.bound.wait_ms:.0f} ms"
 
-    def _release(self, held: Sequence[Party], rates: Mapping[str, float]) -> None:
+    def _release(self, held: Sequence[DiskUser], rates: Mapping[str, float]) -> None:
         """One of each node: the one held longest, or with throttles the one that wants least."""
         first = {key: -(hold.since if hold.means == "suspend" else rates[key]) for key, hold in self.holds.items()}
-        for party in next(in_turn(held, first), ()):
-            del self.holds[party.key]
+        for user in next(in_turn(held, first), ()):
+            del self.holds[user.key]
 
     def _share_out(self, load: DriveLoad, rates: Mapping[str, float], limit: float) -> None:
         """The held share what the others leave of the bound. What one does not use goes to the rest."""

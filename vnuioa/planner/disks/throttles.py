@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from vnuioa.model.disks import DiskUse, Hold
+from vnuioa.model.disks import DiskHold, DiskUse
 
 
-def byte_limits(uses: Sequence[DiskUse], holds: Iterable[Hold], floor: float) -> dict[str, int]:
+def byte_limits(uses: Sequence[DiskUse], holds: Iterable[DiskHold], floor: float) -> dict[str, int]:
     """By io.max's keys. Each volume and direction gets its part of the allowance by its recent traffic.
 
     The limit is on the top layer, since RAID and encryption send from threads that are not the guest's.

@@ -4,29 +4,29 @@ from msgspec.structs import replace
 
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.snapshot import Guest
-from vnuioa.planner.placement.view import Site, Spot
+from vnuioa.planner.placement.view import HostView, Spot
 
 
-def keep_in_l3(site: Site, spots: dict[str, Spot]) -> dict[str, Spot]:
-    for node, usable in site.usable.items():
-        domains = [domain & usable for domain in site.topology.l3_domains if not domain.isdisjoint(usable)]
+def keep_in_l3(view: HostView, spots: dict[str, Spot]) -> dict[str, Spot]:
+    for node, usable in view.usable.items():
+        domains = [domain & usable for domain in view.topology.l3_domains if not domain.isdisjoint(usable)]
         if len(domains) > 1:
-            here = [g for g in site.managed if spots[g.uuid].cpu_nodes == (node,) and not spots[g.uuid].untouched]
-            for uuid, cpus in _pack(site, node, domains, sorted(here, key=lambda guest: -guest.load)).items():
+            here = [g for g in view.managed if spots[g.uuid].cpu_nodes == (node,) and not spots[g.uuid].untouched]
+            for uuid, cpus in _pack(view, node, domains, sorted(here, key=lambda guest: -guest.load)).items():
                 spots[uuid] = replace(spots[uuid], cpus=cpus)
     return spots
 
 
-def _pack(site: Site, node: int, domains: list[CpuSet], guests: list[Guest]) -> dict[str, CpuSet]:
+def _pack(view: HostView, node: int, domains: list[CpuSet], guests: list[Guest]) -> dict[str, CpuSet]:
     """Guests keep the domain that they have while it holds them. Those that fit none have the whole node."""
-    capacity = [site.topology.capacity(domain) for domain in domains]
-    others = [guest for guest in site.guests if guest.uuid in site.left_alone and guest.vcpu_cpus]
+    capacity = [view.topology.capacity(domain) for domain in domains]
+    others = [guest for guest in view.guests if guest.uuid in view.left_alone and guest.vcpu_cpus]
     load = [sum(guest.load for guest in others if guest.vcpu_cpus <= domain) for domain in domains]
     chosen: dict[str, CpuSet] = {}
 
     def offer(guest: Guest, candidates: list[int], fill: float) -> None:
         for index in candidates:
-            cpus = domains[index] & site.cpus_for(guest)[node]
+            cpus = domains[index] & view.cpus_for(guest)[node]
             if guest.definition.vcpus <= len(cpus) and load[index] + guest.load <= fill * capacity[index]:
                 load[index] += guest.load
                 chosen[guest.uuid] = cpus
@@ -35,7 +35,7 @@ def _pack(site: Site, node: int, domains: list[CpuSet], guests: list[Guest]) -> 
     for guest in guests:
         offer(guest, [index for index, domain in enumerate(domains) if guest.vcpu_cpus <= domain], 1.0)
     for guest in guests:
-        if guest.uuid not in chosen and not site.is_quiet(guest):
+        if guest.uuid not in chosen and not view.is_quiet(guest):
             emptiest = sorted(range(len(domains)), key=lambda index: load[index] / capacity[index])
-            offer(guest, emptiest, site.settings.overload)
+            offer(guest, emptiest, view.settings.overload)
     return chosen

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 from vnuioa.model.affinity import device_weights, shares
 from vnuioa.model.snapshot import Guest
 from vnuioa.model.topology import LOCAL_DISTANCE
-from vnuioa.planner.placement.cells import own_cells
-from vnuioa.planner.placement.view import Site, Spot, is_new, own_memory
+from vnuioa.planner.placement.view import HostView, Spot
 
 REMOTE_IO = 0.25  # per busy CPU at full intensity, for each local latency added on the way to the NIC
 REMOTE_MEMORY = 0.3  # per busy CPU, for each local latency added on the way to memory
@@ -59,26 +58,26 @@ def memory_penalty(limit: float, mark: float | None, cpus_per_mib: float) -> Pen
     return Penalty([(limit, OVERFULL), *([] if mark is None else [(mark, CROWDING * cpus_per_mib)])])
 
 
-def io_intensity(site: Site, guest: Guest) -> float:
+def io_intensity(view: HostView, guest: Guest) -> float:
     """From 0.5 at the threshold to 1 at a thousand times that. A quiet guest is drawn to its NIC only as it starts."""
-    threshold, rate = site.settings.io_threshold, guest.events_per_s
-    if not site.is_intensive(guest):
-        return 0.1 if is_new(guest) else 0.0
+    threshold, rate = view.settings.io_threshold, guest.events_per_s
+    if not view.is_intensive(guest):
+        return 0.1 if guest.is_new else 0.0
     return 0.75 if rate is None else 0.5 + 0.5 * min(math.log(max(rate / threshold, 1), 1000), 1)
 
 
 class GuestCost:
     """The part of the cost that depends on one guest alone."""
 
-    def __init__(self, site: Site, guest: Guest) -> None:
-        self._site, self._guest = site, guest
-        self._memory = own_memory(guest)
-        self._cpu_nodes = site.cpu_nodes_now(guest)
-        self._new = is_new(guest)
+    def __init__(self, view: HostView, guest: Guest) -> None:
+        self._view, self._guest = view, guest
+        self._memory = guest.own_memory
+        self._cpu_nodes = view.cpu_nodes_now(guest)
+        self._new = guest.is_new
         # Even a guest that hardly runs waits for its packets, so it counts as one busy CPU at least.
-        pull = REMOTE_IO * io_intensity(site, guest) * max(guest.load, 1)
+        pull = REMOTE_IO * io_intensity(view, guest) * max(guest.load, 1)
         self._remote_io: dict[int, float] = {}
-        devices = site.snapshot.devices
+        devices = view.snapshot.devices
         for name, weight in device_weights(guest, devices).items() if pull else ():
             acl = devices[name].acl
             nearest = min(acl.values())
@@ -90,9 +89,9 @@ class GuestCost:
 
     def remote(self, spot: Spot) -> tuple[float, float]:
         """Remote I/O and remote memory, for as long as the guest is there."""
-        cpu, memory = self._site.cpu_shares(self._guest, spot.cpu_nodes), shares(spot.memory)
+        cpu, memory = self._view.cpu_shares(self._guest, spot.cpu_nodes), shares(spot.memory)
         remote_io = sum(share * self._remote_io.get(node, 0) for part in (cpu, memory) for node, share in part.items())
-        distance = self._site.topology.distance
+        distance = self._view.topology.distance
         remote_memory = sum(
             t * m * max(distance(here, there) / LOCAL_DISTANCE - 1, 0)
             for here, t in cpu.items()
@@ -107,7 +106,7 @@ class GuestCost:
             return 0.0
         moved = sum(max(mib - self._memory.get(node, 0), 0) for node, mib in spot.memory.items())
         if spot.shuffled:
-            cells = zip(own_cells(self._guest), spot.cell_nodes, strict=True)
+            cells = zip(self._guest.own_cells, spot.cell_nodes, strict=True)
             moved = sum(sum(memory.values()) - memory.get(node, 0) for memory, node in cells)
         return PIN_PRICE * (spot.cpu_nodes != self._cpu_nodes) + _move_price(moved)
 

@@ -4,32 +4,32 @@ from vnuioa.model.affinity import main_device, node_to_migrate_from, thread_affi
 from vnuioa.model.snapshot import Guest
 from vnuioa.planner.placement import candidates
 from vnuioa.planner.placement.tally import Tally
-from vnuioa.planner.placement.view import Site, Spot, is_new
+from vnuioa.planner.placement.view import HostView, Spot
 
 
-def place(site: Site) -> dict[str, Spot]:
-    spots = {guest.uuid: site.present(guest) for guest in site.managed if not is_new(guest)}
-    tally = Tally(site, spots)
-    for guest in sorted(site.managed, key=lambda guest: (not site.is_intensive(guest), -(guest.events_per_s or 0))):
-        if is_new(guest):
-            spot = _start(site, tally, guest)
+def place(view: HostView) -> dict[str, Spot]:
+    spots = {guest.uuid: view.present(guest) for guest in view.managed if not guest.is_new}
+    tally = Tally(view, spots)
+    for guest in sorted(view.managed, key=lambda guest: (not view.is_intensive(guest), -(guest.events_per_s or 0))):
+        if guest.is_new:
+            spot = _start(view, tally, guest)
         else:
             tally.remove(guest, spots[guest.uuid])
-            spot = _migrate(site, tally, guest, _remap(site, tally, guest, spots[guest.uuid]))
+            spot = _migrate(view, tally, guest, _remap(view, tally, guest, spots[guest.uuid]))
         spots[guest.uuid] = spot
         tally.add(guest, spot)
     return spots
 
 
-def _latencies(site: Site, guest: Guest) -> dict[int, float]:
+def _latencies(view: HostView, guest: Guest) -> dict[int, float]:
     """ACL to the nodes that the guest may run on, if it is I/O-intensive and its device's node is known."""
-    device = main_device(guest, site.snapshot.devices) if site.is_intensive(guest) else None
-    return {node: device.acl[node] for node in site.cpus_for(guest)} if device else {}
+    device = main_device(guest, view.snapshot.devices) if view.is_intensive(guest) else None
+    return {node: device.acl[node] for node in view.cpus_for(guest)} if device else {}
 
 
-def _remap(site: Site, tally: Tally, guest: Guest, now: Spot) -> Spot:
+def _remap(view: HostView, tally: Tally, guest: Guest, now: Spot) -> Spot:
     """The NIC's node; if that is overloaded, the node with the highest Aff_THR (eq. 6 and 7)."""
-    acl = _latencies(site, guest)
+    acl = _latencies(view, guest)
     if not acl:
         return now
     affinity = thread_affinity(now.memory, acl)
@@ -39,24 +39,24 @@ def _remap(site: Site, tally: Tally, guest: Guest, now: Spot) -> Spot:
     return Spot((next(calm, max(ranked, key=affinity.__getitem__)),), now.memory)
 
 
-def _migrate(site: Site, tally: Tally, guest: Guest, spot: Spot) -> Spot:
+def _migrate(view: HostView, tally: Tally, guest: Guest, spot: Spot) -> Spot:
     """Eq. 9. All pages go, as with the paper's numa_migrate_pages."""
-    if site.why_memory_stays(guest) or not guest.vna or node_to_migrate_from(guest.vna, spot.cpu_nodes) is None:
+    if view.why_memory_stays(guest) or not guest.vna or node_to_migrate_from(guest.vna, spot.cpu_nodes) is None:
         return spot
     mib = candidates.needed_mib(guest)
-    fitting = (node for node in spot.cpu_nodes if node in site.homes(guest) and tally.room(node, guest) >= mib)
+    fitting = (node for node in spot.cpu_nodes if node in view.homes(guest) and tally.room(node, guest) >= mib)
     node = next(fitting, None)
     return spot if node is None else Spot(spot.cpu_nodes, {node: mib}, spot.untouched)
 
 
-def _start(site: Site, tally: Tally, guest: Guest) -> Spot:
+def _start(view: HostView, tally: Tally, guest: Guest) -> Spot:
     """The paper has no rule for a start, so the first one is applied to the nodes that have room."""
-    acl = _latencies(site, guest)
+    acl = _latencies(view, guest)
 
     def rank(spot: Spot) -> tuple[bool, float, float]:
         nodes = spot.cpu_nodes
         crowded = any(tally.overloaded(node, guest.load / len(nodes), spot.memory.get(node, 0)) for node in nodes)
         return crowded, sum(acl.get(node, 0) for node in nodes), sum(map(tally.cpu_share, nodes))
 
-    room = {node: tally.room(node, guest) for node in site.homes(guest)}
-    return min(candidates.for_new_guest(site, guest, room), key=rank)
+    room = {node: tally.room(node, guest) for node in view.homes(guest)}
+    return min(candidates.for_new_guest(view, guest, room), key=rank)

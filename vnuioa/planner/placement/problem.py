@@ -9,7 +9,7 @@ from vnuioa.model.definition import ORDINARY
 from vnuioa.model.snapshot import Guest
 from vnuioa.planner.placement import candidates, cells
 from vnuioa.planner.placement.cost import MOVE_PRICE, GuestCost, Penalty, cpu_penalty, memory_penalty
-from vnuioa.planner.placement.view import PoolKey, Site, Spot, is_new, own_memory
+from vnuioa.planner.placement.view import HostView, PoolKey, Spot
 
 Uses = tuple[tuple[int, float], ...]  # resource and amount
 
@@ -27,29 +27,27 @@ def _last_resort(option: Option, others: list[Option]) -> Option:
 class Problem:
     """Minimise the chosen options' costs plus each resource's penalty. Options are sorted by cost."""
 
-    def __init__(self, site: Site) -> None:
-        self.site = site
-        self.guests = site.managed
-        self._cpu = {node: index for index, node in enumerate(site.capacity)}
+    def __init__(self, view: HostView) -> None:
+        self.view = view
+        self.guests = view.managed
+        self._cpu = {node: index for index, node in enumerate(view.capacity)}
         self.cpu_resources = range(len(self._cpu))
-        self._pool = {pool: len(self._cpu) + index for index, pool in enumerate(site.total)}
-        self._limit = {pool: site.limit(pool) for pool in site.total}
-        self._used = dict(site.used)
-        self.fixed: list[float] = [*site.fixed_load.values(), *(site.used[pool] for pool in self._pool)]
-        self._immovable = dict(site.used)
+        self._pool = {pool: len(self._cpu) + index for index, pool in enumerate(view.total)}
+        self._limit = {pool: view.limit(pool) for pool in view.total}
+        self._used = dict(view.used)
+        self.fixed: list[float] = [*view.fixed_load.values(), *(view.used[pool] for pool in self._pool)]
+        self._immovable = dict(view.used)
         for guest in self.guests:
-            for pool, mib in site.footprint(guest, own_memory(guest)).items():
+            for pool, mib in view.footprint(guest, guest.own_memory).items():
                 if pool in self._pool:
                     self.fixed[self._pool[pool]] -= mib
-                    self._immovable[pool] -= 0 if site.why_memory_stays(guest) else mib
+                    self._immovable[pool] -= 0 if view.why_memory_stays(guest) else mib
         self._load = list(self.fixed)
         first: dict[str, Option] = {}
         options: dict[str, list[Option]] = {}
         # Running guests are where they are. New ones then take what is left, the most demanding first.
-        for guest in sorted(
-            self.guests, key=lambda g: (is_new(g), not site.is_intensive(g), -candidates.needed_mib(g))
-        ):
-            first[guest.uuid], options[guest.uuid] = (self._new if is_new(guest) else self._running)(guest)
+        for guest in sorted(self.guests, key=lambda g: (g.is_new, not view.is_intensive(g), -candidates.needed_mib(g))):
+            first[guest.uuid], options[guest.uuid] = (self._new if guest.is_new else self._running)(guest)
             for resource, amount in first[guest.uuid].uses:
                 self._load[resource] += amount
         self.options = [sorted(options[guest.uuid], key=attrgetter("cost")) for guest in self.guests]
@@ -77,22 +75,22 @@ class Problem:
         return sum(option.cost for option in chosen) + crowding
 
     def option(self, guest: Guest, cost: GuestCost, spot: Spot) -> Option:
-        cpus = self.site.cpu_shares(guest, spot.cpu_nodes).items()
-        memory = self.site.footprint(guest, spot.memory).items()
+        cpus = self.view.cpu_shares(guest, spot.cpu_nodes).items()
+        memory = self.view.footprint(guest, spot.memory).items()
         uses = [(self._cpu[node], share * guest.load) for node, share in cpus if node in self._cpu]
         uses += [(self._pool[pool], mib) for pool, mib in memory if pool in self._pool]
         return Option(cost.of(spot), tuple(uses), spot)
 
     def _room(self, guest: Guest, used: dict[PoolKey, int], homes: list[int]) -> dict[int, int]:
-        return {node: self.site.room(guest, node, used) for node in homes}
+        return {node: self.view.room(guest, node, used) for node in homes}
 
     def _on_one_node(self, guest: Guest, cost: GuestCost, homes: list[int]) -> dict[int, Option]:
         """Every node that would hold the guest if the guests that can move made room."""
         mib, load, pages = candidates.needed_mib(guest), guest.load, guest.definition.page_shares
-        need, room = mib + self.site.overhead_mib(guest), self._room(guest, self._immovable, homes)
-        capacity = self.site.capacity_for(guest)
+        need, room = mib + self.view.overhead_mib(guest), self._room(guest, self._immovable, homes)
+        capacity = self.view.capacity_for(guest)
         fitting = [node for node in homes if room[node] >= need and capacity.get(node, -1) >= load]
-        usable, least = self.site.cpus_for(guest), self.site.least_cpus(guest)
+        usable, least = self.view.cpus_for(guest), self.view.least_cpus(guest)
         fitting = [node for node in fitting if len(usable[node]) >= least]
         return {
             node: Option(
@@ -102,16 +100,16 @@ class Problem:
         }
 
     def _running(self, guest: Guest) -> tuple[Option, list[Option]]:
-        site, cost = self.site, GuestCost(self.site, guest)
-        gathered = candidates.with_its_memory(site, guest)
-        stays = site.is_quiet(guest) and gathered.cpu_nodes != site.cpu_nodes_now(guest)
-        if cells.has_cells(guest) and not site.is_quiet(guest) and (found := self._with_cells(guest, cost, gathered)):
+        view, cost = self.view, GuestCost(self.view, guest)
+        gathered = candidates.with_its_memory(view, guest)
+        stays = view.is_quiet(guest) and gathered.cpu_nodes != view.cpu_nodes_now(guest)
+        if cells.has_cells(guest) and not view.is_quiet(guest) and (found := self._with_cells(guest, cost, gathered)):
             return found
-        stays |= site.is_quiet(guest) and cells.has_cells(guest)
-        first = self.option(guest, cost, site.present(guest) if stays else gathered)
-        if site.why_memory_stays(guest):
+        stays |= view.is_quiet(guest) and cells.has_cells(guest)
+        first = self.option(guest, cost, view.present(guest) if stays else gathered)
+        if view.why_memory_stays(guest):
             return first, [first]
-        homes = site.homes(guest)
+        homes = view.homes(guest)
         single = self._on_one_node(guest, cost, homes)
         home = next(iter(gathered.memory)) if len(gathered.memory) == 1 else None
         options = [first, *(option for node, option in single.items() if stays or node != home)]
@@ -120,21 +118,21 @@ class Problem:
         room = {node: mib + gathered.memory.get(node, 0) for node, mib in self._room(guest, self._used, homes).items()}
         if all(room[node] < candidates.needed_mib(guest) for node in single):
             wider = [
-                spot for spot in candidates.spanning(site, guest, room) if spot.memory.keys() != gathered.memory.keys()
+                spot for spot in candidates.spanning(view, guest, room) if spot.memory.keys() != gathered.memory.keys()
             ]
             options += [self.option(guest, cost, spot) for spot in wider]
             # Its vCPUs span nodes already, so no crowding shows that its load has outgrown its memory's.
-            near = site.cpu_nodes_near(guest, gathered.memory)
-            outgrown = guest.load > sum(site.capacity_for(guest)[node] for node in near)
+            near = view.cpu_nodes_near(guest, gathered.memory)
+            outgrown = guest.load > sum(view.capacity_for(guest)[node] for node in near)
             if wider and outgrown and len(near) < len(gathered.cpu_nodes):
                 first = options[0] = _last_resort(first, options[1:])
         return first, options
 
     def _with_cells(self, guest: Guest, cost: GuestCost, gathered: Spot) -> tuple[Option, list[Option]] | None:
         """None if the guest's cells neither are whole nor can be made so."""
-        site, lying = self.site, cells.as_it_lies(self.site, guest)
-        room = self._room(guest, self._immovable, site.homes(guest))
-        spread = [] if site.why_memory_stays(guest) else list(cells.cell_per_node(site, guest, room))
+        view, lying = self.view, cells.as_it_lies(self.view, guest)
+        room = self._room(guest, self._immovable, view.homes(guest))
+        spread = [] if view.why_memory_stays(guest) else list(cells.cell_per_node(view, guest, room))
         if not spread and not lying:
             return None
         first = self.option(guest, cost, lying or gathered)
@@ -145,14 +143,14 @@ class Problem:
         return first, [first, *others]
 
     def _new(self, guest: Guest) -> tuple[Option, list[Option]]:
-        site, cost = self.site, GuestCost(self.site, guest)
-        homes = site.homes(guest)
+        view, cost = self.view, GuestCost(self.view, guest)
+        homes = view.homes(guest)
         room = self._room(guest, self._used, homes)
-        by_cell = list(cells.cell_per_node(site, guest, room)) if cells.has_cells(guest) else []
+        by_cell = list(cells.cell_per_node(view, guest, room)) if cells.has_cells(guest) else []
         single = {} if by_cell else self._on_one_node(guest, cost, homes)
-        need = candidates.needed_mib(guest) + site.overhead_mib(guest)
+        need = candidates.needed_mib(guest) + view.overhead_mib(guest)
         fitting = [option for node, option in single.items() if room[node] >= need]
-        wide = [] if fitting else by_cell or candidates.for_new_guest(site, guest, room)
+        wide = [] if fitting else by_cell or candidates.for_new_guest(view, guest, room)
         wider = [self.option(guest, cost, spot) for spot in wide]
         penalties = self._penalties(self._load)
 
@@ -168,17 +166,17 @@ class Problem:
         return first, [*single.values(), *wider]
 
     def _penalties(self, use: list[float]) -> list[Penalty]:
-        site = self.site
-        overload, tolerance = site.settings.overload, site.history.tolerance
+        view = self.view
+        overload, tolerance = view.settings.overload, view.constraints.tolerance
 
         def mark(size: float, now: float) -> float:
             """A node that has crept just past the mark takes no more, but loses no guest for it."""
             return now if overload * size < now <= (overload + tolerance) * size else overload * size
 
-        penalties = [cpu_penalty(cpus, mark(cpus, use[self._cpu[node]])) for node, cpus in site.capacity.items()]
-        memory = sum(mib for (node, page), mib in site.total.items() if page == ORDINARY and node in site.capacity)
-        cpus_per_mib = sum(site.capacity.values()) / max(memory, 1)
+        penalties = [cpu_penalty(cpus, mark(cpus, use[self._cpu[node]])) for node, cpus in view.capacity.items()]
+        memory = sum(mib for (node, page), mib in view.total.items() if page == ORDINARY and node in view.capacity)
+        cpus_per_mib = sum(view.capacity.values()) / max(memory, 1)
         for pool, resource in self._pool.items():
-            crowded = mark(site.total[pool], use[resource]) if pool[1] == ORDINARY else None
+            crowded = mark(view.total[pool], use[resource]) if pool[1] == ORDINARY else None
             penalties.append(memory_penalty(max(self._limit[pool], use[resource]), crowded, cpus_per_mib))
         return penalties

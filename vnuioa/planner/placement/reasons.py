@@ -7,34 +7,34 @@ from vnuioa.model.snapshot import ASSUMED, Device, Guest
 from vnuioa.planner.placement.candidates import needed_mib
 from vnuioa.planner.placement.cells import vcpu_targets
 from vnuioa.planner.placement.tally import Tally
-from vnuioa.planner.placement.view import Site, Spot, is_new, own_memory, pinning_device
+from vnuioa.planner.placement.view import HostView, Spot, pinning_device
 from vnuioa.text import counted, node_names, size
 
 
-def left_alone(site: Site, guest: Guest) -> str:
-    device = main_device(guest, site.snapshot.devices)
-    remote = device and site.is_intensive(guest) and own_memory(guest) and own_memory(guest).keys() != {device.node}
+def left_alone(view: HostView, guest: Guest) -> str:
+    device = main_device(guest, view.snapshot.devices)
+    remote = device and view.is_intensive(guest) and guest.own_memory and guest.own_memory.keys() != {device.node}
     aside = f" Its I/O is remote: {device.label} is on node {device.node}." if device and remote else ""
-    return f"Left alone: {site.left_alone[guest.uuid]}.{aside}"
+    return f"Left alone: {view.left_alone[guest.uuid]}.{aside}"
 
 
-def placed(site: Site, tally: Tally, guest: Guest, spot: Spot) -> str:
+def placed(view: HostView, tally: Tally, guest: Guest, spot: Spot) -> str:
     """`tally` holds the whole plan, this guest included."""
-    device = main_device(guest, site.snapshot.devices)
-    what = _what(site, guest, spot)
+    device = main_device(guest, view.snapshot.devices)
+    what = _what(view, guest, spot)
     # However quiet it is now, an operator will want to know why a guest with a VF is away from it.
     stranded = device and device.node not in spot.memory and (guest.memory_pinned or guest.start_reason)
-    if device and device.node is not None and (site.is_intensive(guest) or is_new(guest) or stranded):
+    if device and device.node is not None and (view.is_intensive(guest) or guest.is_new or stranded):
         if device.node in spot.memory and device.node in spot.cpu_nodes:
-            sentence = f"{what}, beside {device.label}{_carrying(guest, device)}{_demand(site, guest)}."
+            sentence = f"{what}, beside {device.label}{_carrying(guest, device)}{_demand(view, guest)}."
         else:
-            obstacle = _obstacle(site, tally, guest, spot, device, device.node)
+            obstacle = _obstacle(view, tally, guest, spot, device, device.node)
             sentence = f"{what}, although {device.label} is on node {device.node}: {obstacle}."
             sentence += f" When it started: {guest.start_reason}" if guest.start_reason else ""
             sentence += _remedy(guest)
     else:
-        sentence = f"{what}{_without_pull(site, guest, spot)}."
-    return sentence + _width(site, guest, spot) + _demoted(guest) + _doubt(site, guest)
+        sentence = f"{what}{_without_pull(view, guest, spot)}."
+    return sentence + _width(view, guest, spot) + _demoted(guest) + _doubt(view, guest)
 
 
 def _demoted(guest: Guest) -> str:
@@ -47,9 +47,9 @@ def _carrying(guest: Guest, device: Device) -> str:
     return ", which carries its disks" if only_disks else ""
 
 
-def _doubt(site: Site, guest: Guest) -> str:
+def _doubt(view: HostView, guest: Guest) -> str:
     doubt = next((link.doubt for link in guest.links if link.doubt and link.events_per_s != 0), None)
-    return f" Its NIC is in doubt: {doubt}. `uplinks` can name it." if doubt and site.is_intensive(guest) else ""
+    return f" Its NIC is in doubt: {doubt}. `uplinks` can name it." if doubt and view.is_intensive(guest) else ""
 
 
 def _remedy(guest: Guest) -> str:
@@ -57,43 +57,43 @@ def _remedy(guest: Guest) -> str:
         return ""
     otherwise = guest.definition.other_pinning_device or guest.definition.confidential
     only_vfs = not otherwise and not any(link.passed_device for link in guest.links)
-    if only_vfs and any(port.standby for port in guest.definition.interfaces):
+    if only_vfs and any(interface.standby for interface in guest.definition.interfaces):
         return " `vnuioa rehome` can move it."
     return "" if guest.start_reason else " With the hook installed, it is placed at its next start."
 
 
-def _what(site: Site, guest: Guest, spot: Spot) -> str:
+def _what(view: HostView, guest: Guest, spot: Spot) -> str:
     where = node_names(spot.cpu_nodes)
-    if is_new(guest):
+    if guest.is_new:
         return f"Starts on {where}"
     if spot.moves(guest):
         return f"Moves to {where}"
-    if spot.cpu_nodes == site.cpu_nodes_now(guest):
+    if spot.cpu_nodes == view.cpu_nodes_now(guest):
         return f"Stays on {where}"
     return f"Its vCPUs {'join its memory on' if {*spot.cpu_nodes} == {*spot.memory} else 'move to'} {where}"
 
 
-def _demand(site: Site, guest: Guest) -> str:
+def _demand(view: HostView, guest: Guest) -> str:
     rate = guest.events_per_s
-    if rate is not None and rate > site.settings.io_threshold and all(link.source != ASSUMED for link in guest.links):
+    if rate is not None and rate > view.settings.io_threshold and all(link.source != ASSUMED for link in guest.links):
         return f": it has lately averaged {rate:,.0f} I/O events a second"
-    return f": a {pinning_device(guest)} will pin its memory there" if site.is_intensive(guest) else ""
+    return f": a {pinning_device(guest)} will pin its memory there" if view.is_intensive(guest) else ""
 
 
-def lack_on(site: Site, tally: Tally, guest: Guest, spot: Spot, node: int) -> str | None:
+def lack_on(view: HostView, tally: Tally, guest: Guest, spot: Spot, node: int) -> str | None:
     """Why the node cannot hold the guest at all. `tally` has the guest in this spot."""
-    if not site.topology.node_by_id[node].cpus:
+    if not view.topology.node_by_id[node].cpus:
         return "that node has no CPUs"
-    if node not in site.cpus_for(guest):
-        fenced = guest.fence is not None and guest.fence.isdisjoint(site.topology.node_by_id[node].cpus)
+    if node not in view.cpus_for(guest):
+        fenced = guest.fence is not None and guest.fence.isdisjoint(view.topology.node_by_id[node].cpus)
         return (
             "its cpuset has no CPU there" if fenced else "its CPUs are reserved, isolated, polling or pinned to others"
         )
-    if not site.total.get((node, guest.page_kib)):
+    if not view.total.get((node, guest.page_kib)):
         return f"that node has no {'memory' if guest.page_kib == ORDINARY else 'hugepages of its size'}"
-    more_mib = needed_mib(guest) + site.overhead_mib(guest) - spot.memory.get(node, 0)
+    more_mib = needed_mib(guest) + view.overhead_mib(guest) - spot.memory.get(node, 0)
     room = max(tally.room(node, guest), 0)
-    kept = site.kept((node, guest.page_kib))
+    kept = view.kept((node, guest.page_kib))
     aside = f"; {size(kept)} is kept for guests that are bound there" if kept else ""
     if room < more_mib and guest.definition.page_mib:
         return f"that node lacks the hugepages or the ordinary memory for {size(more_mib - room)} of it{aside}"
@@ -102,23 +102,23 @@ def lack_on(site: Site, tally: Tally, guest: Guest, spot: Spot, node: int) -> st
         return f"that node has {have} free hugepages, {need - have} short of the {need} needed{aside}"
     if room < more_mib:
         return f"that node has room for {size(room)} of the {size(more_mib)} needed{aside}"
-    if (width := len(site.cpus_for(guest)[node])) < site.least_cpus(guest):
+    if (width := len(view.cpus_for(guest)[node])) < view.least_cpus(guest):
         return f"that node has {counted(width, 'CPU')} for its {guest.definition.vcpus} vCPUs"
     return None
 
 
-def _obstacle(site: Site, tally: Tally, guest: Guest, spot: Spot, device: Device, node: int) -> str:
-    if why := site.why_memory_stays(guest) or lack_on(site, tally, guest, spot, node):
+def _obstacle(view: HostView, tally: Tally, guest: Guest, spot: Spot, device: Device, node: int) -> str:
+    if why := view.why_memory_stays(guest) or lack_on(view, tally, guest, spot, node):
         return why
-    more_mib = needed_mib(guest) + site.overhead_mib(guest) - spot.memory.get(node, 0)
-    more_load = guest.load * (1 - site.cpu_shares(guest, spot.cpu_nodes).get(node, 0))
+    more_mib = needed_mib(guest) + view.overhead_mib(guest) - spot.memory.get(node, 0)
+    more_load = guest.load * (1 - view.cpu_shares(guest, spot.cpu_nodes).get(node, 0))
     cpu = tally.cpu_share(node, more_load)
     memory = tally.memory_share(node, more_mib) if guest.page_kib == ORDINARY else 0
-    if max(cpu, memory) > site.settings.overload:
+    if max(cpu, memory) > view.settings.overload:
         return f"it would take that node to {max(cpu, memory):.0%} of its {'CPUs' if cpu >= memory else 'memory'}"
-    if guest.load > site.capacity_for(guest)[node]:
+    if guest.load > view.capacity_for(guest)[node]:
         return f"it needs {guest.load:.1f} CPUs, more than it may use there"
-    if not site.is_intensive(guest) and not is_new(guest):
+    if not view.is_intensive(guest) and not guest.is_new:
         return "it does too little I/O to be moved"
     if len({link.device for link in guest.links}) > 1:
         return f"its other {'NICs' if all(link.network for link in guest.links) else 'devices'} draw it here"
@@ -127,42 +127,42 @@ def _obstacle(site: Site, tally: Tally, guest: Guest, spot: Spot, device: Device
     return f"moving {size(more_mib)} would cost more than being closer to {device.label} would gain"
 
 
-def _without_pull(site: Site, guest: Guest, spot: Spot) -> str:
+def _without_pull(view: HostView, guest: Guest, spot: Spot) -> str:
     """The rest of the sentence for a guest that no device draws."""
-    memory = own_memory(guest)
-    if is_new(guest):
+    memory = guest.own_memory
+    if guest.is_new:
         return ", where there is most room"
     if spot.moves(guest):
-        if spot.cell_nodes or len(memory) > len(spot.memory) or {*spot.memory} == {*site.cpu_nodes_now(guest)}:
+        if spot.cell_nodes or len(memory) > len(spot.memory) or {*spot.memory} == {*view.cpu_nodes_now(guest)}:
             return ", so that its vCPUs and memory are together"
         return f", to make room on {node_names(memory)}"
-    if site.is_intensive(guest):
+    if view.is_intensive(guest):
         named = [link.device for link in guest.links if link.device]
         return (
             f": the node of {named[0]} is unknown; `nic_nodes` can name it"
             if named
             else f": no NIC was found behind its {'interfaces' if any(k.network for k in guest.links) else 'disks'}"
         )
-    if site.is_quiet(guest):
+    if view.is_quiet(guest):
         return ": it is idle, so a move would gain nothing"
     if not guest.links:
         return ": it has no NIC to be near"
     if guest.events_per_s is None:
         return ": its I/O rate is not known"
-    device = main_device(guest, site.snapshot.devices)
+    device = main_device(guest, view.snapshot.devices)
     noun = device.noun if device else "NIC" if any(link.network for link in guest.links) else "storage"
     return f": its {guest.events_per_s:,.0f} I/O events a second are too few to draw it to its {noun}"
 
 
-def _width(site: Site, guest: Guest, spot: Spot) -> str:
+def _width(view: HostView, guest: Guest, spot: Spot) -> str:
     if spot.cpus:
         return f" It is kept in one L3 domain, CPUs {format_list(spot.cpus)}."
-    if not spot.untouched and vcpu_targets(site, guest, spot):
+    if not spot.untouched and vcpu_targets(view, guest, spot):
         return " Each of its NUMA cells is whole on a node, with its vCPUs."
     if spot.untouched or len(spot.cpu_nodes) < 2:
         return ""
-    if extra := {*spot.cpu_nodes} - {*site.with_enough_cpus(guest, site.cpu_nodes_near(guest, spot.memory))}:
+    if extra := {*spot.cpu_nodes} - {*view.with_enough_cpus(guest, view.cpu_nodes_near(guest, spot.memory))}:
         return f" It borrows CPUs on {node_names(extra)}, as its own are full and its memory cannot follow."
-    if all(len(site.cpus_for(guest)[node]) < site.least_cpus(guest) for node in spot.memory.keys() & spot.cpu_nodes):
+    if all(len(view.cpus_for(guest)[node]) < view.least_cpus(guest) for node in spot.memory.keys() & spot.cpu_nodes):
         return f" Its {guest.definition.vcpus} vCPUs need the CPUs of more than one node."
-    return " No one node has room for it." if spot.memory != own_memory(guest) else ""
+    return " No one node has room for it." if spot.memory != guest.own_memory else ""

@@ -6,18 +6,17 @@ from msgspec.structs import replace
 
 from vnuioa.model.affinity import main_device
 from vnuioa.model.definition import Definition
-from vnuioa.model.plan import GuestPlan, History
+from vnuioa.model.plan import Constraints, GuestPlan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import ASSUMED, Guest, Snapshot
 from vnuioa.planner.placement.guests import make_plan
-from vnuioa.planner.placement.view import own_memory
 
 OTHER_DEVICE = "a device that is not a VF pins its memory too"
 
 
 def has_other_device(guest: Guest) -> bool:
     """Whether a function that is passed through is no NIC, which its XML does not tell: a drive or a GPU, say."""
-    passed_through = sum(port.attach == "vf" for port in guest.definition.interfaces)
+    passed_through = sum(interface.attach == "vf" for interface in guest.definition.interfaces)
     vfs = sum(link.attach == "vf" and link.network for link in guest.links)
     return passed_through > vfs or any(link.passed_device for link in guest.links)
 
@@ -27,23 +26,23 @@ def why_impossible(definition: Definition) -> str | None:
         return "it has no VF, so `vnuioa apply` or the daemon can move it as it runs"
     if definition.confidential:
         return "its RAM is encrypted, and cannot move even without a VF"
-    if definition.other_pinning_device or any(port.attach == "vdpa" for port in definition.interfaces):
+    if definition.other_pinning_device or any(interface.attach == "vdpa" for interface in definition.interfaces):
         return OTHER_DEVICE
     return None
 
 
 def why_unsafe(definition: Definition) -> str | None:
-    standbys = {port.alias: port for port in definition.interfaces if port.standby}
-    for port in definition.interfaces:
-        standby = standbys.get(port.standby_alias)
-        if port.attach == "vf" and standby is None:
-            return f"{port.pci} has no virtio standby, so its traffic would stop meanwhile"
+    standbys = {interface.alias: interface for interface in definition.interfaces if interface.standby}
+    for interface in definition.interfaces:
+        standby = standbys.get(interface.standby_alias)
+        if interface.attach == "vf" and standby is None:
+            return f"{interface.pci} has no virtio standby, so its traffic would stop meanwhile"
         if standby and standby.link_down:
             return f"the link of its standby {standby.alias} is down (see `virsh domif-setlink`)"
     return None
 
 
-def rehome_target(snapshot: Snapshot, settings: Settings, guest: Guest, history: History) -> GuestPlan:
+def rehome_target(snapshot: Snapshot, settings: Settings, guest: Guest, constraints: Constraints) -> GuestPlan:
     """The other guests stay put. A guest is rehomed for good, so it is planned for as busy even if it idles now."""
     floor = 100 * settings.io_threshold
     links = tuple(
@@ -54,26 +53,26 @@ def rehome_target(snapshot: Snapshot, settings: Settings, guest: Guest, history:
     )
     unpinned = replace(guest, definition=replace(guest.definition, memory_pinned=False), links=links)
     others = [other for other in snapshot.guests if other.uuid != guest.uuid]
-    history = replace(
-        history, hands_off={other.uuid: "it is not being rehomed" for other in others} | history.hands_off
+    constraints = replace(
+        constraints, hands_off={other.uuid: "it is not being rehomed" for other in others} | constraints.hands_off
     )
-    plan = make_plan(replace(snapshot, guests=(unpinned, *others)), replace(settings, policy="default"), history)
+    plan = make_plan(replace(snapshot, guests=(unpinned, *others)), replace(settings, policy="default"), constraints)
     return next(target for target in plan.vms if target.uuid == guest.uuid)
 
 
-def next_to_rehome(snapshot: Snapshot, settings: Settings, history: History) -> tuple[Guest, GuestPlan] | None:
+def next_to_rehome(snapshot: Snapshot, settings: Settings, constraints: Constraints) -> tuple[Guest, GuestPlan] | None:
     """A guest that the daemon may rehome unasked, and that would gain from it."""
     for guest in snapshot.guests if settings.rehome else ():
         definition, device = guest.definition, main_device(guest, snapshot.devices)
         allowed = any(fnmatchcase(guest.name, pattern) for pattern in settings.rehome) and not definition.cloud_manager
-        astray = device and guest.io_intensive(settings.io_threshold) and own_memory(guest).keys() != {device.node}
+        astray = device and guest.io_intensive(settings.io_threshold) and guest.own_memory.keys() != {device.node}
         if (
             allowed
             and astray
             and guest.state == "running"
             and not (why_impossible(definition) or why_unsafe(definition) or has_other_device(guest))
         ):
-            target = rehome_target(snapshot, settings, guest, history)
+            target = rehome_target(snapshot, settings, guest, constraints)
             if target.memory_mib != guest.resident_mib:
                 return guest, target
     return None

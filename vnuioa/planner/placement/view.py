@@ -9,7 +9,7 @@ from vnuioa.model.bindings import bound_mib
 from vnuioa.model.cpusets import NO_CPUS, CpuSet
 from vnuioa.model.dedication import dedicated_cpus
 from vnuioa.model.definition import ORDINARY
-from vnuioa.model.plan import History
+from vnuioa.model.plan import Constraints
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot, qemu_overhead_mib
@@ -34,7 +34,7 @@ class Spot(Struct, frozen=True):
     shuffled: bool = False  # its cells change nodes, even if each node's total does not
 
     def moves(self, guest: Guest) -> bool:
-        return self.shuffled or self.memory != own_memory(guest)
+        return self.shuffled or self.memory != guest.own_memory
 
 
 def pinning_device(guest: Guest) -> str:
@@ -46,35 +46,14 @@ def pinning_device(guest: Guest) -> str:
     return "VF" if "vf" in attached else "vDPA device" if "vdpa" in attached else "passed-through device"
 
 
-def is_new(guest: Guest) -> bool:
-    """Whether it has yet to allocate anything."""
-    return guest.state == "starting" and guest.process is None
-
-
-def without_demoted(guest: Guest, memory: dict[int, int]) -> dict[int, int]:
-    """The kernel moves pages to and from nodes without CPUs by how hot they are, so those are not ours to move."""
-    if not guest.demoted:
-        return memory
-    return {node: mib for node, mib in memory.items() if node not in guest.demoted} or memory
-
-
-def own_memory(guest: Guest) -> dict[int, int]:
-    """Resident memory, without what was demoted and the nodes that hold only strays."""
-    if len(guest.resident_mib) < 2:
-        return guest.resident_mib
-    memory = without_demoted(guest, guest.resident_mib)
-    largest = max(memory.values(), default=0)
-    return {node: mib for node, mib in sorted(memory.items()) if mib > guest.stray_mib or mib == largest > 0}
-
-
 def mostly_set_aside(floating: CpuSet, aside: CpuSet) -> bool:
     """As with nohz_full=all. Floating guests use those CPUs, so even small ones would lose by being herded off them."""
     return len(floating - aside) <= MOSTLY_SET_ASIDE * len(floating)
 
 
-class Site:
-    def __init__(self, snapshot: Snapshot, settings: Settings, history: History) -> None:
-        self.snapshot, self.settings, self.history = snapshot, settings, history
+class HostView:
+    def __init__(self, snapshot: Snapshot, settings: Settings, constraints: Constraints) -> None:
+        self.snapshot, self.settings, self.constraints = snapshot, settings, constraints
         self.topology = topology = snapshot.topology
         self.guests = sorted(snapshot.guests, key=lambda guest: (guest.name, guest.uuid))
         dedicated = dedicated_cpus(topology, [guest.definition for guest in self.guests])
@@ -102,7 +81,7 @@ class Site:
         self.shortages = {guest.uuid: why for guest in self.guests if (why := self._cpu_shortage(guest))}
         self.left_alone = {guest.uuid: why for guest in self.guests if (why := self._why_left_alone(guest))}
         for guest in self.guests:
-            if is_new(guest) and guest.uuid in self.left_alone:
+            if guest.is_new and guest.uuid in self.left_alone:
                 for pool, mib in self.footprint(guest, self.first_touch(guest)).items():
                     self.used[pool] = self.used.get(pool, 0) + mib
         self.managed = [guest for guest in self.guests if guest.uuid not in self.left_alone]
@@ -185,7 +164,7 @@ class Site:
         return self._nodes_now[guest.uuid]
 
     def present(self, guest: Guest) -> Spot:
-        return Spot(self.cpu_nodes_now(guest), own_memory(guest), untouched=True)
+        return Spot(self.cpu_nodes_now(guest), guest.own_memory, untouched=True)
 
     def cpu_shares(self, guest: Guest, cpu_nodes: tuple[int, ...]) -> dict[int, float]:
         """The scheduler spreads a guest over whatever CPUs it may use."""
@@ -196,7 +175,7 @@ class Site:
 
     def overhead_mib(self, guest: Guest) -> int:
         """What a new guest needs in its pool beyond its RAM. A running guest's overhead is already in use."""
-        return qemu_overhead_mib(guest.definition) if is_new(guest) and guest.page_kib == ORDINARY else 0
+        return qemu_overhead_mib(guest.definition) if guest.is_new and guest.page_kib == ORDINARY else 0
 
     def footprint(self, guest: Guest, memory: Mapping[int, int]) -> dict[PoolKey, int]:
         overhead = self.overhead_mib(guest) // max(len(memory), 1)
@@ -217,13 +196,13 @@ class Site:
     def why_memory_stays(self, guest: Guest) -> str | None:
         if guest.memory_pinned and guest.definition.confidential:
             return "its RAM is encrypted, and Linux cannot move that"
-        if guest.definition.page_mib and not guest.memory_pinned and not is_new(guest):
+        if guest.definition.page_mib and not guest.memory_pinned and not guest.is_new:
             return "its RAM mixes page sizes, and such memory is placed only as it starts"
         if guest.memory_pinned:
             return f"its {pinning_device(guest)} pins its RAM for DMA, and Linux cannot move pinned memory"
         if guest.demoted and len(guest.demoted) == len(guest.resident_mib):
             return "the kernel has put all its memory on a node without CPUs"
-        return self.history.keep_memory.get(guest.uuid)
+        return self.constraints.keep_memory.get(guest.uuid)
 
     def _cpu_shortage(self, guest: Guest) -> str | None:
         definition = guest.definition
@@ -245,17 +224,17 @@ class Site:
             return f"its operator placed it ({means})"
         if why := self.settings.why_excluded(definition):
             return why
-        if guest.state not in SETTLED_STATES and not is_new(guest):
+        if guest.state not in SETTLED_STATES and not guest.is_new:
             return "libvirt does not answer for it" if guest.state == "unresponsive" else f"it is {guest.state}"
-        if guest.uuid in self.history.hands_off:
-            return self.history.hands_off[guest.uuid]
-        if len(self.topology.nodes) < 2 and not is_new(guest):
+        if guest.uuid in self.constraints.hands_off:
+            return self.constraints.hands_off[guest.uuid]
+        if len(self.topology.nodes) < 2 and not guest.is_new:
             return "this host has one NUMA node"
         if not self.cpus_for(guest) or guest.uuid in self.shortages:
             return self.shortages.get(guest.uuid, "it may use no CPU")
-        if is_new(guest):
+        if guest.is_new:
             return None if self.homes(guest) else "no node has the kind of memory that it needs"
-        return None if own_memory(guest) else "where its memory lies is not known"
+        return None if guest.own_memory else "where its memory lies is not known"
 
     def _fixed_load(self) -> dict[int, float]:
         """The load on each node's usable CPUs that no policy can move."""

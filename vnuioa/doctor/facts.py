@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from functools import cached_property
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from vnuioa import config
 from vnuioa.daemon.live import LiveHost
@@ -19,7 +19,7 @@ from vnuioa.host.deadlines import Deadlines, TimedOut
 from vnuioa.host.inventory import Inventory
 from vnuioa.host.kernel_files import numbered, read_text
 from vnuioa.host.status_files import read_status_files
-from vnuioa.model.plan import History, Plan
+from vnuioa.model.plan import Constraints, Plan
 from vnuioa.model.snapshot import Snapshot
 from vnuioa.model.topology import Topology
 
@@ -33,11 +33,11 @@ class Look(Struct, frozen=True):
     """What `vnuioa plan` sees, and what it makes of it."""
 
     snapshot: Snapshot
-    history: History
+    constraints: Constraints = field(name="history")
     plan: Plan
 
 
-class Patient:
+class HostFacts:
     def __init__(self, config_path: str | None, root: str = "") -> None:
         self.root, self.config_path = root, config_path or config.DEFAULT_PATH
         self._config_arguments = ("--config", config_path) if config_path else ()

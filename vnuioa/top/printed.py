@@ -10,28 +10,28 @@ from vnuioa.errors import Failure
 from vnuioa.planner.contention import Contention
 from vnuioa.top import overview
 from vnuioa.top.disks import drive_lines
+from vnuioa.top.feeds import Feed, Replay
 from vnuioa.top.frame import Frame
 from vnuioa.top.rows import Row, rows_of
-from vnuioa.top.sources import Replay, Source
 
-DEEDS = 5
+OUTCOMES = 5
 
 
-def frames(source: Source, count: int, interval_s: float) -> Iterator[Frame]:
+def frames(feed: Feed, count: int, interval_s: float) -> Iterator[Frame]:
     """A count of 0 means no end. A recording is stepped through without waiting."""
     while True:
-        frame = source.read()
+        frame = feed.read()
         if frame.state is None:
             raise Failure(frame.trouble)
         yield frame
         count -= 1
-        if count == 0 or (isinstance(source, Replay) and not source.step(1)):
+        if count == 0 or (isinstance(feed, Replay) and not feed.step(1)):
             return
-        time.sleep(0 if isinstance(source, Replay) else interval_s)
+        time.sleep(0 if isinstance(feed, Replay) else interval_s)
 
 
 def as_text(frame: Frame, rows: Sequence[Row], overload: float) -> str:
-    table = overview.Table(frame, rows, None)
+    table = overview.GuestTable(frame, rows, None)
     lines = [
         overview.title(frame, time.time()),
         overview.summary(rows_of(frame)),  # of the host, whatever the filter, as in the view
@@ -40,7 +40,7 @@ def as_text(frame: Frame, rows: Sequence[Row], overload: float) -> str:
         table.header(),
         *map(table.line, rows),
         *(overview.advice(frame, row) for row in rows if row.misplaced or row.disk.words),
-        *overview.news(frame, DEEDS),
+        *overview.news(frame, OUTCOMES),
         *overview.notes(frame),
     ]
     return "".join(f"{line.plain.rstrip()}\n" for line in lines)

@@ -18,7 +18,7 @@ from vnuioa.managers.recording import Recording
 from vnuioa.model.settings import Settings
 from vnuioa.sim.host import SimHost
 from vnuioa.sim.scenario import SHIPPED, load_scenario
-from vnuioa.top.frame import Deed, Frame, Trail
+from vnuioa.top.frame import Frame, TimedOutcome, Trail
 
 if TYPE_CHECKING:
     from vnuioa.daemon.ports import Host
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 REPLAY_TREND = 8  # states decoded for each step's trend
 
 
-class Source(Protocol):
+class Feed(Protocol):
     def read(self) -> Frame:
         """May take seconds, so the view calls it from a thread of its own."""
 
@@ -115,7 +115,9 @@ class Replay:
         if not self._times:
             raise Failure(f"nothing is recorded in {settings.state_dir}/history; the daemon records as it runs")
         self._position = max(bisect_right(self._times, moment) - 1, 0)
-        self._deeds = sorted((Deed(e.time, e.outcome) for e in self._recording.events()), key=lambda d: d.time or 0)
+        self._outcomes = sorted(
+            (TimedOutcome(e.time, e.outcome) for e in self._recording.events()), key=lambda d: d.time or 0
+        )
         self._shown: tuple[int, Frame] | None = None
 
     def step(self, count: int) -> bool:
@@ -137,6 +139,6 @@ class Replay:
         for earlier in self._times[max(position - REPLAY_TREND + 1, 0) : position]:
             if past := self._recording.state_at(earlier):
                 trail.frame(origin, past, acting=False, live=False)
-        deeds = tuple(deed for deed in self._deeds if (deed.time or 0) <= moment)[-RECENT_OUTCOMES:]
+        outcomes = tuple(timed for timed in self._outcomes if (timed.time or 0) <= moment)[-RECENT_OUTCOMES:]
         frame = trail.frame(f"{origin}, mode {state.mode}", state, acting=state.mode == "active", live=False)
-        return frame._replace(deeds=deeds)
+        return frame._replace(outcomes=outcomes)
