@@ -40,6 +40,7 @@ def pretend_to_have_two_nodes(directory: str) -> None:
     tree.write("config.toml", f'state_dir = "{directory}/state"')
     tree.write("systemctl", f"#!/bin/sh\nsleep {SYSTEMCTL_S}\n")
     os.chmod(f"{directory}/systemctl", 0o755)
+    os.environ["VNUIOA_LAST_GOOD"] = f"{directory}/last-good"
     os.environ["PATH"] = f"{directory}:{os.environ['PATH']}"
     tree.write("hook", hook_script(f"{directory}/config.toml"))
 

@@ -22,7 +22,7 @@ class Hypervisor:
         keys = {"perf": False, "settle_s": 0, "free_cache_s": 0} | places | settings
         self.config = Path(directory, "config.toml")
         self.config.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))
-        self.settings = load_settings(str(self.config))
+        self.settings = load_settings(str(self.config), keep=True)  # as the daemon does
         self.libvirt = FakeLibvirt(kernel, str(self.config))
         self.time, self.outcomes, self.daemon, self._host = 0.0, [], None, None
         monkeypatch.setattr("vnuioa.host.inventory.Hypervisor", lambda *_: self.libvirt)

@@ -8,10 +8,11 @@ import pytest
 
 from testbed.fake_hypervisor import Hypervisor
 from testbed.fake_libvirt import save_image
-from vnuioa.config import salvage_settings
+from vnuioa.config import load_settings, settings_or_last_good
 from vnuioa.host.domain_xml import PINS_NAMESPACE
 from vnuioa.managers.pauses import PauseFile
 from vnuioa.managers.save_images import unpin_saved
+from vnuioa.model.settings import Settings
 
 NODE_1 = {4, 5, 6, 7}
 
@@ -50,24 +51,24 @@ def test_nor_does_a_mistake_in_the_configuration(machine, mistake, capsys):
     machine.config.write_text(f"{machine.config.read_text()}{mistake}\n", errors="surrogateescape")
     assert [machine.vnuioa(command) for command in ("pause", "history", "resume", "undo")] == [0] * 4
     assert guest.floats()
-    assert f"going on with the defaults, in {machine.settings.state_dir}" in capsys.readouterr().err
+    assert f"going on with the last good settings, in {machine.settings.state_dir}" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        'stat_dir = "/srv/v"',
-        "state-dir = /srv/v  # here",
-        "x\r\n  state_dir='/srv/v\r\n",
-        '\ufeffstate_dir = "/srv/v"\n=',
-        '# state_dir = "/old"\nstate_dir = "/srv/v"\nstate_dirs = "/other"\nruntime_dir = "relative"',
-    ],
-)
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_the_journal_is_found_though_the_mistake_is_in_its_own_line(tmp_path, text, encoding):
-    (tmp_path / "config").write_text(text, encoding=encoding, newline="")
-    found = salvage_settings(str(tmp_path / "config"))
-    assert (found.state_dir, found.runtime_dir) == ("/srv/v", "/run/vnuioa")
+@pytest.mark.parametrize("text", [b'stat_dir = "/srv/v"', b"state-dir = /elsewhere", b"\0\xff", b'mode = "on"'])
+def test_the_journal_is_found_whatever_became_of_the_file(machine, text):
+    guest = placed(machine)
+    machine.config.write_bytes(text)
+    assert machine.vnuioa("undo") == 0
+    assert (guest.floats(), machine.journalled()) == (True, [])
+
+
+def test_each_file_has_last_good_settings_of_its_own_and_looking_keeps_none(tmp_path):
+    for name, keep in (("acted", True), ("looked", False)):
+        (tmp_path / name).write_text('state_dir = "/srv/v"\nacl = { eth0 = { 0 = 1.5 } }')
+        good = load_settings(str(tmp_path / name), keep=keep)
+        (tmp_path / name).write_text("state_dir =")
+        settings, trouble = settings_or_last_good(str(tmp_path / name))
+        assert (settings, "the last good settings" in trouble) == (good if keep else Settings(), keep)
 
 
 def test_a_mask_that_a_narrowed_slice_hides_does_not_return_with_the_slice(machine):

@@ -4,43 +4,58 @@ import os
 import re
 import stat
 from contextlib import suppress
-from typing import Any
+
+import msgspec
 
 from vnuioa.errors import BadInput
-from vnuioa.files import INPUT_LIMIT_MIB, parse_toml, read_input, read_toml, replace_file
+from vnuioa.files import parse_toml, read_input, read_toml, replace_file
 from vnuioa.model.settings import Mode, Settings
 
 DEFAULT_PATH = "/etc/vnuioa/config.toml"
+# Not in the state directory, since only the configuration says where that is.
+LAST_GOOD = "/var/lib/vnuioa/last-good"
 _MODE = re.compile(r"""^([ \t]*["']?mode["']?[ \t]*=[ \t]*)("[^"\n]*"|'[^'\n]*')""", re.MULTILINE)
-_PLACES = ("libvirt_uri", "state_dir", "runtime_dir")
-_ASSIGNMENT = re.compile(r"""^[^\w#\n]*([\w-]+)["']?[ \t]*[=:][ \t]*["']?([^"'#\r\n]+)""", re.MULTILINE)
 
 
-def load_settings(path: str | None = None) -> Settings:
+def load_settings(path: str | None = None, *, keep: bool = False) -> Settings:
+    """A process that is about to change the host should `keep` them, so that its changes can always be found."""
     if path is None and not os.path.lexists(DEFAULT_PATH):
         return Settings()
-    return read_toml(path or DEFAULT_PATH, Settings)
+    settings = read_toml(path or DEFAULT_PATH, Settings)
+    if keep:
+        keep_settings(path, settings)
+    return settings
 
 
-def salvage_settings(path: str | None = None) -> Settings:
-    """Even a bad file says where the journal, the holds and the daemon are, be it under a misspelt key."""
-    with suppress(BadInput):
-        return load_settings(path)
-    from difflib import get_close_matches
+def keep_settings(path: str | None, settings: Settings) -> None:
+    if os.path.lexists(path or DEFAULT_PATH) and settings != last_good_settings(path):
+        with suppress(OSError):  # whoever needs them later is told that there are none
+            replace_file(_last_good_path(path), msgspec.json.encode(settings), mode=0o600)
 
+
+def last_good_settings(path: str | None) -> Settings | None:
     try:
-        with open(path or DEFAULT_PATH, "rb") as file:
-            # Without its zero bytes, UTF-16 reads as well.
-            text = file.read(INPUT_LIMIT_MIB << 20).replace(b"\0", b"").decode(errors="replace")
-    except OSError:
-        return Settings()
-    places: dict[str, Any] = {}
-    for key, value in _ASSIGNMENT.findall(text):
-        for place in get_close_matches(key.lower(), _PLACES, 1, 0.8):
-            plausible = ":" in value if place == "libvirt_uri" else value.startswith("/")
-            if plausible and (key == place or place not in places):
-                places[place] = value.strip()
-    return Settings(**places)
+        with open(_last_good_path(path), "rb") as file:
+            stored = msgspec.json.decode(file.read(), type=dict)
+        known = {key: value for key, value in stored.items() if key in Settings.__struct_fields__}  # after a downgrade
+        return msgspec.convert(known, Settings, str_keys=True)
+    except (OSError, msgspec.DecodeError):
+        return None
+
+
+def settings_or_last_good(path: str | None = None) -> tuple[Settings, str]:
+    """For the ways out, which a mistake in the file must not bar. With the mistake and what stands in, if any."""
+    try:
+        return load_settings(path), ""
+    except BadInput as error:
+        kept = last_good_settings(path)
+        settings, source = kept or Settings(), "the last good settings" if kept else "the defaults"
+        return settings, f"{error}; going on with {source}, in {settings.state_dir} and {settings.runtime_dir}"
+
+
+def _last_good_path(path: str | None) -> str:
+    name = os.path.abspath(path or DEFAULT_PATH).replace("%", "%25").replace("/", "%2F")
+    return f"{os.environ.get('VNUIOA_LAST_GOOD', LAST_GOOD)}/{name}.json"
 
 
 def with_mode(path: str, mode: Mode) -> str:

@@ -1,6 +1,5 @@
 """Reading users' files, and storing vNUIOA's own."""
 
-import codecs
 import fcntl
 import os
 import re
@@ -11,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import msgspec
+import webencodings
 
 from vnuioa.errors import BadInput, Failure
 from vnuioa.text import listed
@@ -34,9 +34,8 @@ def read_input(path: str) -> str:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
     if len(data) > INPUT_LIMIT_MIB << 20:
         raise BadInput(f"{path} is larger than the limit of {INPUT_LIMIT_MIB} MiB")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+        return re.sub(r"\r\n?", "\n", webencodings.decode(data, "utf-8", "strict")[0])
     except UnicodeError as error:
         line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise BadInput(f"{path}: line {line} is not UTF-8 text") from error

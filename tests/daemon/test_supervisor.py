@@ -12,7 +12,6 @@ from contextlib import suppress
 import pytest
 
 from testbed.waiting import wait_for
-from vnuioa.config import salvage_settings
 from vnuioa.daemon.notify import Notifier
 from vnuioa.daemon.reloading import REFUSED
 from vnuioa.host.hypervisor import Hypervisor
@@ -186,9 +185,3 @@ def test_on_one_node_it_is_ready_before_it_leaves(systemd, monkeypatch, cli):
     monkeypatch.setenv("NOTIFY_SOCKET", systemd.environment["NOTIFY_SOCKET"])
     assert cli("run").status == 0
     systemd.expect("STATUS=", "READY=1")
-
-
-def test_a_bad_file_still_says_where_the_holds_are(tmp_path):
-    (tmp_path / "bad").write_text("mode = \n  state_dir = '/srv/vnuioa'  # roomier\n# runtime_dir = '/tmp'\n")
-    salvaged = salvage_settings(str(tmp_path / "bad"))
-    assert (salvaged.state_dir, salvaged.runtime_dir) == ("/srv/vnuioa", "/run/vnuioa")

@@ -5,17 +5,16 @@ import signal
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
 
 from vnuioa.batch.commands import CommandLine
 from vnuioa.batch.cores import Core
 from vnuioa.batch.drives import Drives, attribute
-from vnuioa.batch.guardian import Guardian
 from vnuioa.batch.job import Job
 from vnuioa.batch.progress import STDERR, Progress
 from vnuioa.batch.results import BatchResult, JobResult
 from vnuioa.batch.sessions import Member, read_sessions
 from vnuioa.batch.signals import ENDING, caught_signals
+from vnuioa.guardian import Guardian
 from vnuioa.model.disks import Regulation
 from vnuioa.planner.disks.regulation import DiskUser, Regulator, Rules
 from vnuioa.text import byte_rate, duration
@@ -50,13 +49,14 @@ class Scheduler:
 
     def run(self) -> BatchResult:
         startup_cpu_s = time.process_time()
-        self._guardian = Guardian()
-        with caught_signals() as wait, closing(self._guardian):
+        self._guardian = Guardian("kill", "-s", "CONT", "--")
+        with caught_signals() as wait:
             self._began = self._measured = time.monotonic()
             try:
                 interruption = self._work(wait)
             finally:
                 self._release_all()
+                self._guardian.dismiss()
             if interruption:
                 self._wind_up(interruption, wait)
             makespan_s = time.monotonic() - self._began
@@ -139,7 +139,7 @@ class Scheduler:
 
     def _hold(self, job: Job, members: Sequence[Member], reason: str) -> None:
         groups = job.groups(members)
-        if self._guardian.watch(groups | self._held_groups()):
+        if self._guard(groups):
             job.hold(groups)
             self._progress.event(f"Job {job.command.line} held: {reason}")
         elif self._regulator:
@@ -150,15 +150,17 @@ class Scheduler:
     def _release(self, job: Job) -> None:
         if job.is_held:
             job.release()
-            self._guardian.watch(self._held_groups())
+            self._guard(set())
             self._progress.event(f"Job {job.command.line} released")
 
     def _release_all(self) -> None:
         for job in self._running:
             self._release(job)
 
-    def _held_groups(self) -> set[int]:
-        return {group for job in self._running for group in job.held_groups}
+    def _guard(self, more: set[int]) -> bool:
+        """Has the guardian resume the groups that are held, and these, should we die."""
+        groups = more.union(*(job.held_groups for job in self._running))
+        return self._guardian.set_arguments(-group for group in groups)
 
     def _stand_aside(self) -> None:
         """Ctrl-Z. Stopped, we could not end a hold in time."""

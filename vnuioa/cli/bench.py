@@ -72,7 +72,7 @@ def bench(
     json: Json = False,
 ) -> None:
     """Measure what placement is worth on this host, with guests of its own. Loads the NIC and the peer fully."""
-    settings = settings_from(context, config)
+    settings = settings_from(context, config, keep=not dry_run)
     requests = parse_requests(rail, peer)
     experiments = _chosen("experiment", experiment, EXPERIMENTS)
     if len(requests) < 2:

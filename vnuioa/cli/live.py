@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from vnuioa.cli.output import warn
-from vnuioa.config import load_settings, salvage_settings
+from vnuioa.config import last_good_settings, load_settings
 from vnuioa.errors import BadInput, Failure
 from vnuioa.managers.published import State, read_fresh_state
 from vnuioa.model.plan import Plan
@@ -28,7 +28,7 @@ def settings_in_force(path: str | None) -> Settings:
     try:
         return load_settings(path)
     except BadInput as error:
-        places = salvage_settings(path)
+        places = last_good_settings(path) or Settings()
         if not os.path.exists(path or "/") or not read_fresh_state(places, irqs=False):
             raise
         warn(str(error))

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from vnuioa.cli.output import warn
-from vnuioa.config import load_settings, salvage_settings
+from vnuioa.config import load_settings, settings_or_last_good
 from vnuioa.errors import BadInput
 from vnuioa.model.settings import Settings
 from vnuioa.text import is_plain_word, listed
@@ -59,18 +59,16 @@ def config_path(context: typer.Context, config: str | None) -> str | None:
     return os.path.abspath(path) if path else None
 
 
-def settings_from(context: typer.Context, config: str | None) -> Settings:
-    return load_settings(config_path(context, config))
+def settings_from(context: typer.Context, config: str | None, *, keep: bool = False) -> Settings:
+    return load_settings(config_path(context, config), keep=keep)
 
 
 def settings_anyhow(context: typer.Context, config: str | None) -> tuple[Settings, str]:
     """For the ways out, and for looking, which a mistake in the file must not bar. With the mistake, if any."""
     path = config_path(context, config)
-    try:
-        return load_settings(path), ""
-    except BadInput as error:
-        if path and not os.path.lexists(path):
-            raise
-        places = salvage_settings(path)
-        warn(trouble := f"{error}; going on with the defaults, in {places.state_dir} and {places.runtime_dir}")
-        return places, trouble
+    settings, trouble = settings_or_last_good(path)
+    if trouble and path and not os.path.lexists(path):
+        raise BadInput(f"cannot read {path}: No such file or directory")
+    if trouble:
+        warn(trouble)
+    return settings, trouble

@@ -12,6 +12,7 @@ from vnuioa.cli.live import look, require_root
 from vnuioa.cli.options import Config, DryRun, Json, config_path, settings_from
 from vnuioa.cli.output import by_node, print_json, print_table, say, warn
 from vnuioa.cli.status import print_reasons
+from vnuioa.config import keep_settings
 from vnuioa.errors import BadInput, Failure
 from vnuioa.host.cpu.topology import read_topology
 from vnuioa.managers.irq_journal import IrqJournal
@@ -134,6 +135,7 @@ def apply(
     if not dry_run:
         require_root("change guests' placement")
         become_the_only_one(settings)
+        keep_settings(config_path(context, config), settings)
         # Undo keeps the daemon away. It should not thwart an operator who asks for a placement again.
         PauseFile(settings).resume(lambda _, pause: pause.undone is not None)
         IrqJournal(settings).resume()

@@ -38,7 +38,7 @@ def rehome(
     """Move a guest with a VF to its NIC's node: unplug the VF, move the memory, plug it back in."""
     from vnuioa.daemon.service import Stop, stop_on_signals
 
-    settings = settings_from(context, config)
+    settings = settings_from(context, config, keep=not dry_run)
     require_root("rehome a guest")
     uuid, definition = find_guest(settings, guest)
 

@@ -8,7 +8,7 @@ import typer
 from vnuioa.cli.live import require_root
 from vnuioa.cli.options import Config, config_path
 from vnuioa.cli.output import say, warn
-from vnuioa.config import salvage_settings
+from vnuioa.config import settings_or_last_good
 from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.managers.memory.unplugging import LATE_UNPLUG_S, VfManager
@@ -24,7 +24,7 @@ def release_holds(
 ) -> None:
     """Lift the throttles and suspensions of a daemon that died, and plug back the VFs of a `rehome` that did."""
     require_root("release holds")
-    settings = salvage_settings(config_path(context, config))
+    settings = settings_or_last_good(config_path(context, config))[0]
     disks, vfs = DiskHolds(settings), VfManager(settings, Hypervisor(settings.libvirt_uri))
     started = time.monotonic()
     while True:

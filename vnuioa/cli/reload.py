@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from vnuioa.cli.options import Config, config_path, settings_from
-from vnuioa.config import salvage_settings
+from vnuioa.config import settings_or_last_good
 from vnuioa.daemon.reloading import await_answer
 from vnuioa.errors import BadInput
 from vnuioa.host.kernel_files import read_text
@@ -22,7 +22,7 @@ def reload(
     config: Config = None,
 ) -> None:
     """Make the daemon read its configuration again, and fail if it refuses."""
-    places, asked = salvage_settings(config_path(context, config)), time.monotonic()
+    places, asked = settings_or_last_good(config_path(context, config))[0], time.monotonic()
     # Whatever the file holds, so that the daemon too says why it keeps what it has.
     os.kill(pid, signal.SIGHUP)
     if read_text(f"{places.runtime_dir}/daemon.lock") != str(pid):

@@ -98,6 +98,8 @@ def _install(given: str | None, mode: Mode | None, *, dry_run: bool) -> SetupRes
     if text and new_mode and not dry_run:  # before the hook, which acts from its first moment
         configuration.store_config(path, text)
         installer.reload_daemon()
+    if not dry_run:
+        configuration.keep_settings(given, settings)
     unit, new_unit = installer.unit_path(config), installer.install_unit(config, dry_run=dry_run)
     shortfall = installer.install_hook(settings, config, hypervisor) if new_hook and not dry_run else None
     if unit is None:
@@ -157,7 +159,7 @@ def _remove(*, dry_run: bool) -> SetupResult:
 
 
 def _release_holds(context: typer.Context, config: str | None, *, quiet: bool) -> None:
-    settings = configuration.salvage_settings(config_path(context, config))
+    settings = configuration.settings_or_last_good(config_path(context, config))[0]
     holds, ledger = DiskHolds(settings), Ledger(settings)
     for outcome in holds.release_each(holds.uuids()):
         (say if outcome.ok and not quiet else warn)(f"{outcome.vm}: {outcome.detail}")

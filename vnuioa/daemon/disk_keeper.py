@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from msgspec.structs import replace
 
 from vnuioa.errors import Failure
+from vnuioa.guardian import Guardian, guard_holds
 from vnuioa.host.block.devices import BlockDevices
 from vnuioa.managers.disk_holds import RELEASED, DiskHolds
-from vnuioa.managers.guardian import Guardian
 from vnuioa.model.disks import DiskHold, Regulation
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
@@ -91,7 +91,7 @@ class DiskKeeper:
         assert guest.process
         self._held.add(guest.uuid)
         try:
-            self._guardian = self._guardian or Guardian(self._config)
+            self._guardian = self._guardian or guard_holds(self._config)
             if holds[0].means == "suspend":
                 self._holds.suspend(guest.uuid, guest.name, guest.process)
             else:

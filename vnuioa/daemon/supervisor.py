@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from vnuioa.config import keep_settings
 from vnuioa.daemon.lessons import CheckpointFile
 from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.loop import Daemon, log
@@ -155,6 +156,8 @@ class Supervisor:
             assert self._host
             self._host.let_go()
         self._settings = settings
+        if not self._dry_run:
+            keep_settings(self._config, settings)
         if settings.mode == "off":
             log.info(OFF)
         elif running:
@@ -197,6 +200,7 @@ def serve(settings: Settings, load: Callable[[], Settings], config: str | None, 
     supervisor = Supervisor(settings, load, config, dry_run=dry_run)
     if not dry_run:
         become_the_only_one(settings)
+        keep_settings(config, settings)
     allow_many_files()
     stop_on_signals()
     try:

@@ -20,6 +20,7 @@ from vnuioa.host.inventory import Inventory
 from vnuioa.host.kernel_files import numbered, read_text
 from vnuioa.host.status_files import read_status_files
 from vnuioa.model.plan import Constraints, Plan
+from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
 from vnuioa.model.topology import Topology
 
@@ -46,7 +47,7 @@ class HostFacts:
         try:
             self.settings = config.load_settings(config_path)
         except Failure as error:
-            self.settings, self.config_trouble = config.salvage_settings(config_path), str(error)
+            self.settings, self.config_trouble = config.last_good_settings(config_path) or Settings(), str(error)
 
     @cached_property
     def topology(self) -> Topology:

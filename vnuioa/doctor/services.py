@@ -38,7 +38,12 @@ def libvirt_daemon(facts: HostFacts) -> str:
 def check_config(facts: HostFacts) -> Iterator[Finding]:
     if facts.config_trouble:
         message = f"{facts.config_trouble}. The hook places no guest and the daemon cannot start."
-        yield Finding("config-invalid", "error", f"{message} The other checks assume the defaults.", facts.edit_config)
+        yield Finding(
+            "config-invalid",
+            "error",
+            f"{message} The other checks assume the last good settings, or else the defaults.",
+            facts.edit_config,
+        )
     elif not facts.acts:
         message = f'The mode is {facts.settings.mode}, so no guest is placed until mode = "active".'
         yield Finding("mode-passive", "info", message, facts.edit_config)

@@ -1,22 +1,25 @@
 """`vnuioa-agent`."""
 
 import argparse
+import fcntl
 import logging
 import os
 import signal
 import sys
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 from vnuioa import __version__
 from vnuioa.errors import BadInput, Failure
+from vnuioa.guardian import Guardian
 from vnuioa.guest import miami, sais
 from vnuioa.guest.feature import Feature, Scope, log
-from vnuioa.guest.guardian import exclusive, guarded
 from vnuioa.guest.reporter import CHANNEL, Reporter
 from vnuioa.guest.sais.ports import PRESETS, parse_ports
 from vnuioa.text import listed, plain
 
+_UNDO = "import sys; sys.path.insert(0, sys.argv.pop(1)); from vnuioa.guest.main import main; main()"
 TICK_S = 1.0
 STATE_DIR = "/run/vnuioa-agent"
 _STOP = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}
@@ -64,6 +67,25 @@ def _undo(state_dir: str) -> None:
     miami.undo(state_dir)
 
 
+@contextmanager
+def _exclusive(state_dir: str, *, wait: bool = False) -> Iterator[None]:
+    os.makedirs(state_dir, mode=0o700, exist_ok=True)
+    with open(f"{state_dir}/lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise Failure(f"another agent is using {state_dir}") from None
+        yield
+
+
+def _guard(state_dir: str) -> Guardian:
+    """Restores the agent's settings even if it is killed."""
+    package_root = os.path.abspath(__file__).rsplit("/", 3)[0]
+    return Guardian(
+        sys.executable, "-I", "-c", _UNDO, package_root, "undo", "--wait", "--state-dir", state_dir, quiet=False
+    )
+
+
 def _serve(features: list[Feature]) -> None:
     troubles: dict[Feature, str] = {}
     while True:
@@ -84,7 +106,7 @@ def _run(options: argparse.Namespace) -> None:
         raise Failure("no permission; run this as root")
     with ExitStack() as stack:
         if options.command != "echo":
-            stack.enter_context(exclusive(options.state_dir, wait=getattr(options, "wait", False)))
+            stack.enter_context(_exclusive(options.state_dir, wait=getattr(options, "wait", False)))
             _undo(options.state_dir)
         if scope is None:
             return
@@ -95,7 +117,8 @@ def _run(options: argparse.Namespace) -> None:
             stack.callback(feature.close)
 
         if options.command == "run":
-            stack.enter_context(guarded(scope.state_dir))
+            guardian = _guard(scope.state_dir)
+            stack.push(lambda failure, *_: None if failure else guardian.dismiss())
         # Held back until a tick is over, so that no change is cut short.
         signal.pthread_sigmask(signal.SIG_BLOCK, _STOP)
         if options.command == "echo":

@@ -15,12 +15,14 @@ from vnuioa.text import plain
 
 def handle(operation: str, libvirt_pid: str, config: str, units: str) -> str | None:
     """Returns a line for the log, if there is anything to say."""
-    from vnuioa.config import load_settings, salvage_settings
+    from vnuioa.config import load_settings, settings_or_last_good
     from vnuioa.host.domain_xml import parse_domain
 
     definition = parse_domain(sys.stdin.buffer.read().decode(errors="replace"))
     # A mistake in the configuration stops new placements, but not the clearing up after earlier ones.
-    settings = (load_settings if operation == "start" else salvage_settings)(config or None)
+    settings = (
+        load_settings(config or None, keep=True) if operation == "start" else settings_or_last_good(config or None)[0]
+    )
     if definition.uuid is None:
         raise Failure("the domain has no UUID")
     # A start waits for all of this, so each operation imports only its own code.
@@ -36,9 +38,7 @@ def handle(operation: str, libvirt_pid: str, config: str, units: str) -> str | N
 
 
 def main() -> int:
-    # Most of the time goes on imports. msgspec loads typing_extensions if it can, and does well without.
-    gc.disable()
-    sys.modules.setdefault("typing_extensions", None)  # type: ignore[arg-type]
+    gc.disable()  # most of the time goes on imports, which leave no garbage
     syslog.openlog("vnuioa-hook", syslog.LOG_PID, syslog.LOG_DAEMON)
     try:
         if line := handle(*sys.argv[1:]):

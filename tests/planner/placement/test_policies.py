@@ -6,10 +6,15 @@ import pytest
 from msgspec.structs import replace
 
 from testbed.hosts import GIB, Planned, host, vm, with_guest
+from testbed.random_hosts import random_scenario
 from tests.conftest import SHARED
 from vnuioa.model.cpusets import parse_list
 from vnuioa.model.plan import Constraints
 from vnuioa.model.settings import Settings
+from vnuioa.planner.placement import default_policy
+from vnuioa.planner.placement.tally import Tally
+from vnuioa.planner.placement.view import HostView
+from vnuioa.sim.scenario import snapshot_of
 
 BUSY = 100_000
 
@@ -161,3 +166,14 @@ def test_one_node_and_unknown_nic_nodes_give_no_action():
     planned = Planned(host(vm("g", io=BUSY), nics={"eth0": None}))
     assert planned.actions == []
     assert planned["g"].reason.startswith("Stays on node 0: the node of eth0 is unknown")
+
+
+def test_a_tight_packing_that_no_chain_of_single_gains_reaches_is_found(monkeypatch):
+    view = HostView(snapshot_of(random_scenario(1114), Settings()), Settings(), Constraints())
+
+    def fullest_node():
+        return max(map(Tally(view, default_policy.place(view)).cpu_share, view.capacity))
+
+    assert fullest_node() < 0.9
+    monkeypatch.setattr("vnuioa.planner.placement.annealing.anneal", lambda _, start: start)
+    assert fullest_node() > 1

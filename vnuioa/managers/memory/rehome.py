@@ -7,9 +7,9 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from vnuioa.errors import Failure
+from vnuioa.guardian import guard_holds
 from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.managers.cpu.threads import ThreadManager
-from vnuioa.managers.guardian import Guardian
 from vnuioa.managers.memory.page_move import PageMove
 from vnuioa.managers.memory.unplugging import VfManager
 from vnuioa.model.plan import GuestPlan, Outcome
@@ -33,7 +33,7 @@ class Rehoming:
         definition, state = self._hypervisor.describe(guest.uuid)
         if state != "running" or guest.process is None:
             raise Failure(f"it is {state}, and only a running guest can release a VF")
-        guardian = Guardian(self._config)
+        guardian = guard_holds(self._config)
         hold = self._vfs.take(guest.uuid, definition, guest.process)
         try:
             self._progress("Unplugging the VF")
