@@ -14,6 +14,7 @@ from benchmarks.report import HERE, Row, show
 from testbed.fake_tree import FakeTree
 from vnuioa.host.sampler import Sampler
 from vnuioa.model.agent_report import CHANNEL_NAME
+from vnuioa.sources.libvirt.files import LibvirtFiles
 
 IDLE_S = 30
 TICKS = 200
@@ -69,7 +70,7 @@ def _reading_ms(data: bytes) -> tuple[float, float]:
             listeners[-1].listen()
             channel = f"<channel type='unix'><source path='{path}'/><target name='{CHANNEL_NAME}'/></channel>"
             tree.add_guest(f"guest{number}", 1000 * (number + 1), devices=channel)
-        sampler = Sampler(directory)
+        sampler = Sampler(directory, LibvirtFiles(directory))
         for tick in range(TICKS):
             began = time.perf_counter()
             sampler.read(tick, tree.domains)

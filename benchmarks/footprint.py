@@ -6,7 +6,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 from benchmarks.report import HERE, Row
 from testbed.fake_disks import FakeDisks
@@ -15,9 +14,9 @@ from testbed.random_hosts import random_scenario
 from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.loop import Daemon
 from vnuioa.daemon.publisher import Publisher
-from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.model.settings import Settings
 from vnuioa.sim.export import as_toml
+from vnuioa.sources.libvirt.source import LibvirtSource
 
 TICKS = 180
 GUESTS = 100
@@ -74,8 +73,9 @@ def tick_time() -> list[Row]:
             cpus = range(64 * node, 64 * node + 64)
             tree.add_guest(f"guest{number}", pid, vcpus=4, resident={node: 4096}, bridge=f"br{node}", cpus=cpus)
         settings = Settings(state_dir=f"{directory}/state", runtime_dir=f"{directory}/run", settle_s=0)
-        inventory = SimpleNamespace(domains=tree.domains, trouble=None, hypervisor=Hypervisor("test:///default"))
-        host = _GeneratedHost(settings, inventory, root=tree.root)
+        source = LibvirtSource("test:///default", tree.root)
+        source.guests = tree.domains
+        host = _GeneratedHost(settings, source, root=tree.root)
         daemon = Daemon(host, settings)
         publish = Publisher(settings, daemon)
         times = []

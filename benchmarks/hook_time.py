@@ -21,8 +21,8 @@ from pathlib import Path
 from benchmarks.report import HERE, Row, show
 from testbed.fake_tree import FakeTree
 from vnuioa.host.cpu.processes import read_allowed
-from vnuioa.managers.cpu.scope_limit import scope_name
-from vnuioa.managers.installer import hook_script
+from vnuioa.install.installer import hook_script
+from vnuioa.sources.libvirt.qemu import scope_name
 
 TARGET_MS = 250
 STARTS = 100

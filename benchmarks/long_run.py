@@ -9,14 +9,14 @@ from testbed.hosts import GIB, host
 from vnuioa.cli.main import build_app
 from vnuioa.daemon import service as _service  # noqa: F401
 from vnuioa.daemon.publisher import Publisher
-from vnuioa.host.hypervisor import bindings
 from vnuioa.host.net.vf_statistics import VfStatistics
 from vnuioa.model.settings import Settings
 from vnuioa.sim.scenario import guest_of
-from vnuioa.sim.scenario_tables import LinkTable, VmTable
 from vnuioa.sim.simulation import Simulation
 from vnuioa.sim.strategies import STRATEGIES
 from vnuioa.sim.workloads import Life
+from vnuioa.sources.libvirt.hypervisor import bindings
+from vnuioa.store.scenario import LinkTable, VmTable
 
 GUESTS = 100
 CHURN_TICKS = 100

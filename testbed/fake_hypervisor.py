@@ -6,13 +6,13 @@ from pathlib import Path
 from testbed.fake_kernel import FakeKernel, Killed
 from testbed.fake_libvirt import Domain, FakeLibvirt
 from vnuioa.cli.main import main
-from vnuioa.config import load_settings
 from vnuioa.daemon.lessons import CheckpointFile
 from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.loop import Daemon
-from vnuioa.host.inventory import Inventory
-from vnuioa.managers.journal import Journal
 from vnuioa.model.plan import Outcome
+from vnuioa.sources.libvirt.source import LibvirtSource
+from vnuioa.store.config import load_settings
+from vnuioa.store.journal import Journal
 
 
 class Hypervisor:
@@ -25,7 +25,7 @@ class Hypervisor:
         self.settings = load_settings(str(self.config), keep=True)  # as the daemon does
         self.libvirt = FakeLibvirt(kernel, str(self.config))
         self.time, self.outcomes, self.daemon, self._host = 0.0, [], None, None
-        monkeypatch.setattr("vnuioa.host.inventory.Hypervisor", lambda *_: self.libvirt)
+        monkeypatch.setattr("vnuioa.sources.libvirt.source.Hypervisor", lambda *_: self.libvirt)
         monkeypatch.setattr("vnuioa.daemon.live.PageMove", self._move)
         monkeypatch.setattr("vnuioa.cli.switches.require_root", lambda _: None)
         monkeypatch.setattr(LiveHost, "now", lambda _: self.time)
@@ -61,8 +61,8 @@ class Hypervisor:
     def _tick(self):
         if self.daemon is None:
             lessons = CheckpointFile(self.settings)
-            self._inventory = Inventory("fake")
-            self._host = LiveHost(self.settings, self._inventory, root=self.kernel.root)
+            self._source = LibvirtSource("fake")
+            self._host = LiveHost(self.settings, self._source, root=self.kernel.root)
             self.daemon = Daemon(
                 self._host, self.settings, lessons=lessons.load(), store=lambda daemon: lessons.store(daemon.lessons())
             )
@@ -71,7 +71,7 @@ class Hypervisor:
             domain.seconds += 1
             domain.publish()
         self.kernel.set_packets({each.name: each.seconds * each.packets_per_s for each in self.kernel.running.values()})
-        self._inventory.rescan()
+        self._source.rescan()
         self.daemon.tick()
         self.outcomes += self.daemon.outcomes
 

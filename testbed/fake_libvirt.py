@@ -16,10 +16,11 @@ from testbed.fake_kernel import LIBVIRT_PID, Killed
 from testbed.fake_tree import stat_line
 from vnuioa.errors import Failure
 from vnuioa.hook.__main__ import handle
-from vnuioa.host.domain_xml import PINS_NAMESPACE, parse_domain
-from vnuioa.host.hypervisor import GuestGone
-from vnuioa.managers.cpu.scope_limit import OWNER, ScopeLimit, scope_name
+from vnuioa.managers.cpu.scope_limit import OWNER, ScopeLimit
 from vnuioa.model.cpusets import format_list, parse_list
+from vnuioa.sources.libvirt.domain_xml import PINS_NAMESPACE, parse_domain
+from vnuioa.sources.libvirt.qemu import scope_name
+from vnuioa.sources.protocol import GuestGone
 
 HEADER = struct.Struct("=16sII68x")
 

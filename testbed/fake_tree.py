@@ -4,8 +4,8 @@ import os
 import uuid
 from pathlib import Path
 
-from vnuioa.host.domain_xml import parse_domain
 from vnuioa.model.cpusets import format_list
+from vnuioa.sources.libvirt.domain_xml import parse_domain
 
 
 def stat_line(pid, name, *, ticks=0, threads=1, start=100, cpu=0, flags=0):

@@ -5,7 +5,7 @@ import msgspec
 from vnuioa.model.settings import Settings
 from vnuioa.planner.placement.guests import make_plan
 from vnuioa.sim.scenario import snapshot_of
-from vnuioa.sim.scenario_tables import Scenario
+from vnuioa.store.scenario import Scenario
 
 GIB = 1024
 

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from testbed.hosts import host, vm, with_guest
-from vnuioa.daemon.exporters import WRITER
 from vnuioa.daemon.loop import Daemon
 from vnuioa.daemon.publisher import Publisher
+from vnuioa.metrics.exporters import WRITER
 from vnuioa.model.definition import Tenancy
 from vnuioa.model.disks import Drive, DriveCounters, Volume, VolumeCounters
 from vnuioa.model.settings import Settings

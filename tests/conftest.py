@@ -22,7 +22,7 @@ def corpus():
 
 @pytest.fixture(autouse=True)
 def no_host_config(monkeypatch, tmp_path):
-    monkeypatch.setattr("vnuioa.config.DEFAULT_PATH", str(tmp_path / "absent.toml"))
+    monkeypatch.setattr("vnuioa.store.config.DEFAULT_PATH", str(tmp_path / "absent.toml"))
     monkeypatch.setenv("VNUIOA_LAST_GOOD", str(tmp_path / "last-good"))
 
 

@@ -20,9 +20,9 @@ from hypothesis.stateful import (
 from testbed.fake_hypervisor import Hypervisor
 from testbed.fake_libvirt import Domain, StartFailed
 from vnuioa.host.cpu.processes import identify
-from vnuioa.host.domain_xml import PINS_NAMESPACE
-from vnuioa.managers.pauses import PauseFile
 from vnuioa.model.cpusets import format_list
+from vnuioa.sources.libvirt.domain_xml import PINS_NAMESPACE
+from vnuioa.store.pauses import PauseFile
 
 CRASH = st.none() | st.none() | st.integers(0, 12)  # after so many changes to the host
 PICK = st.integers(0, 5)

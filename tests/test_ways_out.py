@@ -8,11 +8,11 @@ import pytest
 
 from testbed.fake_hypervisor import Hypervisor
 from testbed.fake_libvirt import save_image
-from vnuioa.config import load_settings, settings_or_last_good
-from vnuioa.host.domain_xml import PINS_NAMESPACE
-from vnuioa.managers.pauses import PauseFile
-from vnuioa.managers.save_images import unpin_saved
 from vnuioa.model.settings import Settings
+from vnuioa.sources.libvirt.domain_xml import PINS_NAMESPACE
+from vnuioa.sources.libvirt.save_images import unpin_saved
+from vnuioa.store.config import load_settings, settings_or_last_good
+from vnuioa.store.pauses import PauseFile
 
 NODE_1 = {4, 5, 6, 7}
 

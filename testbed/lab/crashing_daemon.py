@@ -5,9 +5,9 @@ import signal
 import sys
 
 from vnuioa.cli.main import main
-from vnuioa.host.hypervisor import Hypervisor
-from vnuioa.managers.journal import Journal
 from vnuioa.managers.memory.page_move import PageMove
+from vnuioa.sources.libvirt.hypervisor import Hypervisor
+from vnuioa.store.journal import Journal
 
 STEPS = {
     "journalled": (Journal, "write", 1),

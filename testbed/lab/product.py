@@ -64,7 +64,7 @@ class Vnuioa:
     @contextmanager
     def unit(self):
         """The unit that `setup` installs, without the hook and the reloads, which are slow here."""
-        script = "from vnuioa.managers.installer import unit_file; print(unit_file(''))"
+        script = "from vnuioa.install.installer import unit_file; print(unit_file(''))"
         self.host.run(f'/opt/vnuioa/bin/python -c "{script}" >{UNIT}')
         since = self.host.out("date +@%s")
         try:

@@ -9,10 +9,10 @@ from testbed.hosts import Planned, host, vm
 from vnuioa.analyzer.latency import describe_nic
 from vnuioa.errors import Failure
 from vnuioa.host.net.read_latency import time_reads
-from vnuioa.managers.calibrations import CalibrationFile
 from vnuioa.model.calibration import summarise
 from vnuioa.model.settings import Settings
 from vnuioa.model.topology import Nic
+from vnuioa.store.calibrations import CalibrationFile
 
 RING = host(nodes=4).topology  # one hop is 21, and two are 31
 

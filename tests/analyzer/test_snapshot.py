@@ -15,6 +15,7 @@ from vnuioa.model.definition import Definition
 from vnuioa.model.reading import Fault, GuestReading, InterfaceReading, IoCounter, Residency, VcpuReading
 from vnuioa.model.settings import Settings
 from vnuioa.model.topology import Nic
+from vnuioa.sources.libvirt.files import LibvirtFiles
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def test_tables_from_two_readings(tree):
     tree.add_guest("web", 1000, resident={0: 3072, 1: 1024})
     tree.add_task(70, 70, "backup", cpus={4, 5})
     tree.add_task(71, 71, "floating")
-    sampler = Sampler(tree.root)
+    sampler = Sampler(tree.root, LibvirtFiles(tree.root))
     before = sampler.read(10, tree.domains)
     tree.run_guest(1000, 1.5, cpu=1, waited=0.25)
     tree.set_packets({"vnet1000": 4000})
@@ -50,7 +51,7 @@ def test_tables_from_two_readings(tree):
 def test_a_guest_that_vanishes_or_cannot_be_read_costs_the_others_nothing(tree):
     for pid, name in ((1000, "gone"), (2000, "garbled"), (3000, "fine")):
         tree.add_guest(name, pid)
-    sampler = Sampler(tree.root)
+    sampler = Sampler(tree.root, LibvirtFiles(tree.root))
     sampler.read(0, tree.domains)
     shutil.rmtree(f"{tree.root}/proc/1000")
     tree.write("proc/2000/task/2002/schedstat", "x y z")

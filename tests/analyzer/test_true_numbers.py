@@ -10,11 +10,11 @@ from vnuioa.analyzer.snapshot import analyze
 from vnuioa.daemon import once
 from vnuioa.daemon.live import LiveHost
 from vnuioa.host.guest_reader import GuestReader
-from vnuioa.host.inventory import Inventory
 from vnuioa.model.plan import Constraints
 from vnuioa.model.settings import Settings
 from vnuioa.planner.placement.guests import make_plan
 from vnuioa.planner.placement.rehoming import rehome_target
+from vnuioa.sources.libvirt.source import LibvirtSource
 
 
 def test_a_slow_first_reading_does_not_thin_out_the_first_sample(tmp_path, monkeypatch):
@@ -33,8 +33,8 @@ def test_a_slow_first_reading_does_not_thin_out_the_first_sample(tmp_path, monke
 
     monkeypatch.setattr("vnuioa.host.sampler.GuestReader", open_slowly)
     monkeypatch.setattr(LiveHost, "sleep", lambda _, seconds: elapse(seconds))
-    (inventory := Inventory("fake")).rescan()
-    live = LiveHost(machine.settings, inventory, root=machine.kernel.root)
+    (source := LibvirtSource("fake")).rescan()
+    live = LiveHost(machine.settings, source, root=machine.kernel.root)
     snapshot = once.sample(live, machine.settings)
     assert (snapshot.cpu_share_of(0), snapshot.guests[0].cpu_load) == pytest.approx((0.5, 1))
     reading = live.read()

@@ -21,8 +21,8 @@ from vnuioa.bench.results import HostInfo, Measurement, Results
 from vnuioa.bench.schedule import EXPERIMENTS, Layout, NodeChoice, cases_of, estimate_s, make_schedule
 from vnuioa.bench.workloads import WORKLOADS
 from vnuioa.errors import Failure
-from vnuioa.host.domain_xml import parse_domain
 from vnuioa.model.settings import Settings
+from vnuioa.sources.libvirt.domain_xml import parse_domain
 
 LAYOUT = Layout(rail_nodes=(1, 0), cpu_nodes=(0, 1), memory_nodes=(0, 1), far=0)
 CASES = tuple(case for experiment in EXPERIMENTS for case in cases_of(experiment, LAYOUT))

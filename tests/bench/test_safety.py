@@ -28,6 +28,7 @@ from vnuioa.host.irq.affinity import read_affinity
 from vnuioa.host.sampler import Sampler
 from vnuioa.model.definition import Definition, Interface
 from vnuioa.model.settings import Settings
+from vnuioa.sources.libvirt.files import LibvirtFiles
 
 PF, VF = "0000:02:00.0", "0000:02:10.0"
 ALL, NEAR = frozenset(range(8)), frozenset(range(4, 8))
@@ -217,7 +218,7 @@ def test_the_planner_places_the_excluded_guest_beside_its_nic(tree):
     uuid = tree.add_guest("bench", 100)
     tree.add_guest("tenant", 200)
     tree.domains[uuid] = replace(tree.domains[uuid][0], manage=False), "running"
-    sampler, settings = Sampler(tree.root, perf=False), Settings(exclude=("*",))
+    sampler, settings = Sampler(tree.root, LibvirtFiles(tree.root), perf=False), Settings(exclude=("*",))
     before = sampler.read(0, tree.domains)
     tree.set_packets({"vnet100": 100_000})
     tree.run_guest(100, 1)

@@ -9,7 +9,7 @@ from typer.main import get_command
 from testbed.fake_tree import FakeTree
 from vnuioa.cli import options
 from vnuioa.cli.main import COMMANDS, build_app
-from vnuioa.host import status_files
+from vnuioa.sources.libvirt import files
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -32,7 +32,7 @@ def test_a_name_that_a_shell_would_act_on_is_completed_as_its_uuid(tmp_path, mon
     tree = FakeTree(tmp_path)
     tree.add_guest("web-1", 1000)
     uuid = tree.add_guest("w$(id) *", 2000)
-    monkeypatch.setattr(status_files, "LIBVIRT_RUN", f"{tmp_path}{status_files.LIBVIRT_RUN}")
+    monkeypatch.setattr(files, "LIBVIRT_RUN", f"{tmp_path}{files.LIBVIRT_RUN}")
     assert {*options._running_guests("")} == {"web-1", uuid}
 
 

@@ -13,14 +13,14 @@ import pytest
 
 from testbed.waiting import wait_for
 from vnuioa.daemon.notify import Notifier
-from vnuioa.daemon.reloading import REFUSED
-from vnuioa.host.hypervisor import Hypervisor
-from vnuioa.managers.published import read_state
+from vnuioa.sources.libvirt.hypervisor import Hypervisor
+from vnuioa.store.reload_answer import REFUSED
+from vnuioa.store.state import read_state
 
 pytest.importorskip("libvirt")
 # `vnuioa run` would leave at once on a machine with one node.
 SERVE = """import sys
-from vnuioa.config import load_settings
+from vnuioa.store.config import load_settings
 from vnuioa.daemon.supervisor import serve
 serve(load_settings(sys.argv[1]), lambda: load_settings(sys.argv[1]), sys.argv[1], dry_run=False)"""
 

@@ -11,12 +11,12 @@ import pytest
 
 from testbed.sick_host import SickHost
 from tests.conftest import SHARED
-from vnuioa.doctor.archive import TOP, read_archive, write_archive
 from vnuioa.doctor.bundle import PUBLIC_SETTINGS, Bundle
 from vnuioa.doctor.secrets import public_uri
 from vnuioa.doctor.sysfs_copy import copy_tree
 from vnuioa.host.cpu.topology import read_topology
 from vnuioa.model.settings import Settings
+from vnuioa.store.archive import TOP, read_archive, write_archive
 
 NAME = "[b]'$(id)\u009b2J.."
 
@@ -168,6 +168,6 @@ def test_a_damaged_oversized_or_newer_bundle_is_refused(host, cli, path, monkeyp
     look["snapshot"]["devices"] = {}
     rewrite("look.json", look)
     assert_refused(cli, path, "contradicts itself", ["plan"])
-    monkeypatch.setattr("vnuioa.doctor.archive.LIMIT_MIB", 1)
+    monkeypatch.setattr("vnuioa.store.archive.LIMIT_MIB", 1)
     rewrite("padding", "x" * (1 << 20))
     assert_refused(cli, path, "more than 1 MiB")

@@ -11,14 +11,14 @@ import pytest
 
 from testbed.fake_irqbalance import FakeIrqbalance
 from testbed.sick_host import SickHost
-from vnuioa.config import load_settings
 from vnuioa.doctor import checkup
 from vnuioa.doctor.findings import Finding
 from vnuioa.doctor.services import ENABLED
 from vnuioa.host.memory.nodes import CLOCK_TICKS
-from vnuioa.managers.installation import HOOK
-from vnuioa.managers.installer import hook_script
-from vnuioa.managers.pauses import HOST, Pause, PauseFile
+from vnuioa.install.installer import hook_script
+from vnuioa.install.paths import HOOK
+from vnuioa.store.config import load_settings
+from vnuioa.store.pauses import HOST, Pause, PauseFile
 
 KSM = "sys/kernel/mm/ksm"
 

@@ -9,8 +9,8 @@ from testbed.contended import MIB, REASON, contended_state, metrics_of
 from testbed.hosts import host, vm
 from testbed.sick_host import SickHost
 from vnuioa.daemon.publisher import StateFiles
-from vnuioa.managers.recording import Event, Recording
 from vnuioa.model.plan import Outcome
+from vnuioa.store.recording import Event, Recording
 from vnuioa.top import overview, pages
 from vnuioa.top.disks import drive_lines
 from vnuioa.top.frame import TREND_POINTS, Trail

@@ -13,13 +13,15 @@ from testbed.hosts import GIB, Planned, host, vm, with_guest
 from testbed.waiting import wait_for
 from vnuioa.host import cgroups
 from vnuioa.host.cpu.processes import identify
-from vnuioa.host.domain_xml import GUEST_NAMESPACE, parse_domain
-from vnuioa.managers.cpu.scope_limit import ScopeLimit, scope_name
-from vnuioa.managers.installer import hook_script, unit_file
-from vnuioa.managers.ledger import Ledger, Start
+from vnuioa.install.installer import hook_script, unit_file
+from vnuioa.managers.cpu.scope_limit import ScopeLimit
+from vnuioa.managers.cpu.starts import Starts
 from vnuioa.model.promises import PROMISE_S, outstanding_mib, with_promises
 from vnuioa.model.reading import Promise
 from vnuioa.model.settings import Settings
+from vnuioa.sources.libvirt.domain_xml import GUEST_NAMESPACE, parse_domain
+from vnuioa.sources.libvirt.qemu import partition_cpus, scope_name
+from vnuioa.store.ledger import Start
 
 UUID = "11111111-2222-4333-8444-555555555555"
 NAME = "g $(touch x)"
@@ -135,7 +137,7 @@ def test_an_operators_own_limit_on_the_scope_is_noticed(shim, files, cpus):
 
 
 def test_the_limit_of_a_start_whose_libvirt_died_is_swept(shim, settings):
-    ledger, alive = Ledger(settings), identify("", os.getpid())
+    ledger, alive = Starts(settings), identify("", os.getpid())
     start = Start(
         boot_id=ledger.boot_id,
         uuid=UUID,
@@ -174,7 +176,7 @@ def test_what_is_promised_is_no_room(mib, load):
 def test_a_slice_is_a_fence_and_a_cgroup_limit_bounds_the_ballast(tmp_path):
     tree = FakeTree(tmp_path)
     tree.write("sys/fs/cgroup/machine.slice/cpuset.cpus.effective", "2-7\n")
-    assert cgroups.partition_cpus(tree.root, "/machine/production.partition") == {2, 3, 4, 5, 6, 7}
+    assert partition_cpus(tree.root, "/machine/production.partition") == {2, 3, 4, 5, 6, 7}
     tree.write("proc/9/cgroup", "0::/system.slice/libvirtd.service\n")
     tree.write("sys/fs/cgroup/system.slice/libvirtd.service/memory.max", "max\n")
     assert cgroups.memory_headroom(tree.root, 9) is None

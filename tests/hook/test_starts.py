@@ -9,11 +9,11 @@ from testbed.hosts import GIB, Planned, host, vm
 from vnuioa.errors import Failure
 from vnuioa.files import open_lock, try_lock
 from vnuioa.hook import start as hook
-from vnuioa.host.domain_xml import parse_domain
-from vnuioa.managers.ledger import Ledger
-from vnuioa.managers.probe import prove_placement
+from vnuioa.install.probe import prove_placement
+from vnuioa.managers.cpu.starts import Starts
 from vnuioa.model.bindings import bound_mib, with_bindings
 from vnuioa.model.definition import Binding, Definition
+from vnuioa.sources.libvirt.domain_xml import parse_domain
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def untouched(machine, guest):
 @pytest.mark.parametrize("mode", ["strict", "preferred"])
 def test_a_numatune_is_booked_where_it_binds(machine, mode):
     untouched(machine, machine.start("bound", mib=48 * GIB, extra=numatune(1, mode)))
-    assert Ledger(machine.settings).current()[0].memory_mib.keys() == {1}
+    assert Starts(machine.settings).current()[0].memory_mib.keys() == {1}
     assert node_of(machine.start("next", mib=30 * GIB, vf=True)) == 0
 
 
@@ -114,7 +114,7 @@ def test_the_lock_is_free_while_the_hook_plans_and_while_systemctl_runs(machine,
     domain = machine.libvirt.define(Domain("other"))
     monkeypatch.setattr("vnuioa.hook.finish.on_started", lambda *_: None)
     machine.libvirt.start(domain)
-    Ledger(machine.settings).close(domain.uuid)
+    Starts(machine.settings).close(domain.uuid)
     assert free == [True] * 5
 
 
@@ -153,7 +153,7 @@ def test_a_limit_without_effect_is_reported(machine, version_1, cause):
     if version_1:
         machine.kernel.erase("sys/fs/cgroup/cgroup.controllers")
     assert node_of(machine.start(vf=True)) == 1
-    (start,) = Ledger(machine.settings).current()
+    (start,) = Starts(machine.settings).current()
     assert all(cause in text for text in (machine.libvirt.said[-1], start.trouble, start.promise().reason))
 
 
@@ -165,11 +165,11 @@ def test_the_probe_is_placed_like_a_guest_in_any_mode(tmp_path, monkeypatch, qui
     setattr(machine.kernel, quirk, True)
     shortfall = prove_placement(machine.settings, machine.libvirt)
     assert expected in shortfall if expected else shortfall is None
-    assert (machine.journalled(), Ledger(machine.settings).uuids()) == ([], [])
+    assert (machine.journalled(), Starts(machine.settings).uuids()) == ([], [])
 
 
 def test_a_hook_that_is_not_called_or_does_not_finish_fails_the_probe(machine, monkeypatch):
-    monkeypatch.setattr("vnuioa.hook.finish.qemu_of", lambda *_: None)
+    monkeypatch.setattr("vnuioa.sources.libvirt.files.find_qemu", lambda *_, **__: None)
     with pytest.raises(Failure, match="ran, but failed to place"):
         prove_placement(machine.settings, machine.libvirt)
     machine.libvirt.hooked = False

@@ -7,10 +7,10 @@ import pytest
 
 from tests.conftest import SHARED
 from vnuioa.host.cpu.topology import read_topology
-from vnuioa.host.domain_xml import parse_domain
 from vnuioa.host.irq.interrupts import parse_interrupts, vfio_counts
 from vnuioa.host.memory.address_space import parse_numa_maps
 from vnuioa.model.cpusets import parse_list
+from vnuioa.sources.libvirt.domain_xml import parse_domain
 
 
 def names(pattern, suffix):

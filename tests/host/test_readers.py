@@ -12,8 +12,6 @@ from vnuioa.errors import Failure
 from vnuioa.host import cgroups
 from vnuioa.host.cpu import processes
 from vnuioa.host.cpu.topology import read_topology
-from vnuioa.host.deadlines import Deadlines, TimedOut
-from vnuioa.host.hypervisor import GuestGone, Hypervisor
 from vnuioa.host.irq.interrupts import parse_interrupts
 from vnuioa.host.kernel_files import OpenFile
 from vnuioa.host.memory import address_space, libnuma, perf
@@ -22,6 +20,10 @@ from vnuioa.host.memory.nodes import read_pools
 from vnuioa.host.memory.residency import read_residency
 from vnuioa.model.definition import Cell, Definition
 from vnuioa.model.reading import Pool
+from vnuioa.sources.deadlines import Deadlines, TimedOut
+from vnuioa.sources.libvirt.hypervisor import Hypervisor
+from vnuioa.sources.libvirt.qemu import find_qemu
+from vnuioa.sources.protocol import GuestGone
 
 
 @pytest.fixture
@@ -90,9 +92,9 @@ def test_the_balancers_fault_counts(tree):
 
 def test_a_pid_file_is_not_believed_if_the_process_is_another(tree):
     identity = tree.add_guest("g", 1000)
-    assert processes.find_qemu(tree.root, "g", identity).pid == 1000
+    assert find_qemu(tree.root, "g", identity).pid == 1000
     tree.write("proc/1000/cmdline", "sshd\0")
-    assert processes.find_qemu(tree.root, "g", identity) is None
+    assert find_qemu(tree.root, "g", identity) is None
 
 
 def test_cgroup_v1(tree):

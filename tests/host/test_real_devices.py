@@ -12,7 +12,6 @@ from testbed.fake_tree import FakeTree
 from tests.host.net.test_uplinks import describe, find, nics, routes
 from vnuioa.analyzer.snapshot import analyze
 from vnuioa.host.block.storage_watch import StorageWatch
-from vnuioa.host.domain_xml import parse_domain
 from vnuioa.host.irq.names import is_queue
 from vnuioa.host.memory.access_probe import PerfSupport
 from vnuioa.host.net.uplinks import UplinkFinder
@@ -23,6 +22,8 @@ from vnuioa.model.reading import DiskRate, IoCounter
 from vnuioa.model.settings import Settings
 from vnuioa.planner.disks.throttles import byte_limits
 from vnuioa.planner.steadying import Smoother
+from vnuioa.sources.libvirt.domain_xml import parse_domain
+from vnuioa.sources.libvirt.files import LibvirtFiles
 
 PF, MIB = "0000:02:00.0", 1 << 20
 
@@ -65,7 +66,7 @@ class Pf:
 
     def __init__(self, tree, packets):
         self.now, self.asked, self._packets, self._tree = 0, set(), packets, tree
-        self._sampler = Sampler(tree.root, perf=False)
+        self._sampler = Sampler(tree.root, LibvirtFiles(tree.root), perf=False)
         self._sampler._vf_statistics = self
         self._last = self._sampler.read(0, tree.domains)
 
@@ -168,7 +169,7 @@ def test_passt_leaves_by_its_device_or_the_default_route(tree, kind, source, nic
     routes(tree, ("pf0", "0.0.0.0", "0.0.0.0", 0))
     interface = f"<interface type='{kind}'><backend type='passt'/>{source}</interface>"
     guest = parse_domain(f"<domain><name>g</name><memory>1024</memory><devices>{interface}</devices></domain>")
-    assert nics(UplinkFinder(tree.root).find(guest.interfaces[0])) == [nic]
+    assert nics(UplinkFinder(tree.root, None, LibvirtFiles(tree.root).networks).find(guest.interfaces[0])) == [nic]
 
 
 @pytest.fixture
@@ -185,7 +186,7 @@ def pool(tree):
 
 
 def two_seconds(tree, change=lambda: None):
-    sampler = Sampler(tree.root, perf=False)
+    sampler = Sampler(tree.root, LibvirtFiles(tree.root), perf=False)
     before = sampler.read(0, tree.domains)
     change()
     return analyze(before, sampler.read(2, tree.domains), Settings()).guests[0]

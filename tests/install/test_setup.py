@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from vnuioa.cli import setup as command
-from vnuioa.managers import installer
+from vnuioa.install import installer
 
 SYSTEMCTL = """#!/bin/sh
 cd "${0%/*}"
@@ -33,7 +33,7 @@ def host(tmp_path, monkeypatch, cli):
     monkeypatch.setattr(command, "require_root", lambda _: None)
     monkeypatch.setattr(command, "Hypervisor", lambda _: SimpleNamespace(active_uuids=list))
     monkeypatch.setattr(installer, "prove_placement", lambda *_: None)
-    monkeypatch.setattr("vnuioa.config.DEFAULT_PATH", str(config := tmp_path / "config.toml"))
+    monkeypatch.setattr("vnuioa.store.config.DEFAULT_PATH", str(config := tmp_path / "config.toml"))
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     config.write_text(f'state_dir = "{tmp_path}/state"\nruntime_dir = "{tmp_path}/run"\n')
     (tmp_path / "libvirt").mkdir()

@@ -6,8 +6,8 @@ import tarfile
 
 import pytest
 
-from vnuioa.managers.installation import HOOK
-from vnuioa.managers.installer import hook_script
+from vnuioa.install.installer import hook_script
+from vnuioa.install.paths import HOOK
 
 KSM = "/sys/kernel/mm/ksm"
 BALANCING = "/proc/sys/kernel/numa_balancing"

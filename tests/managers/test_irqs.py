@@ -16,11 +16,11 @@ from testbed.fake_tree import FakeTree
 from testbed.waiting import wait_for
 from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.loop import Daemon
-from vnuioa.host.inventory import Inventory
 from vnuioa.host.irq.affinity import write_affinity
 from vnuioa.managers.irq.masks import IrqManager
-from vnuioa.managers.irq_journal import IrqJournal
-from vnuioa.managers.pauses import HOST, Pause, PauseFile
+from vnuioa.sources.libvirt.source import LibvirtSource
+from vnuioa.store.irq_journal import IrqJournal
+from vnuioa.store.pauses import HOST, Pause, PauseFile
 
 QUEUES, VF = [11, 12, 13, 14], [20, 21]
 FLOATING, PLACED = ["0-7"] * 6, ["4", "5", "6", "7", "4-7", "4-7"]
@@ -55,9 +55,9 @@ class Rig:
         self.balancers = []
 
     def host(self, settings):
-        inventory = Inventory("unused", self.tree.root)
-        inventory.domains = self.tree.domains
-        return TreeHost(replace(settings, perf=False), inventory, root=self.tree.root)
+        source = LibvirtSource("unused", self.tree.root)
+        source.guests = self.tree.domains
+        return TreeHost(replace(settings, perf=False), source, root=self.tree.root)
 
     def start(self, dry_run=False, **keys):
         settings = replace(self.settings, **{"manage_irqs": True, "settle_s": 0} | keys)
@@ -172,7 +172,7 @@ def test_the_commands_plan_apply_undo_and_resume(rig, cli, monkeypatch, tmp_path
     monkeypatch.setattr("vnuioa.cli.placing._one_node", lambda: False)
     monkeypatch.setattr("vnuioa.daemon.service.connect", rig.host)
     monkeypatch.setattr("vnuioa.daemon.service.stop_on_signals", lambda: None)
-    monkeypatch.setattr("vnuioa.daemon.undoing.IrqManager", lambda _: rig.manager)
+    monkeypatch.setattr("vnuioa.managers.undoing.IrqManager", lambda _: rig.manager)
     plan = json.loads(cli("plan", "--json", "--config", config).out)
     assert plan["actions"][0] == {"kind": "pin_irqs", "vm": "", "uuid": "", "device": "pf1"}
     assert plan["irqs"][0]["cpus"] == {"11": "4", "12": "5", "13": "6", "14": "7"}

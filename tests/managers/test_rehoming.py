@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -6,15 +7,18 @@ from msgspec.structs import replace
 from testbed.hosts import GIB, host, vm, with_guest
 from vnuioa.errors import Failure
 from vnuioa.host.cpu.processes import identify
-from vnuioa.host.domain_xml import parse_domain
 from vnuioa.host.net import forwarding
-from vnuioa.host.net.uplinks import Uplink, UplinkFinder
+from vnuioa.host.net.uplink import Uplink
+from vnuioa.host.net.uplinks import UplinkFinder
 from vnuioa.managers.memory.unplugging import VfManager
 from vnuioa.model.definition import Interface
 from vnuioa.model.plan import Constraints
 from vnuioa.model.settings import Settings
 from vnuioa.model.topology import Nic
 from vnuioa.planner.placement.rehoming import next_to_rehome
+from vnuioa.sources.libvirt.domain_devices import device_xml
+from vnuioa.sources.libvirt.domain_xml import parse_domain
+from vnuioa.sources.libvirt.files import LibvirtFiles
 
 UUID = "11111111-2222-4333-8444-555555555555"
 VF = '<interface type="hostdev"><mac address="52:54:00:00:00:01" /><alias name="hostdev0" /></interface>'
@@ -47,6 +51,9 @@ class SlowGuest:
 
     devices = VF
 
+    def describe_devices(self, uuid, interfaces):
+        return [device_xml(self.portable_xml(uuid), interface) for interface in interfaces]
+
     def portable_xml(self, uuid):
         return f"<domain><name>g</name><memory>1</memory><devices>{self.devices}</devices></domain>"
 
@@ -62,7 +69,10 @@ class SlowGuest:
 
 def test_a_vf_that_is_released_late_still_goes_back(settings):
     libvirt = SlowGuest()
-    vfs, definition = VfManager(settings, libvirt), libvirt.describe(UUID)[0]
+    vfs, definition = (
+        VfManager(settings, SimpleNamespace(hotplug=libvirt, files=LibvirtFiles())),
+        libvirt.describe(UUID)[0],
+    )
     hold = vfs.take(UUID, definition, identify("", os.getpid()))
     with pytest.raises(Failure, match="already rehoming"):
         vfs.take(UUID, definition, hold.process)
@@ -83,7 +93,10 @@ def test_a_forwarding_entry_is_journalled_before_it_is_added_unless_it_is_the_op
     libvirt.devices += (
         "<interface type='bridge'><mac address='52:54:00:00:00:01'/><teaming type='persistent'/></interface>"
     )
-    vfs, definition = VfManager(settings, libvirt), libvirt.describe(UUID)[0]
+    vfs, definition = (
+        VfManager(settings, SimpleNamespace(hotplug=libvirt, files=LibvirtFiles())),
+        libvirt.describe(UUID)[0],
+    )
     monkeypatch.setattr(UplinkFinder, "find", lambda *_: Uplink((Nic("pf1", None, 1),)))
     monkeypatch.setattr(forwarding, "is_accepted", lambda *_: operators)
     monkeypatch.setattr(forwarding, "accept", lambda *_: journalled.append(vfs.load(UUID).forwarding))

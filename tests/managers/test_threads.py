@@ -16,13 +16,13 @@ from vnuioa.host.cpu.topology import read_topology
 from vnuioa.managers.cpu.masks import Withdrawn
 from vnuioa.managers.cpu.threads import ThreadManager
 from vnuioa.managers.cpu.undo import Undoer
-from vnuioa.managers.journal import Journal
 from vnuioa.managers.memory.page_move import PageMove, misplaced_mib, plan_transfers
 from vnuioa.managers.memory.page_mover import Transfer
-from vnuioa.managers.pauses import HOST, Pause, PauseFile
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import CpuTarget
 from vnuioa.model.snapshot import Guest
+from vnuioa.store.journal import Journal
+from vnuioa.store.pauses import HOST, Pause, PauseFile
 
 UUID = "11111111-2222-4333-8444-555555555555"
 ALL = frozenset(os.sched_getaffinity(0))

@@ -17,11 +17,11 @@ from testbed.contended import contended_state, metrics_of
 from testbed.hosts import host, vm
 from testbed.metered import BUSY, ODD_NAME_SHOWN, Metered, Page, free_port, get
 from vnuioa import __version__
-from vnuioa.config import load_settings
-from vnuioa.daemon import exporters
-from vnuioa.daemon.series import CATALOGUE
 from vnuioa.errors import BadInput
+from vnuioa.metrics import exporters
+from vnuioa.metrics.series import CATALOGUE
 from vnuioa.model.plan import Outcome
+from vnuioa.store.config import load_settings
 
 GIB = 1 << 30
 

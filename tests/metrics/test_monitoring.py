@@ -13,7 +13,7 @@ import pytest
 
 from testbed.metered import ODD_NAME_SHOWN, Metered, free_port, get
 from testbed.waiting import wait_for
-from vnuioa.daemon.series import CATALOGUE
+from vnuioa.metrics.series import CATALOGUE
 
 ROOT = Path(__file__).parents[2]
 RULES = ROOT / "monitoring/alerts.yml"

@@ -16,6 +16,7 @@ from vnuioa.sim.scheduler import schedule
 from vnuioa.sim.simulation import Simulation, score
 from vnuioa.sim.strategies import STRATEGIES
 from vnuioa.sim.workloads import WORKLOADS, lives
+from vnuioa.sources.libvirt.files import LibvirtFiles
 
 PAPER = load_scenario("paper-4-socket", Settings()).topology
 
@@ -100,7 +101,7 @@ def test_an_exported_host_plans_as_the_live_one(tmp_path):
     tree.add_guest("fenced", 2000, cpus={4, 5}, resident={1: 2048})
     tree.write("sys/fs/cgroup/machine.slice/machine-qemu\\x2d2000.scope/cpuset.cpus.effective", "4-5")
     tree.write("sys/devices/system/cpu/isolated", "7")
-    sampler = Sampler(tree.root)
+    sampler = Sampler(tree.root, LibvirtFiles(tree.root))
     before = sampler.read(0, tree.domains)
     tree.set_packets({"vnet1000": 9000})
     live = analyze(before, sampler.read(1, tree.domains), Settings())

@@ -1,7 +1,7 @@
 import pytest
 
 from vnuioa.errors import BadInput
-from vnuioa.host.domain_xml import PINS_NAMESPACE, parse_domain, pins_metadata
+from vnuioa.sources.libvirt.domain_xml import PINS_NAMESPACE, parse_domain, pins_metadata
 
 
 def domain(body="", memory="<memory unit='GiB'>2</memory>"):

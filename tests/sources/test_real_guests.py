@@ -9,9 +9,7 @@ from msgspec.structs import replace
 from testbed.fake_tree import FakeTree
 from testbed.hosts import GIB
 from vnuioa.hook.survey import starting_guest
-from vnuioa.host.cpu.processes import qemu_of
 from vnuioa.host.cpu.topology import read_topology
-from vnuioa.host.domain_xml import parse_domain
 from vnuioa.host.memory.address_space import read_mappings
 from vnuioa.host.memory.nodes import read_pools
 from vnuioa.host.memory.residency import read_residency
@@ -26,6 +24,8 @@ from vnuioa.planner.placement.rehoming import why_impossible
 from vnuioa.planner.placement.starting import plan_start
 from vnuioa.planner.projection import project
 from vnuioa.sim.export import as_toml, scenario_of
+from vnuioa.sources.libvirt.domain_xml import parse_domain
+from vnuioa.sources.libvirt.files import LibvirtFiles
 
 ONE_G = 1 << 20
 UUID, OTHER_UUID = "aaaaaaaa-1111-4222-8333-444444444444", "bbbbbbbb-1111-4222-8333-444444444444"
@@ -67,7 +67,7 @@ def add_hugepages(tree, node, count):
 
 def starting(tree, definition):
     topology = read_topology(tree.root)
-    guest, devices = starting_guest(Settings(), topology, UUID, definition, tree.root)
+    guest, devices = starting_guest(Settings(), LibvirtFiles(tree.root), topology, UUID, definition, tree.root)
     nodes = {node.id: NodeLoad(read_pools(tree.root, node.id)) for node in topology.nodes}
     return Snapshot(0, topology, nodes, devices, (guest,))
 
@@ -195,5 +195,5 @@ def test_a_clone_is_found_by_its_hwuuid_and_not_taken_for_its_original(tree):
     tree.add_guest("a,b", 700)
     tree.write("proc/700/cmdline", f"qemu\0-name\0guest=a,,b,debug-threads=on\0-uuid\0{OTHER_UUID}\0")
     clone = domain(f"<hwuuid>{OTHER_UUID.replace('-', '').upper()}</hwuuid>")
-    assert qemu_of(tree.root, clone, UUID).pid == 700
-    assert qemu_of(tree.root, replace(clone, name="a", hwuuid=None), OTHER_UUID) is None
+    assert LibvirtFiles(tree.root).process_of(UUID, clone).pid == 700
+    assert LibvirtFiles(tree.root).process_of(OTHER_UUID, replace(clone, name="a", hwuuid=None)) is None

@@ -7,21 +7,22 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from vnuioa.config import load_settings
 from vnuioa.files import read_toml, tomllib
-from vnuioa.managers.calibrations import CalibrationFile
-from vnuioa.managers.cpu.scope_limit import ScopeLimit
-from vnuioa.managers.disk_holds import DiskHoldRecord, DiskHolds, Limit
-from vnuioa.managers.irq_journal import IrqEntry, IrqJournal, IrqOwner, IrqRecord
-from vnuioa.managers.journal import Entry, Journal
-from vnuioa.managers.ledger import Ledger, Start
-from vnuioa.managers.memory.unplugging import Unplugged, Vf, VfManager
-from vnuioa.managers.pauses import HOST, Pause, PauseFile, Pauses
+from vnuioa.managers.disk_holds import DiskHolds
+from vnuioa.managers.memory.unplugging import VfManager
 from vnuioa.model.calibration import Calibration, Latency
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 from vnuioa.sim.scenario import load_scenario
-from vnuioa.sim.scenario_tables import Scenario
+from vnuioa.store.calibrations import CalibrationFile
+from vnuioa.store.config import load_settings
+from vnuioa.store.disk_holds import DiskHoldRecord, Limit
+from vnuioa.store.irq_journal import IrqEntry, IrqJournal, IrqOwner, IrqRecord
+from vnuioa.store.journal import Entry, Journal
+from vnuioa.store.ledger import Ledger, Scope, Start
+from vnuioa.store.pauses import HOST, Pause, PauseFile, Pauses
+from vnuioa.store.scenario import Scenario
+from vnuioa.store.unplugged import Unplugged, Vf
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "1"
 STORED = Settings(state_dir=str(FORMAT_1), runtime_dir=str(FORMAT_1))
@@ -34,7 +35,7 @@ START = Start(
     **GUEST,
     at=90.5,
     started=True,
-    limit=ScopeLimit("machine-qemu\\x2d1\\x2dweb.scope"),
+    limit=Scope("machine-qemu\\x2d1\\x2dweb.scope"),
     cpus="8-15",
     groups={"vcpu0": "8-11"},
     page_kib=2048,
@@ -80,9 +81,9 @@ CALIBRATIONS = {
 @pytest.fixture(autouse=True)
 def same_boot(monkeypatch):
     """A record is void after its boot, or once its guest has gone."""
-    monkeypatch.setattr("vnuioa.managers.records.read_boot_id", lambda: BOOT)
-    monkeypatch.setattr("vnuioa.managers.irq_journal.read_boot_id", lambda: BOOT)
-    monkeypatch.setattr("vnuioa.managers.records.is_alive", lambda _root, process: process == QEMU)
+    monkeypatch.setattr("vnuioa.store.records.read_boot_id", lambda: BOOT)
+    monkeypatch.setattr("vnuioa.store.irq_journal.read_boot_id", lambda: BOOT)
+    monkeypatch.setattr("vnuioa.store.records.is_alive", lambda _root, process: process == QEMU)
 
 
 @pytest.mark.parametrize(

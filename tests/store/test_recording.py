@@ -13,13 +13,13 @@ from vnuioa.daemon.loop import Daemon
 from vnuioa.daemon.publisher import state_of
 from vnuioa.daemon.recorder import Recorder
 from vnuioa.errors import BadInput, Failure
-from vnuioa.host.domain_xml import parse_domain
-from vnuioa.managers import frame_log
-from vnuioa.managers.frame_log import FrameLog
-from vnuioa.managers.recording import Recording
 from vnuioa.model.definition import Tenancy
 from vnuioa.model.settings import Settings
 from vnuioa.sim.host import SimHost
+from vnuioa.sources.libvirt.domain_xml import parse_domain
+from vnuioa.store import frame_log
+from vnuioa.store.frame_log import FrameLog
+from vnuioa.store.recording import Recording
 
 HOSTILE = "\x1b[2J[red]'\nx"
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "1"

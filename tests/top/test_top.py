@@ -17,13 +17,14 @@ from testbed.hosts import GIB, host, vm, with_guest
 from tests.planner.placement.test_storage_placement import host as with_devices
 from vnuioa.daemon.publisher import StateFiles
 from vnuioa.errors import Failure
-from vnuioa.managers.published import State
-from vnuioa.managers.recording import Event, Recording
 from vnuioa.model.irqs import Irq
 from vnuioa.model.plan import Constraints, Outcome, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.planner.placement.guests import make_plan
 from vnuioa.sim.host import SimHost
+from vnuioa.store.config import keep_settings
+from vnuioa.store.recording import Event, Recording
+from vnuioa.store.state import State
 from vnuioa.top.app import Top
 from vnuioa.top.feeds import Demo, Live, Replay
 from vnuioa.top.frame import Trail
@@ -321,6 +322,7 @@ def test_a_pause_is_in_the_title_and_in_each_status():
 
 def test_a_mistake_in_the_configuration_does_not_hide_the_daemon(cli, settings, tmp_path):
     StateFiles(settings)(state(mixed()), ())
-    (tmp_path / "config").write_text(f'runtime_dir = "{settings.runtime_dir}"\nmdoe = 1\n')
+    (tmp_path / "config").write_text("mdoe = 1\n")
+    keep_settings(str(tmp_path / "config"), settings)  # as the daemon did
     ran = cli("top", "--config", tmp_path / "config")
     assert (ran.status, "far" in ran.out, "did you mean `mode`" in ran.out) == (0, True, True)

@@ -6,7 +6,7 @@ from xml.sax.saxutils import escape, quoteattr
 from vnuioa.bench.initramfs import BootFiles
 from vnuioa.bench.preflight import Options
 from vnuioa.bench.rails import Attachment
-from vnuioa.host.domain_xml import GUEST_NAMESPACE
+from vnuioa.sources.libvirt.domain_xml import GUEST_NAMESPACE
 
 # Only a panic may write to the console, which also carries the results.
 KERNEL_OPTIONS = "console=ttyS0 loglevel=1 panic=-1 cryptomgr.notests nowatchdog audit=0"

@@ -9,9 +9,10 @@ from vnuioa.bench.console import Console
 from vnuioa.bench.rails import Attachment
 from vnuioa.bench.workloads import Server
 from vnuioa.errors import Failure
-from vnuioa.host.cpu.processes import find_qemu
-from vnuioa.host.hypervisor import GuestGone, Hypervisor
 from vnuioa.host.kernel_files import read_int
+from vnuioa.sources.libvirt.hypervisor import Hypervisor
+from vnuioa.sources.libvirt.qemu import find_qemu
+from vnuioa.sources.protocol import GuestGone
 
 BOOT_S = 240.0
 ANSWER_S = 60.0  # beyond the time that a command should take

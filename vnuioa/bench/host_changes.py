@@ -14,10 +14,10 @@ from vnuioa.files import open_lock, try_lock
 from vnuioa.host.cpu.processes import read_boot_id
 from vnuioa.host.irq.affinity import function_irqs, read_affinity, write_affinity
 from vnuioa.host.net import forwarding
-from vnuioa.managers.lasting import LastingFile
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
+from vnuioa.store.lasting import LastingFile
 
 VERSION = 1
 OWNER = "vnuioa bench"

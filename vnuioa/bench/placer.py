@@ -11,7 +11,6 @@ from vnuioa.daemon.once import POLL_S, SAMPLE_S, sample
 from vnuioa.daemon.ports import Host
 from vnuioa.daemon.service import connect
 from vnuioa.errors import Failure
-from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.managers.cpu.threads import ThreadManager
 from vnuioa.managers.memory.page_move import PageMove
 from vnuioa.managers.memory.rehome import Rehoming
@@ -20,6 +19,7 @@ from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.placement.guests import make_plan
 from vnuioa.planner.placement.rehoming import rehome_target
+from vnuioa.sources.protocol import Source
 
 LOAD_S = int(SAMPLE_S) + 2
 UNPLUG_S = 60.0
@@ -40,9 +40,9 @@ def plan_alone(snapshot: Snapshot, settings: Settings, uuid: str) -> tuple[Guest
 
 
 class Placer:
-    def __init__(self, settings: Settings, private: Settings, config: str | None, hypervisor: Hypervisor) -> None:
+    def __init__(self, settings: Settings, private: Settings, config: str | None, source: Source) -> None:
         """`private` has a journal of its own. In the shared one, the daemon would find our pins and take them back."""
-        self._settings, self._private, self._config, self._hypervisor = settings, private, config, hypervisor
+        self._settings, self._private, self._config, self._source = settings, private, config, source
 
     @cached_property
     def _host(self) -> Host:
@@ -61,11 +61,11 @@ class Placer:
         # The target of a guest that stays also lists the nodes that hold only a few of QEMU's own pages.
         moves = target.memory_mib.keys() not in (guest.own_memory.keys(), guest.resident_mib.keys())
         if moves and guest.memory_pinned:
-            rehoming = Rehoming(self._private, self._config, self._hypervisor, lambda _: None)
+            rehoming = Rehoming(self._private, self._config, self._source, lambda _: None)
             detail = rehoming.run(guest, target, snapshot.topology, UNPLUG_S).detail
             ours.join_network([NETSERVER])
         else:
-            threads = ThreadManager(self._private, self._hypervisor)
+            threads = ThreadManager(self._private, self._source.pins)
             detail = threads.pin(guest.uuid, guest.definition, ours.process, target.cpus, snapshot.topology)
             detail += f"; {self._move(guest, target).detail}" if moves else ""
         return f"{target.reason} Result: {detail}."

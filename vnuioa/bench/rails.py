@@ -16,6 +16,7 @@ from vnuioa.host.net.uplinks import UplinkFinder
 from vnuioa.model.definition import Definition, Interface
 from vnuioa.model.settings import Settings
 from vnuioa.model.topology import Topology
+from vnuioa.sources.libvirt.files import LibvirtFiles
 from vnuioa.text import listed
 
 _IFF_UP = 1
@@ -79,7 +80,7 @@ def find_rail(
         free = [vf for vf in vfs if not _why_taken(root, vf, guests)]
         hint = f"; its free VFs include {listed(free[:3])}" if free else ""
         raise BadInput(f"{device} is neither a Linux bridge nor a VF's PCI address{hint}")
-    uplink = UplinkFinder(root, settings.uplinks).find(interface)
+    uplink = UplinkFinder(root, settings.uplinks, LibvirtFiles(root).networks).find(interface)
     if not uplink or not uplink.nics:
         raise Failure(f"no NIC was found behind {device}" + (f": {uplink.doubt}" if uplink and uplink.doubt else ""))
     names = tuple(nic.name for nic in uplink.nics)

@@ -21,7 +21,6 @@ from vnuioa.bench.results import Measurement
 from vnuioa.bench.schedule import Boot, Case
 from vnuioa.bench.workloads import NETSERVER, WORKLOADS
 from vnuioa.errors import Failure
-from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.host.kernel_files import read_int, read_text
 from vnuioa.host.memory.nodes import read_pools
 from vnuioa.managers.cpu.threads import ThreadManager
@@ -29,6 +28,8 @@ from vnuioa.managers.memory.page_cache import free_cache
 from vnuioa.model.definition import ORDINARY
 from vnuioa.model.plan import CpuTarget
 from vnuioa.model.settings import Settings
+from vnuioa.sources.connect import open_source
+from vnuioa.sources.libvirt.hypervisor import Hypervisor
 
 BOOT_ATTEMPTS = 3
 WARM_UP_S = 1
@@ -48,7 +49,10 @@ class Runner:
         self._plan, self._options, self._settings = bench_plan, bench_plan.options, settings
         self._hypervisor, self._changes, self._interruption = hypervisor, changes, interruption
         private = replace(settings, state_dir=changes.scratch, runtime_dir=changes.scratch)
-        self._threads, self._placer = ThreadManager(private, None), Placer(settings, private, config, hypervisor)
+        self._threads, self._placer = (
+            ThreadManager(private, None),
+            Placer(settings, private, config, open_source(settings)),
+        )
         # One address per rail for the whole run, so that the peer's ARP entry stays true from guest to guest.
         self._macs = [f"52:54:00:{os.urandom(3).hex(':')}" for _ in bench_plan.rails]
         self._proven: set[int] = set()  # the rails that have reached their peer

@@ -26,8 +26,8 @@ from vnuioa.cli.output import print_json, say, warn
 from vnuioa.errors import BadInput, Failure
 from vnuioa.files import replace_file
 from vnuioa.host.cpu.topology import read_topology
-from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.model.settings import Settings
+from vnuioa.sources.libvirt.hypervisor import Hypervisor
 from vnuioa.text import duration, listed, plain
 
 Rails = Annotated[

@@ -12,13 +12,13 @@ from vnuioa.cli.options import Config, Json, settings_from
 from vnuioa.cli.output import print_json, print_table, say, warn
 from vnuioa.errors import BadInput, Failure
 from vnuioa.host.cpu.topology import read_topology
+from vnuioa.host.net.functions import physical_nics
 from vnuioa.host.net.ovs import OpenVSwitch
 from vnuioa.host.net.read_latency import time_reads
-from vnuioa.host.net.uplinks import UplinkFinder
-from vnuioa.managers.calibrations import CalibrationFile
 from vnuioa.model.calibration import Calibration, summarise
 from vnuioa.model.snapshot import Device
 from vnuioa.model.topology import Nic, Topology
+from vnuioa.store.calibrations import CalibrationFile
 from vnuioa.text import listed
 
 
@@ -65,7 +65,7 @@ def calibrate(
 
 
 def _chosen(topology: Topology, names: list[str]) -> dict[str, Nic]:
-    pfs = UplinkFinder("").physical_nics(topology.functions)
+    pfs = physical_nics("", topology.functions)
     if unknown := set(names) - pfs.keys() - {nic.name for nic in pfs.values()}:
         raise BadInput(f"no PF is called {min(unknown)!r}; this host has {listed(nic.name for nic in pfs.values())}")
     return {address: nic for address, nic in pfs.items() if not names or {address, nic.name} & {*names}}

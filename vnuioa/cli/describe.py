@@ -11,9 +11,9 @@ from vnuioa.cli.output import number, print_json, print_table, say, warn
 from vnuioa.errors import BadInput
 from vnuioa.files import read_input
 from vnuioa.host.cpu.topology import read_topology
-from vnuioa.host.domain_xml import parse_domain
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.topology import Topology
+from vnuioa.sources.offline import parse_definition
 from vnuioa.text import size
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ def inspect(
     json: Json = False,
 ) -> None:
     """Show what vNUIOA makes of a guest's definition."""
-    guest = parse_domain(read_input(path), path)
+    guest = parse_definition(read_input(path), path)
     if json:
         keys = ("name", "uuid", "vcpus", "memory_mib", "memory_pinned", "operator_pinned", "hugepage_kib", "fence")
         more = ("cloud_manager", "can_migrate", "cells", "interfaces", "page_mib", "file_backed", "hwuuid")

@@ -5,15 +5,13 @@ import shlex
 
 import typer
 
-from vnuioa import config as configuration
 from vnuioa.cli.disk_tables import disk_json, holds_json, print_disk_traffic, print_drives
 from vnuioa.cli.live import current
 from vnuioa.cli.options import Config, GuestName, Json, ScenarioFile, config_path, settings_from
 from vnuioa.cli.output import by_node, number, print_json, print_table, say
 from vnuioa.cli.status import path_of
 from vnuioa.errors import BadInput
-from vnuioa.managers.installation import HOOK
-from vnuioa.managers.pauses import HOST, PauseFile, Pauses
+from vnuioa.install.paths import HOOK
 from vnuioa.model.affinity import affinities
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.disks import Regulation
@@ -21,6 +19,8 @@ from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.alternatives import Alternative, alternatives
 from vnuioa.planner.contention import Contention
 from vnuioa.planner.remedies import Circumstances, Remedy, remedy, verdict
+from vnuioa.store import config as configuration
+from vnuioa.store.pauses import HOST, PauseFile, Pauses
 from vnuioa.text import node_names
 
 

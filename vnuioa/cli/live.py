@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from vnuioa.cli.output import warn
-from vnuioa.config import last_good_settings, load_settings
 from vnuioa.errors import BadInput, Failure
-from vnuioa.managers.published import State, read_fresh_state
+from vnuioa.host.net.functions import physical_nics
 from vnuioa.model.plan import Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
 from vnuioa.planner.placement.guests import make_plan
+from vnuioa.store.config import last_good_settings, load_settings
+from vnuioa.store.state import State, read_fresh_state
 
 if TYPE_CHECKING:
     from vnuioa.daemon.ports import Host
@@ -50,10 +51,9 @@ def with_every_nic(snapshot: Snapshot, settings: Settings) -> Snapshot:
     """Adds the VFs and the unused PFs, which a tick has no need to read."""
     from vnuioa.analyzer.latency import describe_nic
     from vnuioa.host.cpu.topology import read_topology
-    from vnuioa.host.net.uplinks import UplinkFinder
 
     topology = read_topology()
-    pfs = UplinkFinder("").physical_nics(topology.functions).values()
+    pfs = physical_nics("", topology.functions).values()
     devices = {nic.name: describe_nic(nic, topology, settings) for nic in pfs} | snapshot.devices
     return replace(snapshot, topology=topology, devices=dict(sorted(devices.items())))
 

@@ -8,17 +8,17 @@ from typing import Annotated
 import typer
 
 from vnuioa.cli.output import warn
-from vnuioa.config import load_settings, settings_or_last_good
 from vnuioa.errors import BadInput
 from vnuioa.model.settings import Settings
+from vnuioa.store.config import load_settings, settings_or_last_good
 from vnuioa.text import is_plain_word, listed
 
 
 def _running_guests(incomplete: str) -> list[str]:
     """For shell completion, which pastes these unquoted."""
-    from vnuioa.host.status_files import read_status_files
+    from vnuioa.sources.offline import source_files
 
-    words = (guest.name if is_plain_word(guest.name) else uuid for uuid, guest in read_status_files().items())
+    words = (guest.name if is_plain_word(guest.name) else uuid for uuid, guest in source_files().running().items())
     return sorted(word for word in words if word.startswith(incomplete))
 
 

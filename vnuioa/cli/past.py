@@ -13,10 +13,10 @@ from vnuioa.cli.options import Config, Json, OptionalGuest, settings_anyhow, set
 from vnuioa.cli.output import number, print_json, print_table, say
 from vnuioa.cli.times import format_moment, parse_moment
 from vnuioa.errors import BadInput, Failure
-from vnuioa.managers.recording import Event, Recording
 from vnuioa.model.plan import Outcome
 from vnuioa.model.usage import GuestUsage, Usage
 from vnuioa.planner.contention import HOLD_KINDS
+from vnuioa.store.recording import Event, Recording
 from vnuioa.text import duration, listed
 
 Since = Annotated[str, typer.Option(metavar="TIME", help="Such as 14:30, '2026-03-01 14:30' or 2h, for that long ago.")]

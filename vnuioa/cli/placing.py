@@ -12,18 +12,18 @@ from vnuioa.cli.live import look, require_root
 from vnuioa.cli.options import Config, DryRun, Json, config_path, settings_from
 from vnuioa.cli.output import by_node, print_json, print_table, say, warn
 from vnuioa.cli.status import print_reasons
-from vnuioa.config import keep_settings
 from vnuioa.errors import BadInput, Failure
 from vnuioa.host.cpu.topology import read_topology
-from vnuioa.managers.irq_journal import IrqJournal
-from vnuioa.managers.pauses import PauseFile
-from vnuioa.managers.recording import Recording
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.plan import Outcome, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.planner.placement.guests import make_plan
 from vnuioa.sim.export import as_toml, scenario_of
 from vnuioa.sim.scenario import load_scenario
+from vnuioa.store.config import keep_settings
+from vnuioa.store.irq_journal import IrqJournal
+from vnuioa.store.pauses import PauseFile
+from vnuioa.store.recording import Recording
 
 
 class PolicyChoice(str, Enum):

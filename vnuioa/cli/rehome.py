@@ -12,14 +12,14 @@ from vnuioa.cli.options import Config, DryRun, GuestName, Json, config_path, fin
 from vnuioa.cli.output import print_json, say
 from vnuioa.cli.switches import find_guest
 from vnuioa.errors import Failure
-from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.managers.memory.rehome import Rehoming
-from vnuioa.managers.recording import Recording
 from vnuioa.model.affinity import main_device
 from vnuioa.model.plan import Constraints, GuestPlan, Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.placement.rehoming import OTHER_DEVICE, has_other_device, rehome_target, why_impossible, why_unsafe
+from vnuioa.sources.connect import open_source
+from vnuioa.store.recording import Recording
 from vnuioa.text import node_names
 
 
@@ -60,7 +60,7 @@ def rehome(
             outcome = Outcome("rehome", found.name, uuid, True, f"would be unplugged and moved to {where}")
         else:
             stop_on_signals()
-            rehoming = Rehoming(settings, config_path(context, config), Hypervisor(settings.libvirt_uri), progress)
+            rehoming = Rehoming(settings, config_path(context, config), open_source(settings), progress)
             outcome = rehoming.run(found, target, snapshot.topology, timeout)
             if not for_daemon:  # which records the outcome itself
                 Recording(settings).add_outcomes(time.time(), [replace(outcome, reason=target.reason)], "rehome")

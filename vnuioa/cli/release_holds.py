@@ -8,10 +8,10 @@ import typer
 from vnuioa.cli.live import require_root
 from vnuioa.cli.options import Config, config_path
 from vnuioa.cli.output import say, warn
-from vnuioa.config import settings_or_last_good
-from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.managers.memory.unplugging import LATE_UNPLUG_S, VfManager
+from vnuioa.sources.connect import open_source
+from vnuioa.store.config import settings_or_last_good
 
 RETRY_S = 2.0
 DYING_S = 5.0  # the owner that started us may not have quite gone yet
@@ -25,7 +25,7 @@ def release_holds(
     """Lift the throttles and suspensions of a daemon that died, and plug back the VFs of a `rehome` that did."""
     require_root("release holds")
     settings = settings_or_last_good(config_path(context, config))[0]
-    disks, vfs = DiskHolds(settings), VfManager(settings, Hypervisor(settings.libvirt_uri))
+    disks, vfs = DiskHolds(settings), VfManager(settings, open_source(settings))
     started = time.monotonic()
     while True:
         outcomes = [*disks.release_each(disks.abandoned()), *vfs.release_abandoned()]

@@ -8,10 +8,10 @@ from typing import Annotated
 import typer
 
 from vnuioa.cli.options import Config, config_path, settings_from
-from vnuioa.config import settings_or_last_good
-from vnuioa.daemon.reloading import await_answer
 from vnuioa.errors import BadInput
 from vnuioa.host.kernel_files import read_text
+from vnuioa.store.config import settings_or_last_good
+from vnuioa.store.reload_answer import await_answer
 
 ANSWER_S = 80.0  # systemd waits 90
 

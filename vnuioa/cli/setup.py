@@ -6,21 +6,21 @@ from typing import Annotated, NamedTuple
 
 import typer
 
-from vnuioa import config as configuration
 from vnuioa.cli.live import require_root
 from vnuioa.cli.options import Config, DryRun, Json, config_path
 from vnuioa.cli.output import print_json, say, warn
-from vnuioa.config import DEFAULT_PATH
 from vnuioa.errors import BadInput, Failure
 from vnuioa.files import read_input, read_toml
-from vnuioa.host.hypervisor import Hypervisor
-from vnuioa.managers import installer
+from vnuioa.install import installer
+from vnuioa.install.paths import HOOK, UNIT
+from vnuioa.install.probe import prove_placement
+from vnuioa.managers.cpu.starts import Starts
 from vnuioa.managers.disk_holds import DiskHolds
-from vnuioa.managers.installation import HOOK, UNIT
-from vnuioa.managers.ledger import Ledger
-from vnuioa.managers.probe import prove_placement
-from vnuioa.managers.published import read_fresh_state
 from vnuioa.model.settings import Mode, Settings
+from vnuioa.sources.libvirt.hypervisor import Hypervisor
+from vnuioa.store import config as configuration
+from vnuioa.store.config import DEFAULT_PATH
+from vnuioa.store.state import read_fresh_state
 
 MEANINGS = {
     "off": "nothing is watched or changed",
@@ -160,7 +160,7 @@ def _remove(*, dry_run: bool) -> SetupResult:
 
 def _release_holds(context: typer.Context, config: str | None, *, quiet: bool) -> None:
     settings = configuration.settings_or_last_good(config_path(context, config))[0]
-    holds, ledger = DiskHolds(settings), Ledger(settings)
+    holds, ledger = DiskHolds(settings), Starts(settings)
     for outcome in holds.release_each(holds.uuids()):
         (say if outcome.ok and not quiet else warn)(f"{outcome.vm}: {outcome.detail}")
     for uuid in ledger.uuids():

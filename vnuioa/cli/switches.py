@@ -11,40 +11,40 @@ from vnuioa.cli.live import require_root
 from vnuioa.cli.options import Config, DryRun, Json, OptionalGuest, settings_anyhow
 from vnuioa.cli.output import print_json, say
 from vnuioa.cli.times import format_moment, parse_duration
-from vnuioa.daemon.undoing import Undoing
 from vnuioa.errors import BadInput, Failure
-from vnuioa.host.inventory import Inventory
-from vnuioa.host.status_files import read_status_files
-from vnuioa.managers.irq_journal import IrqJournal
-from vnuioa.managers.pauses import HOST, Pause, PauseFile
-from vnuioa.managers.recording import Recording
-from vnuioa.managers.save_images import unpin_saved
+from vnuioa.managers.undoing import Undoing
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
+from vnuioa.sources.connect import open_source
+from vnuioa.sources.offline import source_files
+from vnuioa.sources.protocol import Source
+from vnuioa.store.irq_journal import IrqJournal
+from vnuioa.store.pauses import HOST, Pause, PauseFile
+from vnuioa.store.recording import Recording
 
 
 def find_guest(settings: Settings, guest: str) -> tuple[str, Definition]:
-    """By name or UUID. libvirt's status files are tried first, since libvirt itself may hang."""
+    """By name or UUID. The manager's files are tried first, since it may hang."""
 
     def search(definitions: dict[str, Definition]) -> tuple[str, Definition] | None:
         return next((found for found in definitions.items() if guest in (found[1].name, found[0])), None)
 
-    found = search(read_status_files()) or search(_ask_libvirt(Inventory(settings.libvirt_uri)))
+    found = search(source_files().running()) or search(_ask_manager(open_source(settings)))
     if found is None:
         raise BadInput(f"no running guest is called {guest!r}")
     return found
 
 
-def _ask_libvirt(inventory: Inventory) -> dict[str, Definition]:
-    with suppress(Failure):  # the inventory then falls back on the status files
-        inventory.rescan()
-    return {uuid: definition for uuid, (definition, _) in inventory.domains.items()}
+def _ask_manager(source: Source) -> dict[str, Definition]:
+    with suppress(Failure):  # it then falls back on its files
+        source.rescan()
+    return {uuid: definition for uuid, (definition, _) in source.guests.items()}
 
 
 def _to_undo(settings: Settings, guest: str) -> str:
     """The UUID of a running guest, or of a saved one that holds pins of ours."""
-    saved = next(unpin_saved(guest, dry_run=True), None)
+    saved = next(source_files().unpin_saved(guest, dry_run=True), None)
     return saved.uuid if saved else find_guest(settings, guest)[0]
 
 
@@ -67,7 +67,7 @@ def undo(
     settings, _ = settings_anyhow(context, config)
     require_root("undo placements")
     uuid = None if guest is None else _to_undo(settings, guest)
-    outcomes = list(Undoing(settings, Inventory(settings.libvirt_uri), uuid, dry_run=dry_run).run())
+    outcomes = list(Undoing(settings, open_source(settings), uuid, dry_run=dry_run).run())
     if guest is None:
         outcomes += restore_abandoned(settings, dry_run=dry_run)
     if not dry_run:

@@ -9,31 +9,30 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from vnuioa.errors import Failure
-from vnuioa.host.inventory import Inventory
 from vnuioa.managers.cpu.masks import narrow_pins
+from vnuioa.managers.cpu.starts import Starts
 from vnuioa.managers.cpu.undo import Undoer
 from vnuioa.managers.cpu.unpinning import available_cpus
 from vnuioa.managers.disk_holds import DiskHolds
-from vnuioa.managers.journal import Journal
-from vnuioa.managers.ledger import Ledger
 from vnuioa.managers.memory.unplugging import VfManager
-from vnuioa.managers.save_images import unpin_saved
 from vnuioa.model.cpusets import parse_list
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import Outcome
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.sources.protocol import Source
+from vnuioa.store.journal import Journal
 
 RETRY_S = 30.0
 SWEEP_S = 10.0
 
 
 class Housekeeper:
-    def __init__(self, settings: Settings, inventory: Inventory) -> None:
-        self._settings, self._inventory = settings, inventory
-        self._journal, self._ledger = Journal(settings), Ledger(settings)
-        self._vfs = VfManager(settings, inventory.hypervisor)
+    def __init__(self, settings: Settings, source: Source) -> None:
+        self._settings, self._source = settings, source
+        self._journal, self._ledger = Journal(settings), Starts(settings)
+        self._vfs = VfManager(settings, source)
         self._disk_holds = DiskHolds(settings)
         self._tried: dict[str, float] = {}
         self._swept = -math.inf
@@ -46,7 +45,7 @@ class Housekeeper:
         self._settings = settings
 
     def tidy(self, snapshot: Snapshot, squeezed: Collection[str], now: float) -> list[Outcome]:
-        undoer = Undoer(self._settings, self._inventory.hypervisor, snapshot.topology)
+        undoer = Undoer(self._settings, self._source.pins, snapshot.topology)
         outcomes: list[Outcome] = []
         if now - self._swept > SWEEP_S:
             outcomes += self._disk_holds.release_each(self._disk_holds.abandoned())
@@ -75,7 +74,7 @@ class Housekeeper:
 
     def _sweep(self, undoer: Undoer, snapshot: Snapshot) -> None:
         running = {guest.uuid for guest in snapshot.guests}
-        for uuid in () if self._inventory.trouble else set(self._journal.uuids()) - running:
+        for uuid in () if self._source.trouble else set(self._journal.uuids()) - running:
             with suppress(Failure, OSError):
                 undoer.drop_if_stale(uuid)
         self._ledger.sweep()
@@ -93,7 +92,7 @@ class Housekeeper:
 
     def _unpin_saved(self) -> list[Outcome]:
         """For a host without the hook, which does this as the guest is saved. A failure is reported once."""
-        outcomes = [replace(outcome, kind="release") for outcome in unpin_saved()]
+        outcomes = [replace(outcome, kind="release") for outcome in self._source.files.unpin_saved()]
         said, self._saved_failures = self._saved_failures, {outcome for outcome in outcomes if not outcome.ok}
         return [outcome for outcome in outcomes if outcome not in said]
 
@@ -108,7 +107,7 @@ class Housekeeper:
                 return []
             if not (missing or is_squeezed or self._is_theirs(guest.definition)):
                 return []
-            domain = self._inventory.refresh(guest.uuid)
+            domain = self._source.refresh(guest.uuid)
             if domain is None or domain[1] not in SETTLED_STATES:
                 return []
             if self._is_theirs(domain[0]):

@@ -9,14 +9,14 @@ from vnuioa.errors import Failure
 from vnuioa.host.irq.irqbalance import find_irqbalance, read_bans
 from vnuioa.host.irq.reader import IRQ_TICKS
 from vnuioa.managers.irq.masks import ALL, IMMOVABLE, NO_ROOM, IrqManager, Round, irq_outcome
-from vnuioa.managers.irq_journal import IrqJournal, IrqOwner
-from vnuioa.managers.pauses import HOST, PauseFile
 from vnuioa.model.irqs import Irq
 from vnuioa.model.plan import IrqTarget, Outcome
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
 from vnuioa.planner.irqs import IrqLimits, plan_irqs
+from vnuioa.store.irq_journal import IrqJournal, IrqOwner
+from vnuioa.store.pauses import HOST, PauseFile
 from vnuioa.text import counted, duration
 
 TUG_REPAIRS, TUG_WINDOW_READINGS = 4, 30

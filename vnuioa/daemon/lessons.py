@@ -9,12 +9,12 @@ from vnuioa.daemon.executor import Step
 from vnuioa.errors import Failure
 from vnuioa.files import store_json
 from vnuioa.host.cpu.processes import read_boot_id
-from vnuioa.managers.stored import load_json
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 from vnuioa.planner.restraint import Attempts
 from vnuioa.planner.steadying import Mean
 from vnuioa.planner.trials import HarmCheck
+from vnuioa.store.versions import load_json
 
 VERSION = 1
 STORE_S = 15.0

@@ -13,49 +13,49 @@ from vnuioa.daemon.irq_keeper import IrqKeeper
 from vnuioa.daemon.ports import REHOMING, Move
 from vnuioa.daemon.rehome_job import RehomeJob
 from vnuioa.errors import Failure
-from vnuioa.host.defined_guests import BoundGuests
-from vnuioa.host.inventory import Inventory
 from vnuioa.host.sampler import Sampler
-from vnuioa.managers.calibrations import CalibrationFile
+from vnuioa.install.paths import HOOK, WITHOUT_HOOK
 from vnuioa.managers.cpu.masks import Withdrawn
+from vnuioa.managers.cpu.starts import is_limited
 from vnuioa.managers.cpu.threads import ThreadManager
-from vnuioa.managers.installation import HOOK, WITHOUT_HOOK
-from vnuioa.managers.ledger import Ledger, Start
 from vnuioa.managers.memory.page_move import PageMove
-from vnuioa.managers.memory.unplugging import VfManager
-from vnuioa.managers.pauses import PauseFile
 from vnuioa.model.definition import Definition
 from vnuioa.model.disks import Regulation
 from vnuioa.model.plan import GuestPlan, IrqTarget, Outcome
 from vnuioa.model.reading import SETTLED_STATES, Process, Reading
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.sources.protocol import Source
+from vnuioa.store.calibrations import CalibrationFile
+from vnuioa.store.ledger import Ledger, Start
+from vnuioa.store.pauses import PauseFile
+from vnuioa.store.unplugged import UnpluggedRecords
 
 T = TypeVar("T")
 
 
 class LiveHost:
-    def __init__(self, settings: Settings, inventory: Inventory, config: str | None = None, root: str = "") -> None:
-        self._settings, self._inventory, self._config = settings, inventory, config
-        block_stats = inventory.hypervisor.block_stats
-        self._sampler = Sampler(root, perf=settings.perf, uplinks=settings.uplinks, block_stats=block_stats)
-        self._threads = ThreadManager(settings, inventory.hypervisor)
+    def __init__(self, settings: Settings, source: Source, config: str | None = None, root: str = "") -> None:
+        self._settings, self._source, self._config = settings, source, config
+        self._sampler = Sampler(
+            root, source.files, perf=settings.perf, uplinks=settings.uplinks, block_stats=source.block_stats
+        )
+        self._threads = ThreadManager(settings, source.pins)
         self._pauses, self._ledger = PauseFile(settings), Ledger(settings)
         self._calibrations = CalibrationFile(settings)
-        self._bound = BoundGuests(root)
         self._starts: list[Start] = []
         self._warm = False
-        self._vfs = VfManager(settings, inventory.hypervisor)
-        self._housekeeper = Housekeeper(settings, inventory)
+        self._vfs = UnpluggedRecords(settings)
+        self._housekeeper = Housekeeper(settings, source)
         self._irqs = IrqKeeper(settings, root)
-        self._disks = DiskKeeper(settings, config, inventory.hypervisor.is_at_work_on, root)
+        self._disks = DiskKeeper(settings, config, source.is_at_work_on, root)
 
     def reconfigure(self, settings: Settings) -> None:
         """The directories are the same, so what only keeps files stays as it is."""
         if (settings.perf, settings.uplinks) != (self._settings.perf, self._settings.uplinks):
             self._sampler.reconfigure(perf=settings.perf, uplinks=settings.uplinks)
         self._settings = settings
-        self._threads = ThreadManager(settings, self._inventory.hypervisor)
+        self._threads = ThreadManager(settings, self._source.pins)
         for keeper in (self._housekeeper, self._irqs, self._disks):
             keeper.reconfigure(settings)
 
@@ -66,22 +66,22 @@ class LiveHost:
         time.sleep(max(seconds, 0))
 
     def read(self) -> Reading:
-        trouble = self._inventory.trouble
-        notes = [f"No guest is touched until libvirt is back: {trouble}"] if trouble else []
+        trouble = self._source.trouble
+        notes = [f"No guest is touched until {self._source.name} is back: {trouble}"] if trouble else []
         if not os.path.exists(HOOK):
             notes.append(f"The libvirt hook is not installed (`vnuioa setup`), so {WITHOUT_HOOK}")
         calibrations, unusable = self._calibrations.read()
         if not self._warm:
             self._warm = True
-            self._sampler.warm_up(self.now(), self._inventory.domains)
-        reading = self._sampler.read(self.now(), self._inventory.domains, (*notes, *unusable))
-        domains = self._inventory.domains
+            self._sampler.warm_up(self.now(), self._source.guests)
+        reading = self._sampler.read(self.now(), self._source.guests, (*notes, *unusable))
+        domains = self._source.guests
         self._starts = [start for start in self._ledger.recent() if start.uuid in domains or not start.started]
         return replace(
             reading,
             calibrations=calibrations,
             promises=tuple(start.promise() for start in self._starts),
-            stopped=tuple(guest for uuid, guest in self._bound.by_uuid().items() if uuid not in domains),
+            stopped=tuple(guest for uuid, guest in self._source.files.bound().items() if uuid not in domains),
             pauses=self._pauses.read().reasons({guest.uuid: guest.process for guest in reading.guests}),
         )
 
@@ -91,7 +91,7 @@ class LiveHost:
     def paused(self, snapshot: Snapshot) -> dict[str, str]:
         held = {hold.uuid: REHOMING for hold in self._vfs.current()}
         # Until the hook has finished with a guest, its scope's limit would pass for a fence.
-        held |= {start.uuid: "it is starting" for start in self._starts if start.is_limited()}
+        held |= {start.uuid: "it is starting" for start in self._starts if is_limited(start)}
         return held | {guest.uuid: why for guest in snapshot.guests if (why := snapshot.pause_of(guest.uuid))}
 
     def pin(self, guest: Guest, target: GuestPlan) -> Outcome:
@@ -122,7 +122,7 @@ class LiveHost:
             self._sampler.forget(guest.uuid)
 
     def _confirm(self, guest: Guest) -> tuple[Definition, Process]:
-        domain = self._inventory.refresh(guest.uuid)
+        domain = self._source.refresh(guest.uuid)
         if domain is None or guest.process is None:
             raise Withdrawn("the guest has stopped")
         definition, state = domain

@@ -11,9 +11,9 @@ from vnuioa.daemon.loop import REMIND_S, Daemon, log
 from vnuioa.daemon.recorder import Recorder
 from vnuioa.errors import Failure
 from vnuioa.files import remove_file, store_json
-from vnuioa.managers.published import IrqTable, State, irq_table_path, state_path
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
+from vnuioa.store.state import IrqTable, State, irq_table_path, state_path
 
 
 class Observer(Protocol):
@@ -61,8 +61,8 @@ def metrics_observers(settings: Settings) -> list[Observer]:
     if not (settings.metrics_file or settings.metrics_port):
         return []
     try:
-        from vnuioa.daemon.exporters import MetricsFile, MetricsPort
-        from vnuioa.daemon.metrics import Metrics
+        from vnuioa.metrics.collector import Metrics
+        from vnuioa.metrics.exporters import MetricsFile, MetricsPort
     except ImportError as error:
         log.warning("There are no metrics, as prometheus-client cannot be loaded: %s", error)
         return []

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from vnuioa.managers.published import State
-from vnuioa.managers.recording import Event, Recording
 from vnuioa.model.affinity import Affinities, affinities
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.usage import Usage
+from vnuioa.store.recording import Event, Recording
+from vnuioa.store.state import State
 
 STATE_S = 30.0
 EVENTFUL_STATE_S = 2.0  # after an action

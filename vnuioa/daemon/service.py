@@ -10,8 +10,8 @@ from typing import TextIO
 from vnuioa.daemon.live import LiveHost
 from vnuioa.errors import Failure
 from vnuioa.files import open_lock, try_lock
-from vnuioa.host.inventory import Inventory
 from vnuioa.model.settings import Settings
+from vnuioa.sources.connect import open_source
 from vnuioa.text import plain
 
 
@@ -76,7 +76,7 @@ def allow_many_files() -> None:
 
 def connect(settings: Settings, config: str | None = None) -> LiveHost:
     allow_many_files()
-    inventory = Inventory(settings.libvirt_uri)
-    inventory.rescan()
-    inventory.watch()
-    return LiveHost(settings, inventory, config)
+    source = open_source(settings)
+    source.rescan()
+    source.watch()
+    return LiveHost(settings, source, config)

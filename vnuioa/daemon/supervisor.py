@@ -11,18 +11,17 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from vnuioa.config import keep_settings
 from vnuioa.daemon.lessons import CheckpointFile
 from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.loop import Daemon, log
 from vnuioa.daemon.notify import Notifier
 from vnuioa.daemon.publisher import Publisher
-from vnuioa.daemon.reloading import REFUSED, check_change, store_answer
 from vnuioa.daemon.service import Stop, allow_many_files, become_the_only_one, log_handler, stop_on_signals
 from vnuioa.errors import Failure
-from vnuioa.host.hypervisor import bindings
-from vnuioa.host.inventory import Inventory
 from vnuioa.model.settings import Settings
+from vnuioa.sources.connect import open_source
+from vnuioa.store.config import keep_settings
+from vnuioa.store.reload_answer import REFUSED, check_change, store_answer
 from vnuioa.text import counted
 
 OFF = "The mode is off, so nothing is watched or changed"
@@ -49,7 +48,7 @@ class Supervisor:
         """`load` reads the settings again."""
         self._settings, self._load, self._config, self._dry_run = settings, load, config, dry_run
         self._notifier, self._hangups, self._lessons = Notifier(), _Hangups(), CheckpointFile(settings)
-        self._inventory = Inventory(settings.libvirt_uri, on_call=self._notifier.alive)
+        self._source = open_source(settings, on_call=self._notifier.alive)
         self._host: LiveHost | None = None
         self._daemon: Daemon | None = None  # kept while the mode is off, for what it has learned
         self._publisher: Publisher | None = None
@@ -92,17 +91,17 @@ class Supervisor:
 
     def _wake(self) -> None:
         settings = self._settings
-        bindings()  # libvirt may come later, but these will not
+        self._source.check()  # the manager may come later, but what is missing here will not
         try:
-            self._inventory.rescan()
+            self._source.rescan()
         except Failure:
             if self._dry_run and not self._daemon:  # somebody is waiting at a terminal
                 raise
-        self._inventory.watch()
+        self._source.watch()
         if self._daemon:
             self._reconfigure(self._daemon)
         else:
-            self._host = LiveHost(settings, self._inventory, self._config)
+            self._host = LiveHost(settings, self._source, self._config)
             lessons = self._lessons.load()
             self._daemon = Daemon(
                 self._host, settings, dry_run=self._dry_run, lessons=lessons, store=self._store_lessons
@@ -130,7 +129,7 @@ class Supervisor:
             settings = self._load()
             check_change(self._settings, settings)
             if settings.mode != "off":
-                bindings()
+                self._source.check()
         except Failure as error:
             self._refusal = str(error)
             log.error("%s: %s", REFUSED, error)
@@ -152,7 +151,7 @@ class Supervisor:
         running = self._watching
         if running and settings.mode == "off":
             self._rest("the mode is now off")
-            self._inventory.close()
+            self._source.close()
             assert self._host
             self._host.let_go()
         self._settings = settings
@@ -188,8 +187,8 @@ class Supervisor:
         parts = [self._describe(self._watching) if self._watching else OFF]
         if self._refusal:
             parts.append(f"{REFUSED}: {self._refusal}")
-        if self._watching and self._inventory.trouble:
-            parts.append(f"Waiting for libvirt: {self._inventory.trouble}")
+        if self._watching and self._source.trouble:
+            parts.append(f"Waiting for {self._source.name}: {self._source.trouble}")
         self._notifier.status(". ".join(parts))
 
 

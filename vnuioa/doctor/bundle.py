@@ -12,7 +12,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vnuioa import __version__
-from vnuioa.doctor.archive import read_archive, unusable, write_archive
 from vnuioa.doctor.facts import HostFacts, Look
 from vnuioa.doctor.findings import Report
 from vnuioa.doctor.secrets import public_uri
@@ -23,6 +22,7 @@ from vnuioa.model.settings import PolicyName, Settings
 from vnuioa.model.topology import Topology
 from vnuioa.planner.irqs import IrqLimits, after_pins, plan_irqs, with_irqs
 from vnuioa.planner.placement.guests import make_plan
+from vnuioa.store.archive import read_archive, unusable, write_archive
 
 T = TypeVar("T")
 FORMAT = 1

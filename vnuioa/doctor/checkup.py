@@ -8,7 +8,7 @@ from vnuioa.doctor import denials, disks, hook, kernel, placement, rivals, servi
 from vnuioa.doctor.facts import HostFacts
 from vnuioa.doctor.findings import SEVERITIES, Finding, NoEvidence, Report, Status
 from vnuioa.errors import Failure
-from vnuioa.host.deadlines import Deadlines, TimedOut
+from vnuioa.sources.deadlines import Deadlines, TimedOut
 
 Check = Callable[[HostFacts], Iterator[Finding]]
 CHECK_DEADLINE_S = 10.0
@@ -44,7 +44,7 @@ def examine(facts: HostFacts) -> Report:
     one_node = False
     with suppress(Failure):  # each check that needs the topology will say so
         one_node = len(facts.topology.nodes) == 1
-    _ = facts.inventory if one_node else facts.look  # these have deadlines of their own
+    _ = facts.source if one_node else facts.look  # these have deadlines of their own
     findings: list[Finding] = []
     statuses: dict[str, Status] = {}
     for name, check in CHECKS.items():

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from vnuioa.doctor.facts import HostFacts
 from vnuioa.doctor.findings import Finding, NoEvidence
-from vnuioa.host.selinux import is_enforcing
-from vnuioa.managers.installation import HOOK
+from vnuioa.install.paths import HOOK
+from vnuioa.install.selinux import is_enforcing
 from vnuioa.text import counted
 
 AUDIT_LOG = "/var/log/audit/audit.log"

@@ -13,7 +13,7 @@ def check_regulation(facts: HostFacts) -> Iterator[Finding]:
     settings = facts.settings
     if settings.regulate_disks != "off":
         yield from _check_controller(facts)
-        guests = [definition for definition, _ in facts.inventory.domains.values()]
+        guests = [definition for definition, _ in facts.source.guests.values()]
         if not any(map(settings.is_batch, guests)):
             message = "regulate_disks is on, but no running guest is marked as batch, so nobody can be held back."
             # A pattern may well be waiting for guests that run only at night.

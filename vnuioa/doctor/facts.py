@@ -7,7 +7,6 @@ from functools import cached_property
 
 from msgspec import Struct, field
 
-from vnuioa import config
 from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.once import plan_once, sample
 from vnuioa.daemon.service import allow_many_files
@@ -15,14 +14,15 @@ from vnuioa.doctor.findings import command
 from vnuioa.doctor.secrets import public_uri
 from vnuioa.errors import Failure
 from vnuioa.host.cpu.topology import read_topology
-from vnuioa.host.deadlines import Deadlines, TimedOut
-from vnuioa.host.inventory import Inventory
 from vnuioa.host.kernel_files import numbered, read_text
-from vnuioa.host.status_files import read_status_files
 from vnuioa.model.plan import Constraints, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
 from vnuioa.model.topology import Topology
+from vnuioa.sources.connect import open_source
+from vnuioa.sources.deadlines import Deadlines, TimedOut
+from vnuioa.sources.protocol import Source
+from vnuioa.store import config
 
 LIBVIRT_DEADLINE_S = 15.0  # for all guests together
 LOOK_DEADLINE_S = 20.0
@@ -88,11 +88,11 @@ class HostFacts:
         return done.stdout if done and done.returncode == 0 else None
 
     @cached_property
-    def inventory(self) -> Inventory:
+    def source(self) -> Source:
         """From libvirt's status files, where libvirt cannot be asked."""
         uri = self.settings.libvirt_uri
         if not self.config_trouble:  # or it is not known which libvirt is meant
-            asked = Inventory(uri, self.root)
+            asked = open_source(self.settings, self.root)
             try:
                 Deadlines().call(None, LIBVIRT_DEADLINE_S, asked.rescan)
                 if not asked.trouble:
@@ -104,17 +104,16 @@ class HostFacts:
                 # libvirt's own words may quote any part of the URI.
                 public = public_uri(uri)
                 self.libvirt_trouble = error if public == uri else Failure(f"cannot reach libvirt at {public}")
-        inventory = Inventory(uri, self.root)
-        inventory.domains = {uuid: (guest, "unresponsive") for uuid, guest in read_status_files(self.root).items()}
-        inventory.trouble = str(self.libvirt_trouble or "the configuration is unusable")
-        return inventory
+        source = open_source(self.settings, self.root)
+        source.fall_back(str(self.libvirt_trouble or "the configuration is unusable"))
+        return source
 
     @cached_property
     def look(self) -> Look | Exception:
         """A failure is kept too, so that each check need not wait for it again."""
-        inventory = self.inventory
+        source = self.source
         try:
-            return Deadlines().call(None, LOOK_DEADLINE_S, lambda: self._look(inventory))
+            return Deadlines().call(None, LOOK_DEADLINE_S, lambda: self._look(source))
         except TimedOut:
             return Failure(f"the guests could not be read within {LOOK_DEADLINE_S:.0f} s")
         except Exception as error:
@@ -135,11 +134,11 @@ class HostFacts:
 
     @property
     def has_pinned_guests(self) -> bool:
-        return any(definition.memory_pinned for definition, _ in self.inventory.domains.values())
+        return any(definition.memory_pinned for definition, _ in self.source.guests.values())
 
-    def _look(self, inventory: Inventory) -> Look:
+    def _look(self, source: Source) -> Look:
         allow_many_files()
-        host = LiveHost(self.settings, inventory, root=self.root)
+        host = LiveHost(self.settings, source, root=self.root)
         snapshot = sample(host, self.settings)
         return Look(snapshot, *plan_once(host, self.settings, snapshot))
 

@@ -7,18 +7,18 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 
-from vnuioa.config import load_settings
 from vnuioa.doctor.facts import HostFacts, run
 from vnuioa.doctor.findings import Finding, Severity, command
 from vnuioa.doctor.services import libvirt_daemon
 from vnuioa.errors import Failure
-from vnuioa.host import selinux
 from vnuioa.host.cpu.processes import identify, is_alive
 from vnuioa.host.kernel_files import entries
 from vnuioa.host.memory.nodes import CLOCK_TICKS
-from vnuioa.managers.installation import HOOK, WITHOUT_HOOK
-from vnuioa.managers.installer import hook_script
-from vnuioa.managers.ledger import NO_EFFECT, Ledger
+from vnuioa.install import selinux
+from vnuioa.install.installer import hook_script
+from vnuioa.install.paths import HOOK, WITHOUT_HOOK
+from vnuioa.store.config import load_settings
+from vnuioa.store.ledger import NO_EFFECT, Ledger
 
 GAVE_UP = "the guest is left as libvirt placed it: "  # how the hook logs a failure
 _LEFT_OVER = re.compile(r"^[.#]|~$|[._-](bak|backup|old|orig|save|swp|tmp|disabled|rpm\w+|(dpkg|ucf)-\w+)\b")

@@ -6,15 +6,15 @@ from vnuioa.analyzer.latency import describe_nic
 from vnuioa.doctor.facts import HostFacts
 from vnuioa.doctor.findings import Finding, Severity, command
 from vnuioa.host.memory.nodes import node_directory
-from vnuioa.host.net.uplinks import UplinkFinder
-from vnuioa.managers.calibrations import CalibrationFile
-from vnuioa.managers.installation import HOOK
-from vnuioa.managers.journal import Journal
+from vnuioa.host.net.functions import physical_nics
+from vnuioa.install.paths import HOOK
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.model.squeezing import floating_cpus
 from vnuioa.planner.placement.rehoming import why_unsafe
 from vnuioa.planner.placement.view import mostly_set_aside
 from vnuioa.planner.remedies import Circumstances, for_pinned_memory, passed_through, stranded_memory, why_restart
+from vnuioa.store.calibrations import CalibrationFile
+from vnuioa.store.journal import Journal
 from vnuioa.text import listed, node_names, size
 
 SKEW = 2  # a pool is short if another node's is more than this many times its size
@@ -23,7 +23,7 @@ SKEW = 2  # a pool is short if another node's is more than this many times its s
 def _nic_nodes(facts: HostFacts) -> dict[str, int | None]:
     """Of every PF, as the planner takes them: the configuration and a calibration count."""
     topology, (calibrations, _) = facts.topology, CalibrationFile(facts.settings).read()
-    pfs = UplinkFinder(facts.root).physical_nics(topology.functions).items()
+    pfs = physical_nics(facts.root, topology.functions).items()
     return {nic.name: describe_nic(nic, topology, facts.settings, calibrations.get(pci)).node for pci, nic in pfs}
 
 

@@ -10,10 +10,10 @@ from msgspec import Struct
 from vnuioa.doctor.facts import HostFacts
 from vnuioa.doctor.findings import Finding, NoEvidence, Severity, command
 from vnuioa.host.cpu.processes import is_alive
-from vnuioa.host.deadlines import TimedOut
 from vnuioa.host.kernel_files import read_text
-from vnuioa.managers.pauses import HOST, PauseFile
-from vnuioa.managers.published import FRESH_S, state_path
+from vnuioa.sources.deadlines import TimedOut
+from vnuioa.store.pauses import HOST, PauseFile
+from vnuioa.store.state import FRESH_S, state_path
 from vnuioa.text import duration
 
 ENABLED = "/etc/systemd/system/multi-user.target.wants/vnuioa.service"
@@ -70,7 +70,7 @@ def check_state_dir(facts: HostFacts) -> Iterator[Finding]:
 def check_libvirt(facts: HostFacts) -> Iterator[Finding]:
     if facts.config_trouble:
         raise NoEvidence("the configuration, which names libvirt's URI, is unusable")
-    domains, trouble = facts.inventory.domains, facts.libvirt_trouble
+    domains, trouble = facts.source.guests, facts.libvirt_trouble
     severity: Severity = "error" if len(facts.topology.nodes) > 1 else "info"
     restart = f"systemctl restart {libvirt_daemon(facts)}"
     if isinstance(trouble, TimedOut):

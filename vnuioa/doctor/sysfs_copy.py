@@ -3,10 +3,10 @@
 import glob
 import os
 
-from vnuioa.doctor.archive import Directory, Member, Symlink
 from vnuioa.doctor.secrets import public_command_line
 from vnuioa.host.kernel_files import read_text
 from vnuioa.host.pci import ADDRESS
+from vnuioa.store.archive import Directory, Member, Symlink
 
 _CPU, _NODE = "sys/devices/system/cpu", "sys/devices/system/node"
 _FUNCTION = ("class", "vendor", "device", "numa_node", "physfn", "physfn/numa_node", "virtfn*")

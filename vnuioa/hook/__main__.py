@@ -15,8 +15,9 @@ from vnuioa.text import plain
 
 def handle(operation: str, libvirt_pid: str, config: str, units: str) -> str | None:
     """Returns a line for the log, if there is anything to say."""
-    from vnuioa.config import load_settings, settings_or_last_good
-    from vnuioa.host.domain_xml import parse_domain
+    from vnuioa.sources.libvirt.domain_xml import parse_domain
+    from vnuioa.sources.libvirt.files import LibvirtFiles
+    from vnuioa.store.config import load_settings, settings_or_last_good
 
     definition = parse_domain(sys.stdin.buffer.read().decode(errors="replace"))
     # A mistake in the configuration stops new placements, but not the clearing up after earlier ones.
@@ -29,11 +30,13 @@ def handle(operation: str, libvirt_pid: str, config: str, units: str) -> str | N
     if operation == "start":
         from vnuioa.hook.start import on_start
 
-        said = on_start(settings, definition.uuid, definition, int(libvirt_pid), units)
+        said = on_start(settings, LibvirtFiles(), definition.uuid, definition, int(libvirt_pid), units)
     else:
         from vnuioa.hook.finish import on_release, on_started
 
-        said = (on_started if operation == "started" else on_release)(settings, definition.uuid, definition)
+        said = (on_started if operation == "started" else on_release)(
+            settings, LibvirtFiles(), definition.uuid, definition
+        )
     return said and f"{definition.name}: {said}"
 
 

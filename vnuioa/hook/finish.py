@@ -3,26 +3,26 @@
 from contextlib import suppress
 
 from vnuioa.errors import Failure
-from vnuioa.host.cpu.processes import qemu_of
 from vnuioa.host.cpu.topology import read_topology
 from vnuioa.managers.cpu.masks import threads_of
+from vnuioa.managers.cpu.starts import Starts, limit_of
 from vnuioa.managers.cpu.threads import ThreadManager
-from vnuioa.managers.journal import Journal
-from vnuioa.managers.ledger import NO_EFFECT, Ledger, Start
-from vnuioa.managers.save_images import unpin_saved_by_name
 from vnuioa.model.cpusets import parse_list
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import CpuTarget
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
+from vnuioa.sources.protocol import SourceFiles
+from vnuioa.store.journal import Journal
+from vnuioa.store.ledger import NO_EFFECT, Start
 
 
-def on_started(settings: Settings, uuid: str, definition: Definition) -> str | None:
-    ledger = Ledger(settings)
+def on_started(settings: Settings, files: SourceFiles, uuid: str, definition: Definition) -> str | None:
+    ledger = Starts(settings)
     start = ledger.load(uuid)
     if start is None:
         return None
-    process = qemu_of("", definition, uuid)
+    process = files.process_of(uuid, definition)
     if process is None:
         raise Failure(f"the QEMU process of {definition.name} was not found")
     if start.cpus:
@@ -41,22 +41,23 @@ def _hand_over(settings: Settings, start: Start, definition: Definition, process
         topology = read_topology(devices=False)
         ThreadManager(settings, None).pin(start.uuid, definition, process, target, topology, just_started=True)
 
-    if start.limit and (why := start.limit.why_ineffective(process.pid, target.default)):
+    limit = limit_of(start)
+    if limit and (why := limit.why_ineffective(process.pid, target.default)):
         start.trouble, start.reason = why, f"{start.reason} {NO_EFFECT}: {why}."
     try:
         pin()
     finally:
-        if start.limit:
-            start.limit.lift()
+        if limit:
+            limit.lift()
     # Before Linux 6.2, a change of its cpuset resets every thread's affinity.
     if any(thread.cpus != target.of(thread.group) for thread in threads_of(process)):
         pin()
 
 
-def on_release(settings: Settings, uuid: str, definition: Definition) -> str | None:
+def on_release(settings: Settings, files: SourceFiles, uuid: str, definition: Definition) -> str | None:
     """Also called after a start that failed, and after a save."""
-    saved = unpin_saved_by_name(definition.name)
-    Ledger(settings).close(uuid)
+    saved = files.unpin_saved_by_name(definition.name)
+    Starts(settings).close(uuid)
     journal = Journal(settings)
     with journal.lock(), suppress(Failure):
         if journal.read(uuid) is None:

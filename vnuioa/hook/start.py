@@ -11,11 +11,9 @@ from vnuioa.hook.survey import starting_guest, survey
 from vnuioa.host.cpu.processes import identify
 from vnuioa.host.cpu.topology import read_topology
 from vnuioa.host.memory.nodes import read_pools
-from vnuioa.managers.cpu.scope_limit import ScopeLimit, scope_name
-from vnuioa.managers.installation import answer_probe
-from vnuioa.managers.ledger import Ledger, Start
-from vnuioa.managers.pauses import PauseFile
-from vnuioa.managers.published import read_fresh_state
+from vnuioa.install.paths import answer_probe
+from vnuioa.managers.cpu.scope_limit import ScopeLimit
+from vnuioa.managers.cpu.starts import Starts, is_limited
 from vnuioa.model.affinity import shares
 from vnuioa.model.cpusets import format_list, parse_list
 from vnuioa.model.definition import ORDINARY, Definition
@@ -25,6 +23,10 @@ from vnuioa.model.reading import Pool, Process
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot, qemu_overhead_mib
 from vnuioa.planner.placement.starting import plan_start
+from vnuioa.sources.protocol import SourceFiles
+from vnuioa.store.ledger import Start
+from vnuioa.store.pauses import PauseFile
+from vnuioa.store.state import read_fresh_state
 from vnuioa.text import size
 
 POLL_S = 0.1
@@ -33,27 +35,29 @@ BACK_OFF_S, LONGEST_BACK_OFF_S = 0.01, 1.0
 WATERMARK_MIB = 128  # with the reserve, covers the free pages that the kernel keeps back
 
 
-def on_start(settings: Settings, uuid: str, definition: Definition, libvirt_pid: int, units: str) -> str | None:
-    libvirt = identify("", libvirt_pid)
-    if definition.domain_id is None or libvirt is None:
+def on_start(
+    settings: Settings, files: SourceFiles, uuid: str, definition: Definition, manager_pid: int, units: str
+) -> str | None:
+    manager, scope = identify("", manager_pid), files.scope_of(definition)
+    if scope is None or manager is None:
         raise Failure("this is not a start by libvirt")
-    limit = ScopeLimit(scope_name(definition.domain_id, definition.name), units)
+    limit = ScopeLimit(scope, units)
     limit.discard()  # ids are reused, and an earlier start may have died halfway
     if answer_probe(settings, uuid):
-        _place_probe(settings, uuid, definition, libvirt, limit)
+        _place_probe(settings, files, uuid, definition, manager, limit)
         return None
     if settings.mode == "off":
         return None
     topology = read_topology(devices=False)
     if len(topology.nodes) < 2:
         return None
-    ledger, state = Ledger(settings), read_fresh_state(settings, irqs=False)
+    ledger, state = Starts(settings), read_fresh_state(settings, irqs=False)
     limit, why_not = _within_operators_limit(limit)
     why_not = why_not or PauseFile(settings).read().why(uuid, None)
     daemons_plan = state.plan if state and state.mode == "active" else None
     listed = ledger.uuids()
     seen, earlier = {uuid, *listed}, [start for start in ledger.sweep(listed) if start.uuid != uuid]
-    snapshot = survey(settings, topology, uuid, definition, earlier, state, parse_list(limit.fence) or None)
+    snapshot = survey(settings, files, topology, uuid, definition, earlier, state, parse_list(limit.fence) or None)
     # Planned outside the lock, so again if another guest is entered meanwhile. In the end a dated plan beats none.
     patience = time.monotonic() + REPLAN_FOR_S
     for attempt in itertools.count(1):
@@ -64,7 +68,7 @@ def on_start(settings: Settings, uuid: str, definition: Definition, libvirt_pid:
         target = plan_start(snapshot, settings, daemons_plan=daemons_plan, why_not=why_not)
         if settings.mode == "observe":
             return f"not placed in mode observe. {target.reason}"
-        start = _start(snapshot, target, ledger.boot_id, libvirt, limit)
+        start = _start(snapshot, target, ledger.boot_id, manager, limit)
         if ledger.enter(start, seen if time.monotonic() < patience else None):
             break
         time.sleep(os.urandom(1)[0] / 256 * min(BACK_OFF_S * 2**attempt, LONGEST_BACK_OFF_S))
@@ -80,16 +84,20 @@ def on_start(settings: Settings, uuid: str, definition: Definition, libvirt_pid:
     return start.reason
 
 
-def _place_probe(settings: Settings, uuid: str, definition: Definition, libvirt: Process, limit: ScopeLimit) -> None:
+def _place_probe(
+    settings: Settings, files: SourceFiles, uuid: str, definition: Definition, manager: Process, limit: ScopeLimit
+) -> None:
     """On all its CPUs but one, by the same means as any guest, whatever the mode and the number of nodes."""
-    limit, ledger = _within_operators_limit(limit)[0], Ledger(settings)
-    guest, _ = starting_guest(settings, read_topology(devices=False), uuid, definition, "", parse_list(limit.fence))
+    limit, ledger = _within_operators_limit(limit)[0], Starts(settings)
+    guest, _ = starting_guest(
+        settings, files, read_topology(devices=False), uuid, definition, "", parse_list(limit.fence)
+    )
     cpus = frozenset(sorted(guest.vcpu_cpus)[1:]) or guest.vcpu_cpus
     start = Start(
         boot_id=ledger.boot_id,
         uuid=uuid,
         name=definition.name,
-        process=libvirt,
+        process=manager,
         at=time.monotonic(),
         limit=limit,
         cpus=format_list(cpus),
@@ -113,14 +121,14 @@ def _within_operators_limit(limit: ScopeLimit) -> tuple[ScopeLimit, str | None]:
         return limit, f"a drop-in limits its scope's CPUs, and {error}"
 
 
-def _start(snapshot: Snapshot, target: GuestPlan, boot_id: str, libvirt: Process, limit: ScopeLimit) -> Start:
+def _start(snapshot: Snapshot, target: GuestPlan, boot_id: str, manager: Process, limit: ScopeLimit) -> Start:
     guest, nodes = snapshot.guests[0], snapshot.topology.node_by_id
     cpu_shares = shares({node: len(nodes[node].cpus) for node in target.cpu_nodes})
     return Start(
         boot_id=boot_id,
         uuid=guest.uuid,
         name=guest.name,
-        process=libvirt,
+        process=manager,
         at=time.monotonic(),
         limit=limit if target.managed else None,
         cpus=format_list(target.cpus.default) if target.managed else "",
@@ -140,7 +148,7 @@ def _with_overhead(definition: Definition, memory: dict[int, int]) -> dict[int, 
     return {node: mib + overhead for node, mib in memory.items()}
 
 
-def _make_room(settings: Settings, ledger: Ledger, start: Start, snapshot: Snapshot) -> str | None:
+def _make_room(settings: Settings, ledger: Starts, start: Start, snapshot: Snapshot) -> str | None:
     """Frees page cache on the chosen nodes. Returns a sentence if that fell short."""
     deadline = time.monotonic() + settings.free_cache_s
     for node, promised in start.memory_mib.items():
@@ -166,5 +174,5 @@ def _cache_is_in_the_way(pool: Pool, needed_mib: int, margin_mib: int) -> bool:
     return pool.free_mib - margin_mib < needed_mib and pool.cache_mib > margin_mib
 
 
-def _others_starting(ledger: Ledger, start: Start, node: int) -> bool:
-    return any(other.is_limited() and other.at < start.at and node in other.memory_mib for other in ledger.current())
+def _others_starting(ledger: Starts, start: Start, node: int) -> bool:
+    return any(is_limited(other) and other.at < start.at and node in other.memory_mib for other in ledger.current())

@@ -7,16 +7,11 @@ from vnuioa.analyzer.storage_links import passed_links, remote_links
 from vnuioa.host import cgroups
 from vnuioa.host.block.network_storage import StorageFinder
 from vnuioa.host.cpu import processes
-from vnuioa.host.defined_guests import BoundGuests
 from vnuioa.host.memory.nodes import read_pools
 from vnuioa.host.memory.residency import read_residency
 from vnuioa.host.net.ovs import OpenVSwitch
 from vnuioa.host.net.uplinks import UplinkFinder
 from vnuioa.host.passthrough import read_passed_devices
-from vnuioa.host.status_files import read_status_files
-from vnuioa.managers.calibrations import CalibrationFile
-from vnuioa.managers.ledger import Start
-from vnuioa.managers.published import State
 from vnuioa.model.bindings import with_bindings
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
 from vnuioa.model.definition import Definition, vcpu_group
@@ -26,12 +21,17 @@ from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Guest, Link, NodeLoad, Snapshot
 from vnuioa.model.squeezing import floating_cpus
 from vnuioa.model.topology import Topology
+from vnuioa.sources.protocol import SourceFiles
+from vnuioa.store.calibrations import CalibrationFile
+from vnuioa.store.ledger import Start
+from vnuioa.store.state import State
 
 BOOTING_S = 60.0  # until then, what a guest has used says little about what it will
 
 
 def survey(
     settings: Settings,
+    files: SourceFiles,
     topology: Topology,
     uuid: str,
     definition: Definition,
@@ -40,22 +40,28 @@ def survey(
     scope_cpus: CpuSet | None = None,
 ) -> Snapshot:
     """A snapshot with the starting guest first. `scope_cpus` is the operator's limit on its scope."""
-    guest, devices = starting_guest(settings, topology, uuid, definition, scope_cpus=scope_cpus)
+    guest, devices = starting_guest(settings, files, topology, uuid, definition, scope_cpus=scope_cpus)
     promises = [start.promise() for start in starts]
     booting = {
         start.uuid for start, p in zip(starts, promises, strict=True) if p.age_s < BOOTING_S or not start.started
     }
-    others = list(state.snapshot.guests) if state else _without_daemon(starts)
+    others = list(state.snapshot.guests) if state else _without_daemon(files, starts)
     # A booting guest's load is in its promise, but its pins count all the same.
     others = [replace(g, cpu_load=0) if g.uuid in booting else g for g in others if g.uuid != uuid]
     # Read before the pools, so that a page allocated meanwhile is counted twice rather than not at all.
-    resident = {start.uuid: _resident(start) for start, p in zip(starts, promises, strict=True) if p.age_s < PROMISE_S}
+    resident = {
+        start.uuid: _resident(files, start) for start, p in zip(starts, promises, strict=True) if p.age_s < PROMISE_S
+    }
     host_cpu = {node: load.host_cpu for node, load in state.snapshot.nodes.items()} if state else {}
     nodes = {node.id: NodeLoad(read_pools("", node.id), host_cpu=host_cpu.get(node.id, 0)) for node in topology.nodes}
     nodes = with_promises(nodes, promises, resident, counted={other.uuid for other in others} - booting)
     booked = {uuid, *promised_uuids(promises)}
     bound = [(other.definition, other.resident_mib) for other in others if other.uuid not in booked]
-    stopped = [each for key, each in BoundGuests().by_uuid().items() if key not in booked and not _runs(key, each)]
+    stopped = [
+        each
+        for key, each in files.bound().items()
+        if key not in booked and not files.process_of(key, each, search=False)
+    ]
     nodes = with_bindings(nodes, bound, stopped)
     reserved = settings.reserved | topology.with_siblings(OpenVSwitch("").polling_cpus())
     return Snapshot(0.0, topology, nodes, devices, (guest, *others), reserved)
@@ -63,13 +69,14 @@ def survey(
 
 def starting_guest(
     settings: Settings,
+    files: SourceFiles,
     topology: Topology,
     uuid: str,
     definition: Definition,
     root: str = "",
     scope_cpus: CpuSet | None = None,
 ) -> tuple[Guest, dict[str, Device]]:
-    finder = UplinkFinder(root, settings.uplinks)
+    finder = UplinkFinder(root, settings.uplinks, files.networks)
     calibrations, _ = CalibrationFile(settings).read()
     links, devices = [], {}
     for interface in definition.interfaces:
@@ -85,27 +92,23 @@ def starting_guest(
     devices |= {device.name: describe_passed(device, topology, settings) for device in passed}
     links += remote_links(remote) + passed_links(passed)
     # A limit outside any of these would fail the start. Pins of ours can arrive with a migration or a restore.
-    bounds = [definition.fence, cgroups.partition_cpus(root, definition.partition), scope_cpus]
+    bounds = [definition.fence, files.slice_cpus(definition), scope_cpus]
     fence = topology.cpus.intersection(*filter(None, bounds), *definition.our_pins.values())
     threads = _as_threads(union(definition.vcpu_pins) or floating_cpus(topology, definition.fence, fence or None))
     return Guest(uuid, definition, "starting", threads=threads, fence=fence, links=tuple(links)), devices
-
-
-def _runs(uuid: str, definition: Definition) -> bool:
-    return processes.qemu_of("", definition, uuid, search=False) is not None
 
 
 def _as_threads(cpus: CpuSet) -> tuple[Thread, ...]:
     return (Thread(0, "vcpu", vcpu_group(0), cpus),)
 
 
-def _without_daemon(starts: list[Start]) -> list[Guest]:
+def _without_daemon(files: SourceFiles, starts: list[Start]) -> list[Guest]:
     """Only the guests that are tied to some CPUs or nodes matter: the rest float out of the way."""
     running: dict[str, tuple[Definition, Process | None]] = {
         start.uuid: (Definition(start.name, start.uuid, 1, 0), start.process) for start in starts if start.started
     }
-    for uuid, definition in read_status_files(containing="cpuset=|<numatune").items():
-        running[uuid] = definition, processes.qemu_of("", definition, uuid, search=False)
+    for uuid, definition in files.confined().items():
+        running[uuid] = definition, files.process_of(uuid, definition, search=False)
     guests = []
     for uuid, (definition, process) in running.items():
         if process:
@@ -117,12 +120,10 @@ def _without_daemon(starts: list[Start]) -> list[Guest]:
     return guests
 
 
-def _resident(start: Start) -> dict[int, int]:
-    process = start.process if start.started else processes.find_qemu("", start.name, start.uuid, search=False)
-    if process is None:
-        return {}
+def _resident(files: SourceFiles, start: Start) -> dict[int, int]:
     shape = Definition(start.name, start.uuid, 1, sum(start.memory_mib.values()), hugepage_kib=start.page_kib or None)
-    return _residency(process, replace(shape, file_backed=start.file_backed))
+    process = start.process if start.started else files.process_of(start.uuid, shape, search=False)
+    return _residency(process, replace(shape, file_backed=start.file_backed)) if process else {}
 
 
 def _residency(process: Process, definition: Definition) -> dict[int, int]:

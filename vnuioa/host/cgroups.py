@@ -59,15 +59,6 @@ def read_cpu_limit(directory: str) -> CpuSet | None:
     return read_cpus(f"{directory}/cpuset.cpus.effective") or read_cpus(f"{directory}/cpuset.effective_cpus")
 
 
-def partition_cpus(root: str, partition: str) -> CpuSet | None:
-    """The CPUs of the slice that libvirt will start a guest in, or of its nearest parent that exists."""
-    parts = [part.removesuffix(".partition").replace("-", "\\x2d") for part in partition.split("/") if part]
-    slices = [f"{'-'.join(parts[: depth + 1])}.slice" for depth in range(len(parts))]
-    mount = next(filter(os.path.isdir, [f"{root}{MOUNT}/cpuset"]), root + MOUNT)  # v1 has a tree for each controller
-    limits = (read_cpu_limit(os.path.join(mount, *slices[:depth])) for depth in range(len(slices), 0, -1))
-    return next(filter(None, limits), None)
-
-
 def memory_headroom(root: str, pid: int) -> int | None:
     """Bytes that a process can allocate before one of its cgroups reaches its limit. None if none has a limit."""
     path = re.search(r"^0::(.*)", read_text(f"{root}/proc/{pid}/cgroup") or "", re.MULTILINE)

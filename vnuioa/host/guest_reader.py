@@ -16,7 +16,8 @@ from vnuioa.host.memory.access_probe import AccessProbe, PerfSupport
 from vnuioa.host.memory.residency import read_cells, read_residency
 from vnuioa.host.net.agent_channel import AgentChannel
 from vnuioa.host.net.io_counters import CounterWindows, IoCounters
-from vnuioa.host.net.uplinks import Uplink, UplinkFinder
+from vnuioa.host.net.uplink import Uplink
+from vnuioa.host.net.uplinks import UplinkFinder
 from vnuioa.host.passthrough import read_passed_devices
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.definition import Definition, Interface

@@ -101,3 +101,8 @@ def vdpa_parent(root: str, name: str) -> str | None:
         if name in entries(f"{bus}/{device}"):
             return function_above(os.path.realpath(f"{bus}/{device}"))
     return None
+
+
+def is_variant_driver(name: str | None) -> bool:
+    """Such as mlx5_vfio_pci. Most exist so that a guest can be saved and migrated with its function."""
+    return name is not None and "vfio" in name and name.replace("_", "-") != "vfio-pci"

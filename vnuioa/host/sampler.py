@@ -1,6 +1,7 @@
 """Takes a Reading of the host from /proc and /sys. It never waits for libvirt, so it cannot hang with it."""
 
 from collections.abc import Mapping
+from typing import Protocol
 
 from vnuioa.host.block.devices import BlockDevices
 from vnuioa.host.block.network_storage import StorageFinder
@@ -15,27 +16,37 @@ from vnuioa.host.memory import nodes
 from vnuioa.host.memory.access_probe import PerfSupport
 from vnuioa.host.net.io_counters import IoCounters
 from vnuioa.host.net.ovs import OpenVSwitch
+from vnuioa.host.net.uplink import Networks
 from vnuioa.host.net.uplinks import UplinkFinder
 from vnuioa.host.net.vf_statistics import VfStatistics
 from vnuioa.model.cpusets import NO_CPUS
 from vnuioa.model.definition import Definition
-from vnuioa.model.reading import GuestReading, GuestState, NodeReading, Reading
+from vnuioa.model.reading import GuestReading, GuestState, NodeReading, Process, Reading
 
 TOPOLOGY_TICKS = 60
 
-Domains = Mapping[str, tuple[Definition, GuestState]]
+Listing = Mapping[str, tuple[Definition, GuestState]]
+
+
+class GuestFinder(Protocol):
+    """The part of a source that the readers need."""
+
+    def process_of(self, uuid: str, definition: Definition) -> Process | None: ...
+
+    def networks(self) -> Networks: ...
 
 
 class Sampler:
     def __init__(
         self,
-        root: str = "",
+        root: str,
+        finder: GuestFinder,
         *,
         perf: bool = True,
         uplinks: Mapping[str, str] | None = None,
         block_stats: BlockStats | None = None,
     ) -> None:
-        self._root, self._named_uplinks = root, uplinks
+        self._root, self._finder, self._named_uplinks = root, finder, uplinks
         self._ovs = OpenVSwitch(root)
         self._polling_cpus = NO_CPUS
         self._perf = PerfSupport(root, enabled=perf)
@@ -48,14 +59,14 @@ class Sampler:
         self._storage = StorageFinder(root, self._uplinks)
         self._block_devices = BlockDevices(root)
         self._online = read_online(root)
-        self._domains: Domains = {}
+        self._listing: Listing = {}
         self._ticks = 0
         self.interrupts = IrqReader(root)
         self.topology = read_topology(root, devices=False)
 
     def reconfigure(self, *, perf: bool, uplinks: Mapping[str, str]) -> None:
         self.let_go()
-        self._perf, self._named_uplinks, self._domains = PerfSupport(self._root, enabled=perf), uplinks, {}
+        self._perf, self._named_uplinks, self._listing = PerfSupport(self._root, enabled=perf), uplinks, {}
 
     def forget(self, uuid: str) -> None:
         if reader := self._readers.get(uuid):
@@ -66,18 +77,18 @@ class Sampler:
         while self._readers:
             self._readers.popitem()[1].close()
 
-    def warm_up(self, now: float, domains: Domains) -> None:
+    def warm_up(self, now: float, listing: Listing) -> None:
         """The first reading opens and surveys everything, so its counters are much later than its time."""
-        self.read(now, domains)
+        self.read(now, listing)
         self.interrupts = IrqReader(self._root)
 
-    def read(self, now: float, domains: Domains, notes: tuple[str, ...] = ()) -> Reading:
+    def read(self, now: float, listing: Listing, notes: tuple[str, ...] = ()) -> Reading:
         times = nodes.read_cpu_times(self._root)  # at once, since `now` is their time
-        self._refresh(domains)
+        self._refresh(listing)
         counters = IoCounters(self._root, self._vf_statistics, self._ovs)
         balancing = bool(read_int(f"{self._root}/proc/sys/kernel/numa_balancing"))
         guests = []
-        for uuid, (definition, state) in domains.items():
+        for uuid, (definition, state) in listing.items():
             try:
                 if guest := self._read_guest(uuid, definition, state, now, counters, balancing):
                     guests.append(guest)
@@ -102,8 +113,8 @@ class Sampler:
             drives=tuple(filter(None, map(self._block_devices.counters, sorted(drives, key=lambda drive: drive.name)))),
         )
 
-    def _refresh(self, domains: Domains) -> None:
-        for uuid in self._readers.keys() - domains.keys():
+    def _refresh(self, listing: Listing) -> None:
+        for uuid in self._readers.keys() - listing.keys():
             self._readers.pop(uuid).close()
         online = read_online(self._root)
         changed = online != self._online
@@ -114,27 +125,30 @@ class Sampler:
             for reader in self._readers.values():
                 reader.forget()
         # A new guest's bridge or port may be new too.
-        if self._ticks % SURVEY_TICKS == 0 or domains is not self._domains:
-            self._uplinks, self._domains = UplinkFinder(self._root, self._named_uplinks, self._ovs), domains
+        if self._ticks % SURVEY_TICKS == 0 or listing is not self._listing:
+            self._uplinks, self._listing = (
+                UplinkFinder(self._root, self._named_uplinks, self._finder.networks, self._ovs),
+                listing,
+            )
             self._storage = StorageFinder(self._root, self._uplinks, self._watch.address)
         if self._ticks % SURVEY_TICKS == 0:
             self._block_devices = BlockDevices(self._root)
             self._polling_cpus = self._ovs.polling_cpus()
-            if self._may_have_kernel_workers(domains):
+            if self._may_have_kernel_workers(listing):
                 self._kernel_workers = processes.vhost_kernel_threads(self._root)
         self._ticks += 1
 
-    def _may_have_kernel_workers(self, domains: Domains) -> bool:
+    def _may_have_kernel_workers(self, listing: Listing) -> bool:
         """Searching the kernel's threads is dear, and needless once workers have been seen inside QEMU."""
         inside = any(thread.role == "vhost" for reader in self._readers.values() for thread in reader.threads)
-        tapped = any(interface.tap for definition, _ in domains.values() for interface in definition.interfaces)
+        tapped = any(interface.tap for definition, _ in listing.values() for interface in definition.interfaces)
         return bool(self._kernel_workers) or (tapped and not inside)
 
     def _read_guest(
         self, uuid: str, definition: Definition, state: GuestState, now: float, counters: IoCounters, balancing: bool
     ) -> GuestReading | None:
         if uuid not in self._readers:
-            process = processes.qemu_of(self._root, definition, uuid)
+            process = self._finder.process_of(uuid, definition)
             if process is None:
                 return None
             self._readers[uuid] = GuestReader(self._root, uuid, process, self._perf, self._watch)

@@ -9,7 +9,7 @@ from vnuioa.model.cpusets import format_list
 from vnuioa.model.definition import ORDINARY, Definition
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.snapshot import Guest, Link, Snapshot
-from vnuioa.sim.scenario_tables import (
+from vnuioa.store.scenario import (
     ORDINARY_PAGES,
     CellTable,
     DeviceTable,

@@ -17,7 +17,7 @@ from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Guest, Link, NodeLoad, Snapshot
 from vnuioa.model.squeezing import floating_cpus
 from vnuioa.model.topology import Nic, Node, Topology
-from vnuioa.sim.scenario_tables import ORDINARY_PAGES, NodeTable, Scenario, VmTable
+from vnuioa.store.scenario import ORDINARY_PAGES, NodeTable, Scenario, VmTable
 
 SHIPPED = os.path.join(os.path.dirname(__file__), "scenarios")
 MAX_NODES = 64

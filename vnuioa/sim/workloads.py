@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from vnuioa.model.definition import ORDINARY, Attach
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.sim.scenario import guest_of
-from vnuioa.sim.scenario_tables import DiskTable, LinkTable, VmTable
+from vnuioa.store.scenario import DiskTable, LinkTable, VmTable
 
 PACKET_BITS = 12_000
 NIC_FILL = 0.8  # of each NIC's line rate, with all its guests busy

@@ -13,11 +13,11 @@ from vnuioa.daemon.once import SAMPLE_S, plan_once
 from vnuioa.daemon.publisher import state_of
 from vnuioa.daemon.service import connect
 from vnuioa.errors import Failure
-from vnuioa.managers.published import State, read_fresh_state, read_state
-from vnuioa.managers.recording import Recording
 from vnuioa.model.settings import Settings
 from vnuioa.sim.host import SimHost
 from vnuioa.sim.scenario import SHIPPED, load_scenario
+from vnuioa.store.recording import Recording
+from vnuioa.store.state import State, read_fresh_state, read_state
 from vnuioa.top.frame import Frame, TimedOutcome, Trail
 
 if TYPE_CHECKING:

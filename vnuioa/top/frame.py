@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vnuioa.managers.published import State
 from vnuioa.model.plan import Outcome
+from vnuioa.store.state import State
 
 TREND_POINTS = 30
 BUSY_BYTES_PER_S, BUSY_SHARE = 1 << 20, 0.1  # below both, a drive carries only the trickle of logs

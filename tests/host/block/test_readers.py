@@ -8,6 +8,7 @@ from vnuioa.analyzer.snapshot import analyze
 from vnuioa.host.block.devices import BlockDevices
 from vnuioa.host.sampler import Sampler
 from vnuioa.model.settings import Settings
+from vnuioa.sources.libvirt.files import LibvirtFiles
 
 MIB = 1 << 20
 
@@ -27,7 +28,7 @@ def disks(tmp_path):
 
 
 def after_a_second(disks, change):
-    sampler = Sampler(disks.tree.root, perf=False)
+    sampler = Sampler(disks.tree.root, LibvirtFiles(disks.tree.root), perf=False)
     before = sampler.read(0, disks.tree.domains)
     change()
     return analyze(before, sampler.read(1, disks.tree.domains), Settings())

@@ -13,9 +13,10 @@ from vnuioa.host.irq.interrupts import parse_interrupts
 from vnuioa.host.irq.names import is_queue
 from vnuioa.host.irq.reader import IRQ_TICKS
 from vnuioa.host.sampler import Sampler
-from vnuioa.managers.published import read_fresh_state, state_path
 from vnuioa.model.disks import Regulation
 from vnuioa.model.plan import Plan
+from vnuioa.sources.libvirt.files import LibvirtFiles
+from vnuioa.store.state import read_fresh_state, state_path
 
 BDF = "0000:3b:00.0"
 NAMES = {  # queues, and the others
@@ -64,7 +65,7 @@ def look(sampler, tree, settings, now, counts="0 0 0 0 0 0 0"):
 
 
 def test_the_snapshot_has_each_interrupt_with_its_owner_affinity_and_rate(tree, settings):
-    sampler, (uuid,) = Sampler(tree.root), tree.domains
+    sampler, (uuid,) = Sampler(tree.root, LibvirtFiles(tree.root)), tree.domains
     assert {irq.per_s for irq in look(sampler, tree, settings, 10).irqs} == {None}
     snapshot = look(sampler, tree, settings, 12, "0 2 600 0 0 50 0")
     assert [(irq.number, irq.kind, irq.owner, irq.affinity, irq.per_s) for irq in snapshot.irqs] == [
@@ -78,7 +79,7 @@ def test_the_snapshot_has_each_interrupt_with_its_owner_affinity_and_rate(tree, 
 
 
 def test_interrupts_are_read_once_in_ten_ticks(tree, settings):
-    sampler, seen = Sampler(tree.root), []
+    sampler, seen = Sampler(tree.root, LibvirtFiles(tree.root)), []
     for tick in range(4 * IRQ_TICKS):
         tree.set_irq_cpus(2, tick)
         seen.append(look(sampler, tree, settings, tick).irqs[1].affinity)
@@ -86,7 +87,7 @@ def test_interrupts_are_read_once_in_ten_ticks(tree, settings):
 
 
 def test_interrupts_are_published_apart_from_what_the_hook_reads(tree, settings):
-    snapshot = look(Sampler(tree.root), tree, settings, 0)
+    snapshot = look(Sampler(tree.root, LibvirtFiles(tree.root)), tree, settings, 0)
     daemon = SimpleNamespace(
         snapshot=snapshot, plan=Plan("default", (), ()), recent=(), moving=None, regulation=Regulation()
     )

@@ -15,6 +15,7 @@ from vnuioa.host.net.agent_channel import AgentChannel
 from vnuioa.host.sampler import Sampler
 from vnuioa.model.reading import Reported
 from vnuioa.model.settings import Settings
+from vnuioa.sources.libvirt.files import LibvirtFiles
 
 MAC = "52:54:00:AA:00:01"
 ADDRESS = "<source><address type='pci' bus='2' slot='0x10' function='0'/></source>"
@@ -39,7 +40,7 @@ class Wired:
             f"<channel type='unix'><source mode='bind' path='{path}'/><target name='org.vnuioa.agent.0'/></channel>"
         )
         self.tree.add_guest("g", 1000, devices=device + channel)
-        self.sampler = Sampler(directory)
+        self.sampler = Sampler(directory, LibvirtFiles(directory))
         self.reading = self.sampler.read(0, self.tree.domains)
         self.guest = self.qemu.accept()[0]
 

@@ -16,6 +16,7 @@ from vnuioa.model.definition import Interface
 from vnuioa.model.reading import IoCounter
 from vnuioa.model.settings import Settings
 from vnuioa.planner.placement.guests import make_plan
+from vnuioa.sources.libvirt.files import LibvirtFiles
 
 VF = "0000:02:10.0"
 
@@ -48,7 +49,7 @@ def routes(tree, *rows):
 
 
 def find(tree, kind="bridge", attach="virtio", named=None, **interface):
-    return UplinkFinder(tree.root, named).find(Interface(attach, kind, **interface))
+    return UplinkFinder(tree.root, named, LibvirtFiles(tree.root).networks).find(Interface(attach, kind, **interface))
 
 
 def nics(uplink):
@@ -100,7 +101,7 @@ def veth(tree, ends, index):
 
 def test_bridges_joined_by_a_veth_give_one_answer_in_either_order(tree):
     veth(tree, {"near": "br9", "far": "br1"}, 20)
-    finder = UplinkFinder(tree.root)
+    finder = UplinkFinder(tree.root, None, LibvirtFiles(tree.root).networks)
     paths = [finder.find(Interface("virtio", "bridge", source=name)).path for name in ("br1", "br9")]
     assert paths == [("br1", "pf1"), ("br9", "near", "far", "br1", "pf1")]
     describe(tree, "far", iflink=99)  # so the index was one in another namespace
@@ -203,7 +204,7 @@ def test_vhost_user_leads_to_a_dpdk_port_and_is_counted_by_ovs(tree, ovs):
     RX bytes:2000 (2.0 KiB)  TX bytes:300
 """
     interface = Interface("virtio", "vhostuser", source="/elsewhere/sock1")
-    found = UplinkFinder(tree.root).find(interface)
+    found = UplinkFinder(tree.root, None, LibvirtFiles(tree.root).networks).find(interface)
     assert (found.path, found.nics[0].node) == (("vhu1", "br-int", "dpdk0", "0000:3b:00.1"), 1)
     counters = IoCounters(tree.root, None, OpenVSwitch(tree.root)).of(interface, found)
     assert counters == (IoCounter("OVS counters", 12, 2300, 1),)
@@ -214,7 +215,7 @@ def test_guests_are_kept_off_polling_cores_also_while_ovs_hangs(tree, ovs):
     ovs.answers["dpif-netdev/pmd-rxq-show"] = "pmd thread numa_id 1 core_id 5:\n  isolated : false\n"
     ovs.add("br-int", "pf1")
     tree.add_guest("g", 1000, bridge="br-int", resident={1: 4096})
-    sampler = Sampler(tree.root)
+    sampler = Sampler(tree.root, LibvirtFiles(tree.root))
     first = sampler.read(0, tree.domains)
     ovs.hung = True
     tree.run_guest(1000, 10)
@@ -229,7 +230,7 @@ def test_a_busy_guests_reason_says_why_its_nic_is_unknown_and_the_configuration_
     tree.add_guest("g", 1000, bridge="br9")
 
     def planned(**settings):
-        sampler = Sampler(tree.root, uplinks=settings.get("uplinks"))
+        sampler = Sampler(tree.root, LibvirtFiles(tree.root), uplinks=settings.get("uplinks"))
         tree.set_packets({"vnet1000": 0})
         before = sampler.read(0, tree.domains)
         tree.set_packets({"vnet1000": 90000})
@@ -255,7 +256,7 @@ def test_a_switchdev_vf_is_counted_on_its_representor(tree, name, port_name, apa
     describe(tree, name, phys_port_name=port_name, phys_switch_id="ab")
     tree.set_packets({name: 40})
     interface = Interface("vf", "hostdev", pci=VF)
-    found = UplinkFinder(tree.root).find(interface)
+    found = UplinkFinder(tree.root, None, LibvirtFiles(tree.root).networks).find(interface)
     assert (nics(found), found.representor) == (["pf1"], name)
     counters = IoCounters(tree.root, None, OpenVSwitch(tree.root)).of(interface, found)
     assert counters == (IoCounter("representor counters", 40, 4000, 0),)
@@ -272,7 +273,7 @@ def test_both_ports_of_an_mlx4_function_count_and_the_one_that_is_up_names_it(tr
     tree.add_interface("0000:02:00.0", "pf1d1")
     describe(tree, "pf1", operstate="down")
     interface = Interface("vf", "hostdev", pci=VF)
-    found = UplinkFinder(tree.root).find(interface)
+    found = UplinkFinder(tree.root, None, LibvirtFiles(tree.root).networks).find(interface)
     (counter,) = IoCounters(tree.root, Statistics(), OpenVSwitch(tree.root)).of(interface, found)
     assert (nics(found), counter.events, counter.bytes) == (["pf1d1"], 11, 200)
 

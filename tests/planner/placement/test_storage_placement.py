@@ -17,7 +17,6 @@ from vnuioa.daemon.loop import Daemon
 from vnuioa.hook.survey import starting_guest
 from vnuioa.host.block.storage_watch import StorageWatch
 from vnuioa.host.cpu.topology import read_topology
-from vnuioa.host.domain_xml import parse_domain
 from vnuioa.host.sampler import Sampler
 from vnuioa.model.affinity import device_weights
 from vnuioa.model.definition import Interface
@@ -29,7 +28,9 @@ from vnuioa.planner.rails import rails_of
 from vnuioa.sim.export import as_toml, scenario_of
 from vnuioa.sim.host import SimHost
 from vnuioa.sim.scenario import load_scenario, snapshot_of
-from vnuioa.sim.scenario_tables import DeviceTable
+from vnuioa.sources.libvirt.domain_xml import parse_domain
+from vnuioa.sources.libvirt.files import LibvirtFiles
+from vnuioa.store.scenario import DeviceTable
 
 IO_STAT = "sys/fs/cgroup/machine.slice/machine-qemu\\x2d100.scope/io.stat"
 MDEV = "4b20d080-1b54-4048-85b3-a6a62d165c01"
@@ -101,14 +102,14 @@ def on_drive(rate):
 )
 def test_a_disk_is_traced_to_the_nics_that_lead_to_its_servers(tree, disk, nics):
     tree.add_guest("g", 100, bridge="br0", devices=disk)
-    links = storage_links(look(tree, Sampler(tree.root, perf=False)))
+    links = storage_links(look(tree, Sampler(tree.root, LibvirtFiles(tree.root), perf=False)))
     assert [(link.device, link.events_per_s) for link in links] == [(nic, None) for nic in nics]
 
 
 @pytest.mark.parametrize(("key", "disk"), [("rbd", network_disk()), ("ceph.test", network_disk("ceph.test"))])
 def test_the_operator_can_name_the_nic_of_a_server(tree, key, disk):
     tree.add_guest("g", 100, devices=disk)
-    (link,) = storage_links(look(tree, Sampler(tree.root, perf=False, uplinks={key: "pf1"})))
+    (link,) = storage_links(look(tree, Sampler(tree.root, LibvirtFiles(tree.root), perf=False, uplinks={key: "pf1"})))
     assert (link.device, link.doubt) == ("pf1", None)
 
 
@@ -128,7 +129,7 @@ def test_libvirts_rates_draw_a_guest_and_a_tick_does_not_wait_for_them(tree):
         requests = round(time.monotonic() * 50_000)
         return requests, requests * 4096, 0
 
-    sampler = Sampler(tree.root, perf=False, block_stats=block_stats)
+    sampler = Sampler(tree.root, LibvirtFiles(tree.root), perf=False, block_stats=block_stats)
     assert storage_links(look(tree, sampler))[0].events_per_s is None
     answer.set()
     wait_for(lambda: storage_links(look(tree, sampler))[0].events_per_s, "a rate")
@@ -154,7 +155,7 @@ def test_a_kernel_initiator_is_traced_and_counted_by_the_cgroup(tree, name, pare
     tree.add_guest("g", 100, bridge="br0")
     add_drive(tree, name, parent)
     tree.write(f"sys/{file}", text.format("198.51.100.7") + "\n")
-    sampler = Sampler(tree.root, perf=False)
+    sampler = Sampler(tree.root, LibvirtFiles(tree.root), perf=False)
     snapshot = analyze(read_with(tree, sampler, 0, 1000), read_with(tree, sampler, 2, 41_000), Settings())
     assert [(link.device, link.events_per_s) for link in storage_links(snapshot)] == [("pf1", 20_000)]
 
@@ -163,7 +164,7 @@ def test_a_local_drive_has_no_rate_at_first_and_then_draws_its_guest(tree):
     tree.add_guest("g", 100, bridge="br0")
     tree.add_function("0000:41:00.0", 1, pci_class="0x010802")
     add_drive(tree, "nvme0n1", "pci0000:00/0000:41:00.0/nvme/nvme0")
-    sampler = Sampler(tree.root, perf=False)
+    sampler = Sampler(tree.root, LibvirtFiles(tree.root), perf=False)
     first, second = read_with(tree, sampler, 0, 1000), read_with(tree, sampler, 1, 51_000)
     (link,) = storage_links(analyze(replace(first, guests=()), first, Settings()))
     assert (link.device, link.events_per_s) == ("nvme0n1", None)
@@ -214,8 +215,10 @@ def test_network_storage_draws_a_starting_guest_less_than_its_own_nic(tree):
 
 def start(tree, devices):
     definition = parse_domain(f"<domain><name>g</name><memory>1048576</memory><devices>{devices}</devices></domain>")
-    guest, found = starting_guest(Settings(), read_topology(tree.root), "uuid", definition, tree.root)
-    idle = look(tree, Sampler(tree.root, perf=False))
+    guest, found = starting_guest(
+        Settings(), LibvirtFiles(tree.root), read_topology(tree.root), "uuid", definition, tree.root
+    )
+    idle = look(tree, Sampler(tree.root, LibvirtFiles(tree.root), perf=False))
     return plan_start(replace(idle, guests=(guest,), devices=found), Settings())
 
 
@@ -281,4 +284,6 @@ def test_the_daemon_moves_guests_to_their_storage_and_then_rests():
 def test_novas_instance_is_drawn_to_the_nic_that_leads_to_ceph(tree, corpus):
     xml = nova_domain(corpus, FLOATING)
     tree.add_guest("g", 100, devices=xml[xml.index("<disk") : xml.index("<controller")])
-    assert [link.device for link in storage_links(look(tree, Sampler(tree.root, perf=False)))] == ["pf0"]
+    assert [
+        link.device for link in storage_links(look(tree, Sampler(tree.root, LibvirtFiles(tree.root), perf=False)))
+    ] == ["pf0"]

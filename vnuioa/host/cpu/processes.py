@@ -8,14 +8,11 @@ from typing import NamedTuple
 from vnuioa.host.kernel_files import numbered, read_text
 from vnuioa.host.memory.nodes import CLOCK_TICKS
 from vnuioa.model.cpusets import CpuSet, parse_list
-from vnuioa.model.definition import EMULATOR, Definition, iothread_group, vcpu_group
+from vnuioa.model.definition import EMULATOR, iothread_group, vcpu_group
 from vnuioa.model.reading import Process, Thread
 
-LIBVIRT_RUN = "/run/libvirt/qemu"
 KTHREADD = 2
 _PF_KTHREAD = 0x200000
-# libvirt escapes the name of the pid file as if it were XML.
-_XML_ESCAPES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "'": "&apos;", '"': "&quot;"})
 _VCPU = re.compile(r"CPU (\d+)/")
 _IOTHREAD = re.compile(r"IO iothread(\d+)")
 _ALLOWED = re.compile(r"^Cpus_allowed_list:\s*(\S+)", re.MULTILINE)
@@ -59,30 +56,6 @@ def lifetime_load(root: str, process: Process) -> float | None:
 
 def read_boot_id(root: str = "") -> str:
     return (read_text(f"{root}/proc/sys/kernel/random/boot_id") or "").strip()
-
-
-def find_qemu(root: str, name: str, uuid: str, *, search: bool = True, hwuuid: str | None = None) -> Process | None:
-    """By libvirt's pid file, or else by a search. Either way the command line must name the guest."""
-
-    def runs_guest(pid: int) -> bool:
-        command = read_text(f"{root}/proc/{pid}/cmdline") or ""
-        # A clone shows the UUID of its original, so the name has to tell them apart.
-        clone = "\0-name\0guest=" in command and not re.search(named, command)
-        return f"\0-uuid\0{hwuuid or uuid}\0" in command and not clone
-
-    named = rf"\0guest={re.escape(name.replace(',', ',,'))}(\0|,[^,])"
-    recorded = (read_text(f"{root}{LIBVIRT_RUN}/{name.translate(_XML_ESCAPES)}.pid") or "").strip()
-    if recorded.isdecimal():
-        return identify(root, int(recorded)) if runs_guest(int(recorded)) else None
-    for pid in numbered(f"{root}/proc") if search else ():
-        # Any user can fake a command line, but cannot join a machine's cgroup.
-        if "/machine" in (read_text(f"{root}/proc/{pid}/cgroup") or "") and runs_guest(pid):
-            return identify(root, pid)
-    return None
-
-
-def qemu_of(root: str, definition: Definition, uuid: str, *, search: bool = True) -> Process | None:
-    return find_qemu(root, definition.name, uuid, search=search, hwuuid=definition.hwuuid)
 
 
 @lru_cache(maxsize=1024)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from vnuioa.host.irq.interrupts import vfio_counts
 from vnuioa.host.kernel_files import read_text
 from vnuioa.host.net.ovs import OpenVSwitch
-from vnuioa.host.net.uplinks import Uplink
+from vnuioa.host.net.uplink import Uplink
 from vnuioa.host.net.vf_statistics import SOURCE as VF_COUNTERS
 from vnuioa.host.net.vf_statistics import VfStatistics
 from vnuioa.model.definition import Interface

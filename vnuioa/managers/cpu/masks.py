@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from typing import Protocol
 
 from vnuioa.errors import Failure
 from vnuioa.host.cpu import processes
@@ -10,17 +9,13 @@ from vnuioa.model.cpusets import CpuSet, format_list
 from vnuioa.model.definition import Definition
 from vnuioa.model.reading import Process, Thread
 from vnuioa.model.topology import Topology
+from vnuioa.sources.protocol import Pins
 
 PASSES = 3  # a thread that starts during one pass inherits the old mask, and is caught by the next
 
 
 class Withdrawn(Failure):
     """The guest stopped being ours to touch."""
-
-
-class LivePins(Protocol):
-    def mark_pins(self, uuid: str, pins: dict[str, set[CpuSet]]) -> None: ...
-    def pin(self, uuid: str, group: str, cpus: CpuSet) -> None: ...
 
 
 def widest(definition: Definition | None, topology: Topology) -> CpuSet:
@@ -34,13 +29,13 @@ def narrow_pins(definition: Definition | None, topology: Topology) -> list[str]:
     return [group for group, cpus in definition.our_pins.items() if not cpus >= wide] if definition else []
 
 
-def pin_groups(libvirt: LivePins, uuid: str, ours: dict[str, CpuSet], pins: dict[str, CpuSet]) -> None:
+def pin_groups(manager: Pins, uuid: str, ours: dict[str, CpuSet], pins: dict[str, CpuSet]) -> None:
     # Old and new are both marked meanwhile, so that after a crash no pin of ours looks like the operator's.
     marks = {group: {cpus} for group, cpus in ours.items()}
-    libvirt.mark_pins(uuid, marks | {group: {cpus, *marks.get(group, ())} for group, cpus in pins.items()})
+    manager.mark_pins(uuid, marks | {group: {cpus, *marks.get(group, ())} for group, cpus in pins.items()})
     for group, cpus in pins.items():
-        libvirt.pin(uuid, group, cpus)
-    libvirt.mark_pins(uuid, marks | {group: {cpus} for group, cpus in pins.items()})
+        manager.pin(uuid, group, cpus)
+    manager.mark_pins(uuid, marks | {group: {cpus} for group, cpus in pins.items()})
 
 
 def threads_of(process: Process) -> list[Thread]:

@@ -4,38 +4,21 @@ import os
 import re
 from contextlib import suppress
 
-from msgspec import Struct
-
 from vnuioa.errors import Failure
 from vnuioa.files import remove_file, replace_file
 from vnuioa.host import cgroups
 from vnuioa.host.kernel_files import entries, read_text
 from vnuioa.model.cpusets import CpuSet, format_list
+from vnuioa.store.ledger import Scope
 
-UNITS = "/run/systemd/system"
 # The hook's shell script knows these names too.
 DROP_INS = ("50-vnuioa.conf", "zz-vnuioa.conf")
 OWNER = "vnuioa-guest"  # beside the drop-in: the CPUs to go back to, and the guest's name
-MACHINE_NAME_MAX = 64
 SYSTEMCTL_S = 30
 _ALLOWED = re.compile(r"^[ \t]*(AllowedCPUs|AllowedMemoryNodes)[ \t]*=(.*)", re.MULTILINE)
 
 
-def scope_name(domain_id: int, name: str) -> str:
-    """As libvirt derives it for systemd-machined."""
-    machine = f"qemu-{domain_id}-"
-    for char in name:
-        separator = char in ".-" and machine[-1] not in ".-"
-        if len(machine) < MACHINE_NAME_MAX and (separator or (char.isascii() and char.isalnum())):
-            machine += char
-    return "machine-" + machine.rstrip(".-").replace("-", "\\x2d") + ".scope"
-
-
-class ScopeLimit(Struct, frozen=True):
-    scope: str
-    units: str = UNITS
-    fence: str = ""  # the operator's own limit on the scope, which comes back when ours is lifted
-
+class ScopeLimit(Scope, frozen=True):
     @property
     def _directory(self) -> str:
         return f"{self.units}/{self.scope}.d"

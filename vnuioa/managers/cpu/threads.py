@@ -8,12 +8,10 @@ from msgspec.structs import replace
 from vnuioa.errors import Failure
 from vnuioa.host.cpu import processes
 from vnuioa.host.cpu.topology import read_online
-from vnuioa.host.domain_devices import is_variant_driver
 from vnuioa.host.kernel_files import link_name
-from vnuioa.managers.cpu.masks import LivePins, Withdrawn, pin_groups, set_masks, threads_of, widest
+from vnuioa.host.pci import is_variant_driver
+from vnuioa.managers.cpu.masks import Withdrawn, pin_groups, set_masks, threads_of, widest
 from vnuioa.managers.cpu.unpinning import Unpinning, available_cpus
-from vnuioa.managers.journal import Entry, Journal
-from vnuioa.managers.pauses import PauseFile
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import CpuTarget
@@ -21,12 +19,15 @@ from vnuioa.model.reading import Process, Thread
 from vnuioa.model.settings import Settings
 from vnuioa.model.squeezing import floating_cpus, why_squeezed
 from vnuioa.model.topology import Topology
+from vnuioa.sources.protocol import Pins
+from vnuioa.store.journal import Entry, Journal
+from vnuioa.store.pauses import PauseFile
 
 
 class ThreadManager:
-    def __init__(self, settings: Settings, libvirt: LivePins | None) -> None:
-        """Without `libvirt`, as in the hook, only affinity is used."""
-        self._settings, self._libvirt = settings, libvirt
+    def __init__(self, settings: Settings, manager: Pins | None) -> None:
+        """Without a `manager` that pins, as in the hook, only affinity is used."""
+        self._settings, self._manager = settings, manager
         self._journal, self._pauses = Journal(settings), PauseFile(settings)
 
     def pin(
@@ -42,7 +43,7 @@ class ThreadManager:
         """Returns what was done. Raises Failure unless every thread ends on its target."""
         threads, topology = threads_of(process), _as_of_now(topology)
         available = available_cpus(process, topology)
-        libvirt = self._libvirt if self._wants_libvirt(definition, target) else None
+        manager = self._manager if self._wants_libvirt(definition, target) else None
         wanted = {format_list(cpus) for cpus in (target.default, *target.groups.values())}
         with self._journal.lock():
             if why := self._pauses.read().why(uuid, process):
@@ -58,14 +59,14 @@ class ThreadManager:
                 entry.online = format_list(topology.cpus)
             _check_width(definition, target, threads, entry, floating_cpus(topology, definition.fence, available))
             entry.ours = sorted({*entry.ours, *wanted})
-            entry.via_libvirt |= libvirt is not None
+            entry.via_libvirt |= manager is not None
             entry.damaged, entry.waits_for, entry.pinning = False, "", processes.identify("", os.getpid())
             self._journal.write(entry)
-        pins = {group: target.of(group) for group in sorted({t.group for t in threads})} if libvirt else {}
+        pins = {group: target.of(group) for group in sorted({t.group for t in threads})} if manager else {}
         reached = None
         try:
-            if libvirt:
-                pin_groups(libvirt, uuid, definition.our_pins, pins)
+            if manager:
+                pin_groups(manager, uuid, definition.our_pins, pins)
             threads, reached = set_masks(process, lambda thread: target.of(thread.group)), wanted
         finally:
             undone = self._end_pinning(entry, reached)
@@ -74,12 +75,12 @@ class ThreadManager:
         if undone:
             raise Withdrawn("its placement was undone meanwhile")
         cpus = format_list(NO_CPUS.union(*(thread.cpus for thread in threads)))
-        return f"pinned {len(threads)} threads to CPUs {cpus} through {'libvirt' if libvirt else 'affinity'}"
+        return f"pinned {len(threads)} threads to CPUs {cpus} through {'libvirt' if manager else 'affinity'}"
 
     def release(self, entry: Entry, definition: Definition | None, topology: Topology) -> str:
         """Restores what is still ours. The entry goes only once all of that has worked."""
         try:
-            detail = Unpinning(entry, definition, _as_of_now(topology)).run(self._libvirt)
+            detail = Unpinning(entry, definition, _as_of_now(topology)).run(self._manager)
         except Withdrawn:
             raise
         except Failure:

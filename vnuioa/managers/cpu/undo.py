@@ -5,17 +5,19 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 
 from vnuioa.errors import Failure
-from vnuioa.host.cpu.processes import is_alive, qemu_of
-from vnuioa.managers.cpu.masks import LivePins, Withdrawn, narrow_pins
+from vnuioa.host.cpu.processes import is_alive
+from vnuioa.managers.cpu.masks import Withdrawn, narrow_pins
 from vnuioa.managers.cpu.threads import ThreadManager
-from vnuioa.managers.journal import Entry, Journal
-from vnuioa.managers.pauses import Pause, PauseFile
-from vnuioa.managers.stored import Damaged
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.topology import Topology
+from vnuioa.sources.offline import source_files
+from vnuioa.sources.protocol import Pins
+from vnuioa.store.journal import Entry, Journal
+from vnuioa.store.pauses import Pause, PauseFile
+from vnuioa.store.versions import Damaged
 
 PIN_WAIT_S = 20.0
 POLL_S = 0.05
@@ -24,9 +26,9 @@ Describe = Callable[[str], Definition | None]  # a running guest as it is now, b
 
 
 class Undoer:
-    def __init__(self, settings: Settings, libvirt: LivePins | None, topology: Topology) -> None:
+    def __init__(self, settings: Settings, manager: Pins | None, topology: Topology) -> None:
         self._journal, self._pauses = Journal(settings), PauseFile(settings)
-        self._threads = ThreadManager(settings, libvirt)
+        self._threads = ThreadManager(settings, manager)
         self._topology = topology
 
     def entry(self, uuid: str, definition: Definition | None) -> Entry | None:
@@ -38,7 +40,7 @@ class Undoer:
                 return None
         except Damaged:
             entry = None
-        if entry is None and definition and (process := qemu_of("", definition, uuid)):
+        if entry is None and definition and (process := source_files().process_of(uuid, definition)):
             entry = self._journal.entry_for(uuid, definition.name, process)
         if entry and definition and arrived:
             entry.ours = sorted({*entry.ours, *map(format_list, definition.our_pins.values())})

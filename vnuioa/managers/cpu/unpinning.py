@@ -3,12 +3,13 @@
 from vnuioa.errors import Failure
 from vnuioa.host import cgroups
 from vnuioa.host.cgroup_controls import write_cpuset
-from vnuioa.managers.cpu.masks import LivePins, narrow_pins, pin_groups, set_mask, threads_of, widest
-from vnuioa.managers.journal import Entry
+from vnuioa.managers.cpu.masks import narrow_pins, pin_groups, set_mask, threads_of, widest
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list
 from vnuioa.model.definition import EMULATOR, Definition
 from vnuioa.model.reading import Process, Thread
 from vnuioa.model.topology import Topology
+from vnuioa.sources.protocol import Pins
+from vnuioa.store.journal import Entry
 
 
 def available_cpus(process: Process, topology: Topology) -> CpuSet:
@@ -27,11 +28,11 @@ class Unpinning:
         """A mask with none of its CPUs left shows as the whole cgroup's, but returns when they do."""
         return {mask & self._available} if mask & self._available else {self._available, self._widest & self._available}
 
-    def run(self, libvirt: LivePins | None) -> str:
+    def run(self, manager: Pins | None) -> str:
         """Says what was done. What it could not do yet, it notes in the entry."""
         entry, narrow = self._entry, narrow_pins(self._definition, self._topology)
         masks = {thread.tid: mask for thread in threads_of(entry.process) if (mask := self._earlier_mask(thread))}
-        trouble = self._widen_pins(libvirt, narrow)
+        trouble = self._widen_pins(manager, narrow)
         for tid, cpus in masks.items():
             possible = next(filter(self._available.intersection, (cpus, self._widest, self._topology.cpus)))
             set_mask(tid, possible)
@@ -69,12 +70,12 @@ class Unpinning:
         before = entry.before.get(thread.tid, entry.before.get(entry.process.pid))
         return parse_list(before) if before else self._widest
 
-    def _widen_pins(self, libvirt: LivePins | None, groups: list[str]) -> Failure | None:
+    def _widen_pins(self, manager: Pins | None, groups: list[str]) -> Failure | None:
         """Without libvirt the threads are freed all the same, through the cgroups that hold them."""
         definition, wide = self._definition, self._widest & self._topology.cpus
         try:
-            if definition and groups and libvirt:
-                pin_groups(libvirt, self._entry.uuid, definition.our_pins, dict.fromkeys(groups, wide))
+            if definition and groups and manager:
+                pin_groups(manager, self._entry.uuid, definition.our_pins, dict.fromkeys(groups, wide))
             elif groups or (self._entry.via_libvirt and definition is None):
                 raise Failure("libvirt cannot be reached")
         except Failure as error:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from vnuioa.errors import Failure
 from vnuioa.host.irq.irqbalance import find_irqbalance, read_bans, replace_bans, surely_fits
-from vnuioa.managers.irq_journal import IrqJournal, IrqOwner, IrqRecord
+from vnuioa.store.irq_journal import IrqJournal, IrqOwner, IrqRecord
 
 
 def set_bans(root: str, journal: IrqJournal, record: IrqRecord, wanted: Mapping[int, IrqOwner]) -> set[int]:

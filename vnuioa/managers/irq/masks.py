@@ -12,13 +12,13 @@ from vnuioa.host.cpu.topology import read_online
 from vnuioa.host.irq.affinity import read_affinity, write_affinity
 from vnuioa.host.irq.reader import belongs_to, read_irq_name
 from vnuioa.managers.irq.bans import set_bans
-from vnuioa.managers.irq_journal import IrqEntry, IrqJournal, IrqOwner, IrqRecord
-from vnuioa.managers.pauses import HOST, PauseFile
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list
 from vnuioa.model.irqs import Irq
 from vnuioa.model.plan import IrqTarget, Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
+from vnuioa.store.irq_journal import IrqEntry, IrqJournal, IrqOwner, IrqRecord
+from vnuioa.store.pauses import HOST, PauseFile
 from vnuioa.text import counted
 
 ALL = IrqOwner("interrupts")

@@ -17,15 +17,15 @@ from vnuioa.host.memory.address_space import guest_ram, read_mappings
 from vnuioa.host.memory.nodes import read_pools
 from vnuioa.host.memory.residency import read_cells, read_residency
 from vnuioa.managers.cpu.masks import Withdrawn
-from vnuioa.managers.journal import Journal
 from vnuioa.managers.memory import page_mover
 from vnuioa.managers.memory.page_mover import MoveRequest, MoveResult, Transfer
-from vnuioa.managers.pauses import PauseFile
 from vnuioa.model.definition import ORDINARY
 from vnuioa.model.plan import GuestPlan, Outcome
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest
+from vnuioa.store.journal import Journal
+from vnuioa.store.pauses import PauseFile
 from vnuioa.text import node_names, size
 
 LEFT_BEHIND = 0.05  # the share of a guest that may stay in a move that counts as done

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from vnuioa.errors import Failure
 from vnuioa.guardian import guard_holds
-from vnuioa.host.hypervisor import Hypervisor
 from vnuioa.managers.cpu.threads import ThreadManager
 from vnuioa.managers.memory.page_move import PageMove
 from vnuioa.managers.memory.unplugging import VfManager
@@ -16,6 +15,7 @@ from vnuioa.model.plan import GuestPlan, Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest
 from vnuioa.model.topology import Topology
+from vnuioa.sources.protocol import Source
 from vnuioa.text import node_names, size
 
 POLL_S = 0.25
@@ -23,14 +23,12 @@ PROGRESS_S = 5.0
 
 
 class Rehoming:
-    def __init__(
-        self, settings: Settings, config: str | None, hypervisor: Hypervisor, progress: Callable[[str], None]
-    ) -> None:
-        self._settings, self._config, self._hypervisor, self._progress = settings, config, hypervisor, progress
-        self._vfs = VfManager(settings, hypervisor)
+    def __init__(self, settings: Settings, config: str | None, source: Source, progress: Callable[[str], None]) -> None:
+        self._settings, self._config, self._source, self._progress = settings, config, source, progress
+        self._vfs = VfManager(settings, source)
 
     def run(self, guest: Guest, target: GuestPlan, topology: Topology, unplug_s: float) -> Outcome:
-        definition, state = self._hypervisor.describe(guest.uuid)
+        definition, state = self._vfs.hotplug.describe(guest.uuid)
         if state != "running" or guest.process is None:
             raise Failure(f"it is {state}, and only a running guest can release a VF")
         guardian = guard_holds(self._config)
@@ -39,10 +37,10 @@ class Rehoming:
             self._progress("Unplugging the VF")
             self._vfs.unplug(hold, definition, unplug_s)
             # First, so that the pages that the VF pins on its return are allocated on the new node too.
-            threads = ThreadManager(self._settings, self._hypervisor)
+            threads = ThreadManager(self._settings, self._source.pins)
             pinned = threads.pin(guest.uuid, definition, guest.process, target.cpus, topology)
             self._progress(pinned[0].upper() + pinned[1:])
-            outcome = self._move(replace(guest, definition=self._hypervisor.describe(guest.uuid)[0]), target)
+            outcome = self._move(replace(guest, definition=self._vfs.hotplug.describe(guest.uuid)[0]), target)
         finally:
             self._progress("Plugging the VF back in")
             self._vfs.give_back(guest.uuid)
@@ -60,7 +58,7 @@ class Rehoming:
                 time.sleep(POLL_S)
                 if time.monotonic() - reported > PROGRESS_S:
                     reported = time.monotonic()
-                    if (state := self._hypervisor.describe(guest.uuid)[1]) not in ("running", "paused"):
+                    if (state := self._vfs.hotplug.describe(guest.uuid)[1]) not in ("running", "paused"):
                         return move.abort(f"the guest is {state}")
                     with suppress(Failure):
                         self._progress(f"  {move.share_in_place():.0%} is there")

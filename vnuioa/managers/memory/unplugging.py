@@ -3,48 +3,26 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Protocol
-
-from msgspec import Struct
 
 from vnuioa.errors import Failure
 from vnuioa.files import locked
 from vnuioa.host.cpu.processes import is_alive
-from vnuioa.host.domain_devices import device_xml
-from vnuioa.host.hypervisor import GuestGone
 from vnuioa.host.irq.interrupts import vfio_counts
 from vnuioa.host.kernel_files import read_text
 from vnuioa.host.net import forwarding
 from vnuioa.host.net.uplinks import UplinkFinder
-from vnuioa.managers.holds import Holds, Owned, this_process
 from vnuioa.model.definition import Definition, Interface
 from vnuioa.model.plan import Outcome
-from vnuioa.model.reading import GuestState, Process
+from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
+from vnuioa.sources.protocol import GuestGone, Hotplug, Source
+from vnuioa.store.holds import this_process
+from vnuioa.store.unplugged import Unplugged, UnpluggedRecords, Vf
 
 POLL_S = 0.25
 LATE_UNPLUG_S = 3600.0  # a request cannot be withdrawn, so a guest that ignored it may yet obey
 DRIVER_S = 15.0  # how long a guest's driver may take to bring a VF up
 LINK_S = 3.0
-
-
-class Hotplug(Protocol):
-    def describe(self, uuid: str) -> tuple[Definition, GuestState]: ...
-    def portable_xml(self, uuid: str) -> str: ...
-    def request_unplug(self, uuid: str, alias: str) -> None: ...
-    def plug(self, uuid: str, xml: str) -> None: ...
-
-
-class Vf(Struct):
-    key: str
-    xml: str
-    requested: bool = False  # the guest has been asked for it, and has not been seen to comply
-
-
-class Unplugged(Owned, kw_only=True):
-    at: float  # on the monotonic clock
-    vfs: list[Vf]
-    forwarding: list[tuple[str, str]] = []  # the NICs and addresses that we added entries for, or were about to
 
 
 def _key(interface: Interface) -> str:
@@ -65,15 +43,21 @@ def _wait(condition: Callable[[], bool], seconds: float) -> bool:
     return True
 
 
-class VfManager(Holds[Unplugged]):
-    def __init__(self, settings: Settings, libvirt: Hotplug) -> None:
-        super().__init__(settings, f"{settings.state_dir}/unplugged", Unplugged)
-        self._settings, self._libvirt = settings, libvirt
+class VfManager(UnpluggedRecords):
+    def __init__(self, settings: Settings, source: Source) -> None:
+        super().__init__(settings)
+        self._settings, self._source = settings, source
+
+    @property
+    def hotplug(self) -> Hotplug:
+        if self._source.hotplug is None:
+            raise Failure(f"{self._source.name} cannot unplug a VF")
+        return self._source.hotplug
 
     def take(self, uuid: str, definition: Definition, process: Process) -> Unplugged:
         """Journals the hold, with all that another process would need to release it."""
-        domain = self._libvirt.portable_xml(uuid)
-        vfs = [Vf(key, device_xml(domain, interface)) for key, interface in _vfs(definition).items()]
+        interfaces = _vfs(definition)
+        vfs = list(map(Vf, interfaces, self.hotplug.describe_devices(uuid, list(interfaces.values()))))
         hold = Unplugged(
             boot_id=self.boot_id,
             uuid=uuid,
@@ -92,7 +76,7 @@ class VfManager(Holds[Unplugged]):
         return hold
 
     def unplug(self, hold: Unplugged, definition: Definition, seconds: float) -> None:
-        finder = UplinkFinder("", self._settings.uplinks)
+        finder = UplinkFinder("", self._settings.uplinks, self._source.files.networks)
         for standby in (interface for interface in definition.interfaces if interface.standby):
             uplink = finder.find(standby)
             for nic in uplink.nics if uplink else ():
@@ -102,7 +86,7 @@ class VfManager(Holds[Unplugged]):
             vf.requested = True
         self.write(hold)
         for interface in _vfs(definition).values():
-            self._libvirt.request_unplug(hold.uuid, interface.alias or "")
+            self.hotplug.request_unplug(hold.uuid, interface.alias or "")
         if not _wait(lambda: not self._present(hold), seconds):
             raise Failure(f"the guest did not release its VF within {seconds:.0f} s")
 
@@ -134,7 +118,7 @@ class VfManager(Holds[Unplugged]):
                 yield Outcome("release", names.get(uuid, uuid), uuid, False, str(error))
 
     def _present(self, hold: Unplugged) -> dict[str, Interface]:
-        return _vfs(self._libvirt.describe(hold.uuid)[0])
+        return _vfs(self.hotplug.describe(hold.uuid)[0])
 
     def _plug_missing(self, hold: Unplugged) -> int:
         present = self._present(hold)
@@ -143,7 +127,7 @@ class VfManager(Holds[Unplugged]):
             vf.requested = False
             with suppress(Failure):  # nothing may keep the VF out
                 self.write(hold, anyhow=True)
-            self._libvirt.plug(hold.uuid, vf.xml)
+            self.hotplug.plug(hold.uuid, vf.xml)
         if missing and hold.forwarding:
             # The standby must go on receiving until the guest has switched back.
             functions = [interface.pci for interface in self._present(hold).values()]

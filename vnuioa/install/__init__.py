@@ -1,0 +1,1 @@
+"""What `setup` installs, and its proof that placement works."""

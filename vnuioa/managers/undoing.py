@@ -1,0 +1,91 @@
+"""`undo`: every kind of change in turn, so that none that fails keeps another from being taken back."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+
+from vnuioa.errors import Failure
+from vnuioa.host.cpu.topology import read_topology
+from vnuioa.managers.cpu.starts import Starts
+from vnuioa.managers.cpu.undo import Undoer
+from vnuioa.managers.disk_holds import DiskHolds
+from vnuioa.managers.irq.masks import IrqManager
+from vnuioa.managers.memory.unplugging import VfManager
+from vnuioa.model.definition import Definition
+from vnuioa.model.plan import Outcome
+from vnuioa.model.settings import Settings
+from vnuioa.sources.protocol import Source
+from vnuioa.store.journal import Journal
+from vnuioa.store.pauses import Pause, PauseFile
+
+BUSY = ("migrating", "saving", "stopping")
+
+
+class Undoing:
+    def __init__(self, settings: Settings, source: Source, uuid: str | None, *, dry_run: bool) -> None:
+        """For one guest, or with None for all."""
+        self._settings, self._source, self._uuid, self._dry_run = settings, source, uuid, dry_run
+        self._journal, self._ledger, self._pauses = Journal(settings), Starts(settings), PauseFile(settings)
+        self._vfs = VfManager(settings, source)
+
+    def run(self) -> Iterator[Outcome]:
+        steps: dict[str, Callable[[], Iterable[Outcome]]] = {
+            "the pause": self._keep_off,
+            "holds": self._holds,
+            "pins": self._pins,
+            "saved guests": lambda: self._source.files.unpin_saved(self._uuid, dry_run=self._dry_run),
+            "interrupts": lambda: IrqManager(self._settings).undo(self._uuid, dry_run=self._dry_run),
+            "VFs": lambda: () if self._dry_run else self._vfs.release_abandoned(),
+            "records": self._records,
+        }
+        for name, step in steps.items():
+            try:
+                yield from step()
+            except (Failure, OSError) as error:
+                yield Outcome("undo", name, "", False, str(error))
+
+    def _keep_off(self) -> Iterable[Outcome]:
+        """A guest that is named is left alone from now on, whether or not it has been placed."""
+        uuid = self._uuid
+        definition = self._source.files.running(uuid).get(uuid) or self._describe(uuid) if uuid else None
+        if uuid and definition and not self._dry_run and (process := self._source.files.process_of(uuid, definition)):
+            self._pauses.pause(uuid, Pause(definition.name, undone=process))
+        return ()
+
+    def _holds(self) -> Iterator[Outcome]:
+        manager = DiskHolds(self._settings)
+        for hold in (hold for hold in manager.current() if self._uuid in (None, hold.uuid)):
+            if self._dry_run:
+                yield Outcome("release_hold", hold.name, hold.uuid, True, "would no longer be held back")
+            else:
+                with suppress(Failure, OSError):  # it is let go all the same
+                    self._pauses.pause(hold.uuid, Pause(hold.name, undone=hold.process))
+        if not self._dry_run:
+            yield from manager.release_each([uuid for uuid in manager.uuids() if self._uuid in (None, uuid)])
+
+    def _pins(self) -> Iterator[Outcome]:
+        marked = self._source.files.pinned_by_us()
+        uuids = [self._uuid] if self._uuid else sorted({*self._journal.uuids(), *marked})
+        if uuids:
+            with suppress(Failure):  # it then falls back on its files
+                self._source.rescan()
+        pins = None if self._source.trouble else self._source.pins
+        undoer = Undoer(self._settings, pins, read_topology(devices=False))
+        for uuid in uuids:
+            definition, state = self._source.guests.get(uuid, (None, None))
+            if definition and state in BUSY and undoer.has_placed(uuid, definition):
+                yield Outcome("undo", definition.name, uuid, False, f"it is {state}; undo it again once that is over")
+            else:
+                yield from undoer.undo([uuid], self._describe, dry_run=self._dry_run)
+
+    def _describe(self, uuid: str) -> Definition | None:
+        if self._source.trouble:
+            return self._source.files.running(uuid).get(uuid)
+        domain = self._source.refresh(uuid)
+        return domain[0] if domain else None
+
+    def _records(self) -> Iterable[Outcome]:
+        if not self._dry_run:
+            self._ledger.sweep()
+            for records in (self._journal, self._ledger, self._vfs):
+                records.catch_up()
+        return ()

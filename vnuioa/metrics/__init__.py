@@ -1,0 +1,1 @@
+"""The series, and their two ways out."""

@@ -1,0 +1,1 @@
+"""Who knows the guests. Nothing else knows how their managers keep them."""

@@ -1,0 +1,1 @@
+"""libvirt's calls, XML and files."""

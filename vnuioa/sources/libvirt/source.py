@@ -1,0 +1,104 @@
+"""libvirt as a source: the list of running guests, kept current by libvirt's events and a periodic rescan."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from vnuioa.errors import Failure
+from vnuioa.model.definition import Definition
+from vnuioa.model.reading import SETTLED_STATES, GuestState
+from vnuioa.sources.deadlines import TimedOut
+from vnuioa.sources.libvirt.files import LibvirtFiles
+from vnuioa.sources.libvirt.hypervisor import Hypervisor, bindings
+from vnuioa.sources.protocol import GuestGone, Guests, SourceFiles
+
+RESCAN_S = 30.0
+RETRY_S = 1.0
+
+
+class LibvirtSource:
+    name = "libvirt"
+
+    def __init__(self, uri: str, root: str = "", on_call: Callable[[], None] = lambda: None) -> None:
+        self._changes: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        self._updating = threading.Lock()
+        self._closed = threading.Event()
+        self._hypervisor = self.pins = self.hotplug = Hypervisor(uri, self._changes.put, on_call)
+        self.files: SourceFiles = LibvirtFiles(root)
+        self.guests: Guests = {}
+        self.trouble: str | None = None
+
+    def check(self) -> None:
+        bindings()
+
+    def is_at_work_on(self, uuid: str) -> bool:
+        return self._hypervisor.is_at_work_on(uuid)
+
+    def block_stats(self, uuid: str, target: str) -> tuple[int, int, int]:
+        return self._hypervisor.block_stats(uuid, target)
+
+    def fall_back(self, trouble: str) -> None:
+        self.trouble = trouble
+        self.guests = {uuid: (definition, "unresponsive") for uuid, definition in self.files.running().items()}
+
+    def rescan(self) -> None:
+        try:
+            active = self._hypervisor.active_uuids()
+        except Failure as error:
+            self.fall_back(str(error))
+            if isinstance(error, TimedOut):
+                return
+            raise
+        for uuid in {*active, *self.guests}:
+            self.refresh(uuid)
+        self.trouble = None
+
+    def refresh(self, uuid: str) -> tuple[Definition, GuestState] | None:
+        domain: tuple[Definition, GuestState] | None = None
+        try:
+            domain = self._hypervisor.describe(uuid)
+        except GuestGone:
+            pass
+        except Failure:
+            known = self.guests.get(uuid)
+            definition = known[0] if known else self.files.running(uuid).get(uuid)
+            domain = (definition, "unresponsive") if definition else None
+        with self._updating:
+            guests = {key: value for key, value in self.guests.items() if key != uuid}
+            self.guests = guests | {uuid: domain} if domain else guests
+        return domain
+
+    def watch(self) -> None:
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, args=(self._closed,), name="libvirt guests", daemon=True).start()
+
+    def close(self) -> None:
+        """Ends the watch, and with it the connection, so that libvirt may idle out."""
+        self._closed.set()
+        self._changes.put(None)
+
+    def _watch(self, closed: threading.Event) -> None:
+        rescanned = time.monotonic()
+        while True:
+            changed: set[str | None] = set()
+            with suppress(queue.Empty):
+                changed.add(self._changes.get(timeout=RETRY_S))
+                while True:
+                    changed.add(self._changes.get_nowait())
+            if closed.is_set():
+                if closed is self._closed:
+                    self._hypervisor.close()
+                else:  # those were the next watcher's changes
+                    self._changes.put(None)
+                return
+            if None in changed or self.trouble or time.monotonic() - rescanned > RESCAN_S:
+                with suppress(Failure):
+                    self.rescan()
+                rescanned = time.monotonic()
+                continue
+            # No event marks the end of a failed migration, or of a hang.
+            changed.update(uuid for uuid, (_, state) in self.guests.items() if state not in SETTLED_STATES)
+            for uuid in filter(None, changed):
+                self.refresh(uuid)

@@ -1,0 +1,73 @@
+"""The throttles and suspensions that are ours, and the limits that they replaced."""
+
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+
+from vnuioa.host import cgroup_controls as controls
+from vnuioa.host.cgroups import guest_cgroup, machine_cgroups
+from vnuioa.host.cpu.processes import is_alive
+from vnuioa.model.definition import Definition
+from vnuioa.model.reading import Process
+from vnuioa.model.settings import Settings
+from vnuioa.sources.offline import source_files
+from vnuioa.store.holds import Holds, Owned
+from vnuioa.store.records import VERSION
+from vnuioa.store.versions import Damaged
+
+NOBODY = Process(0, 0)
+
+
+class Limit(Struct):
+    theirs: str  # what the operator had set
+    ours: list[str]  # what we set, or were about to
+
+
+class DiskHoldRecord(Owned, kw_only=True):
+    cgroup: str
+    limits: dict[str, Limit] = {}  # by keys such as "8:0 rbps"
+    frozen: list[str] = []  # cgroups
+    damaged: bool = False  # what the operator's limits were is lost
+
+
+class DiskHoldRecords(Holds[DiskHoldRecord]):
+    def __init__(self, settings: Settings, root: str = "") -> None:
+        # In memory: the state directory may lie on the very drive that is saturated.
+        super().__init__(settings, f"{settings.runtime_dir}/held", DiskHoldRecord)
+        self._root = root
+
+    def write(self, record: DiskHoldRecord, *, anyhow: bool = False) -> None:
+        """A copy goes on the guest's cgroup, where it lasts exactly as long as the hold could."""
+        super().write(record, anyhow=anyhow)
+        controls.write_mark(record.cgroup, msgspec.json.encode(record))
+
+    def uuids(self) -> list[str]:
+        return sorted({*super().uuids(), *self._copies()})
+
+    def load(self, uuid: str, *, even_void: bool = False) -> DiskHoldRecord | None:
+        try:
+            return super().load(uuid, even_void=even_void) or self._copies().get(uuid)
+        except Damaged:
+            return self._copies().get(uuid) or self._guessed(uuid)
+
+    def _copies(self) -> dict[str, DiskHoldRecord]:
+        copies = {}
+        for cgroup in machine_cgroups(self._root):
+            with suppress(msgspec.DecodeError):
+                hold = msgspec.json.decode(controls.read_mark(cgroup) or b"", type=DiskHoldRecord)
+                if hold.version == VERSION and hold.cgroup == cgroup and is_alive("", hold.process):
+                    copies[hold.uuid] = hold
+        return copies
+
+    def _guessed(self, uuid: str) -> DiskHoldRecord | None:
+        """A damaged record still says that we held this guest, so whatever is frozen in it is ours."""
+        files = source_files(self._root)
+        definition = files.running(uuid).get(uuid) or Definition(uuid, uuid, 1, 0)
+        name, process = definition.name, files.process_of(uuid, definition)
+        cgroup = guest_cgroup(self._root, process.pid, "io") if process else None
+        if process is None or cgroup is None:
+            return None
+        hold = DiskHoldRecord(boot_id=self.boot_id, uuid=uuid, name=name, process=process, owner=NOBODY, cgroup=cgroup)
+        hold.frozen, hold.damaged = list(filter(controls.is_frozen, controls.vcpu_cgroups(cgroup))), True
+        return hold

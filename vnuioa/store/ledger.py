@@ -1,0 +1,70 @@
+"""The ledger of starts: where the hook put each guest, and what it promised it."""
+
+import os
+import time
+
+from msgspec import Struct
+
+from vnuioa.model.reading import Promise
+from vnuioa.model.settings import Settings
+from vnuioa.store.records import Header, Records
+
+REREAD_S = 10
+NO_EFFECT = "RAM that was allocated as it started was not placed"
+
+
+UNITS = "/run/systemd/system"
+
+
+class Scope(Struct, frozen=True):
+    """A guest's systemd scope."""
+
+    scope: str
+    units: str = UNITS
+    fence: str = ""  # the operator's own limit on it, which comes back when ours is lifted
+
+
+class Start(Header, kw_only=True):
+    """Until the guest has started, `process` is the libvirt daemon that is starting it."""
+
+    at: float  # on the monotonic clock
+    started: bool = False
+    limit: Scope | None = None  # a hold
+    cpus: str = ""  # empty for a guest that is only counted, not placed
+    groups: dict[str, str] = {}  # the thread groups that have CPUs of their own
+    page_kib: int
+    memory_mib: dict[int, int]
+    cpu_load: dict[int, float]
+    reason: str
+    trouble: str = ""  # why the limit had no effect
+    page_shares: dict[int, float] = {}  # of its memory by page size, if it mixes them
+    file_backed: bool = False
+
+    def promise(self) -> Promise:
+        reason = self.reason if self.cpus else ""
+        age_s = time.monotonic() - self.at
+        return Promise(self.uuid, age_s, self.page_kib, self.memory_mib, self.cpu_load, reason, self.page_shares)
+
+
+class Ledger(Records[Start]):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings, f"{settings.state_dir}/starts", Start)
+        self._recent: tuple[object, list[Start]] = None, []
+
+    def recent(self) -> list[Start]:
+        """Like `current`, for a caller that asks every tick. Files are read again when one changes, or now and then."""
+        try:
+            stamp = os.stat(self._directory).st_mtime_ns, time.monotonic() // REREAD_S
+        except OSError:
+            return []
+        if stamp != self._recent[0]:
+            self._recent = stamp, self.current()
+        return self._recent[1]
+
+    def enter(self, start: Start, seen: set[str] | None) -> bool:
+        """False if a start was entered that the plan has not seen. With None for `seen`, that does not matter."""
+        with self.lock():
+            if seen is not None and not seen.issuperset(self.uuids()):
+                return False
+            self.write(start)
+        return True

@@ -1,0 +1,88 @@
+"""A directory with one versioned JSON file per guest, so that damage to one costs no other guest its record."""
+
+import os
+import re
+from contextlib import AbstractContextManager, suppress
+from typing import Generic, TypeVar
+
+from vnuioa.errors import Failure
+from vnuioa.files import locked
+from vnuioa.host.cpu.processes import is_alive, read_boot_id
+from vnuioa.host.kernel_files import entries
+from vnuioa.model.reading import Process
+from vnuioa.model.settings import Settings
+from vnuioa.store.lasting import LastingFile
+from vnuioa.store.versions import Versioned, load_versioned
+
+VERSION = 1
+_FILE = re.compile(r"([0-9a-f-]{36})\.json")
+
+
+class Header(Versioned, kw_only=True):
+    """The keys that every version keeps, so that any release can tell whether a record still matters."""
+
+    version: int = VERSION
+    boot_id: str
+    uuid: str
+    name: str
+    process: Process  # the record is void once this has gone
+
+
+R = TypeVar("R", bound=Header)
+
+
+class Records(Generic[R]):
+    def __init__(self, settings: Settings, directory: str, shape: type[R]) -> None:
+        self._directory, self._shape = directory, shape
+        self._stand_ins = f"{settings.runtime_dir}/unwritten/{os.path.basename(directory)}"
+        self._lock = f"{settings.runtime_dir}/journal.lock"
+        self.boot_id = read_boot_id()
+
+    def lock(self) -> AbstractContextManager[None]:
+        """All records share it. Hold it around each change, and never while planning or waiting for a program."""
+        return locked(self._lock)
+
+    def uuids(self) -> list[str]:
+        unwritten = _listed(self._stand_ins)
+        return sorted((_listed(self._directory) | unwritten) - {u for u in unwritten if self._file(u).is_removed})
+
+    def catch_up(self) -> None:
+        """Removes the records that were given up while their directory was read-only."""
+        for file in map(self._file, _listed(self._stand_ins)):
+            with self.lock():
+                if file.is_removed:
+                    file.remove()
+
+    def load(self, uuid: str, *, even_void: bool = False) -> R | None:
+        """None if there is no record, or it is void. One from a newer release is a Failure, and is never replaced."""
+
+        def is_void(header: Header) -> bool:
+            gone = header.boot_id != self.boot_id or not is_alive("", header.process)
+            return gone and (header.version > VERSION or not even_void)
+
+        path = self._file(uuid).path
+        return load_versioned(path, self._shape, VERSION, Header, is_void=is_void, absent=(FileNotFoundError,))
+
+    def current(self) -> list[R]:
+        """Those that can be read and are not void."""
+        records = []
+        for uuid in self.uuids():
+            with suppress(Failure):
+                records.append(self.load(uuid))
+        return [record for record in records if record]
+
+    def write(self, record: R, *, anyhow: bool = False) -> None:
+        # No fsync: what a record describes does not outlive the kernel's page cache.
+        self._file(record.uuid).store(record, anyhow=anyhow)
+
+    def remove(self, uuid: str) -> None:
+        self._file(uuid).remove()
+
+    def _file(self, uuid: str) -> LastingFile:
+        if not _FILE.fullmatch(name := f"{uuid}.json"):
+            raise Failure(f"{uuid!r} is not a UUID")
+        return LastingFile(f"{self._directory}/{name}", f"{self._stand_ins}/{name}")
+
+
+def _listed(directory: str) -> set[str]:
+    return {match[1] for match in map(_FILE.fullmatch, entries(directory)) if match}

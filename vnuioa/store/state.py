@@ -1,0 +1,85 @@
+"""The state that the daemon publishes for the commands and the hook."""
+
+import os
+import time
+from typing import TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from vnuioa.errors import Failure
+from vnuioa.model.disks import Regulation
+from vnuioa.model.irqs import Irq
+from vnuioa.model.plan import IrqTarget, Outcome, Plan
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Snapshot
+from vnuioa.store.versions import load_json
+
+VERSION = 1
+FRESH_S = 15.0  # longer than one call to libvirt may take
+
+
+class State(Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    pid: int
+    written: float  # seconds since the epoch
+    interval_s: float
+    mode: str
+    snapshot: Snapshot
+    plan: Plan
+    recent: tuple[Outcome, ...] = ()
+    moving: str | None = None  # the UUID of the guest whose memory is on its way
+    regulation: Regulation = Regulation()
+
+
+class IrqTable(Struct, frozen=True, kw_only=True):
+    """The snapshot's interrupts and the plan's. They are many and change seldom, and the hook needs none of them."""
+
+    version: int = VERSION
+    pid: int
+    irqs: tuple[Irq, ...]
+    targets: tuple[IrqTarget, ...]
+
+
+P = TypeVar("P", State, IrqTable)
+
+
+def irq_table_path(settings: Settings) -> str:
+    return f"{settings.runtime_dir}/irq-table.json"
+
+
+def state_path(settings: Settings) -> str:
+    return f"{settings.runtime_dir}/state.json"
+
+
+def _load(path: str, shape: type[P]) -> P | None:
+    # Not by its header first: the state is large, and the hook would parse it twice.
+    try:
+        published = load_json(path, shape)
+    except Failure:
+        return None
+    return published if published and published.version == VERSION else None
+
+
+def read_state(settings: Settings) -> State | None:
+    """However old, and without its interrupts. None unless it has this format."""
+    return _load(state_path(settings), State)
+
+
+def read_fresh_state(settings: Settings, *, irqs: bool = True) -> State | None:
+    """None unless a living daemon wrote it lately."""
+    state = read_state(settings)
+    if not state or abs(time.time() - state.written) >= FRESH_S + state.interval_s:
+        return None
+    if not os.path.exists(f"/proc/{state.pid}"):
+        return None
+    return _with_irqs(settings, state) if irqs else state
+
+
+def _with_irqs(settings: Settings, state: State) -> State:
+    table = _load(irq_table_path(settings), IrqTable)
+    if table is None or table.pid != state.pid:
+        return state
+    return replace(
+        state, snapshot=replace(state.snapshot, irqs=table.irqs), plan=replace(state.plan, irqs=table.targets)
+    )
