@@ -2,9 +2,10 @@
 
 import highspy
 
+from vnuioa.model.plan import Placement
 from vnuioa.planner.placement.cost import OVERFULL
 from vnuioa.planner.placement.problem import Problem
-from vnuioa.planner.placement.view import HostView, Spot
+from vnuioa.planner.placement.view import HostView
 
 
 def solve(problem: Problem, seconds: float, gap: float = 1e-4) -> tuple[list[int], float]:
@@ -37,7 +38,7 @@ def solve(problem: Problem, seconds: float, gap: float = 1e-4) -> tuple[list[int
     return min(choice, problem.start, key=problem.total), solver.getInfo().mip_dual_bound
 
 
-def policy(view: HostView) -> dict[str, Spot]:
+def policy(view: HostView) -> dict[str, Placement]:
     problem = Problem(view)
     choice, _ = solve(problem, seconds=1, gap=0.005)
     return {guest.uuid: problem.spot(index, choice[index]) for index, guest in enumerate(problem.guests)}

@@ -6,12 +6,12 @@ from typing import NamedTuple
 from benchmarks.optimum import solve
 from benchmarks.report import Row
 from testbed.random_hosts import random_scenario
-from vnuioa.model.plan import Constraints
+from vnuioa.model.plan import Constraints, Placement
 from vnuioa.model.settings import Settings
 from vnuioa.planner.placement.cost import GuestCost
 from vnuioa.planner.placement.default_policy import least_cost
 from vnuioa.planner.placement.problem import Problem
-from vnuioa.planner.placement.view import HostView, Spot
+from vnuioa.planner.placement.view import HostView
 from vnuioa.sim.scenario import snapshot_of
 
 HOSTS = 200
@@ -19,7 +19,7 @@ SOLVER_S = (10, 120)  # longer only where the open gap decides the result
 MEAN, WORST = 0.98, 0.95
 
 
-def cost_of(problem: Problem, spots: dict[str, Spot]) -> float:
+def cost_of(problem: Problem, spots: dict[str, Placement]) -> float:
     view = problem.view
     return problem.cost_of([problem.option(g, GuestCost(view, g), spots[g.uuid]) for g in problem.guests])
 

@@ -156,7 +156,7 @@ def test_a_neighbours_drops_count_as_harm(drops, harmed):
     after = with_guest(before, "neighbour", links=(replace(before.guests[1].links[0], drops_per_s=drops),))
     trials = HarmChecks()
     trials.observe(before, acting=False)
-    trials.begin(before, before.guests[0], Placement(CpuTarget(before.topology.cpus_of([1])), {}))
+    trials.begin(before, before.guests[0], Placement((1,), {}, cpus=CpuTarget(before.topology.cpus_of([1]))))
     assert [verdict.harmed for _ in range(20) for verdict in trials.observe(after, acting=False)] == [harmed]
 
 

@@ -70,7 +70,7 @@ def test_the_order_of_the_input_does_not_matter(snapshot, seed):
 def actions_after_applying(snapshot):
     plan = make_plan(snapshot, Settings())
     acted_on = {action.uuid for action in plan.actions}
-    applied = project(snapshot, {vm.uuid: vm.placement for vm in plan.vms if vm.uuid in acted_on})
+    applied = project(snapshot, {vm.uuid: vm for vm in plan.vms if vm.uuid in acted_on})
     return make_plan(applied, Settings()).actions
 
 

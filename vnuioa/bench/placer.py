@@ -17,7 +17,7 @@ from vnuioa.managers.memory.rehome import Rehoming
 from vnuioa.model.plan import Constraints, GuestPlan, Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.placement.guests import make_plan
+from vnuioa.planner.placement.guests import plan_guest
 from vnuioa.planner.placement.rehoming import rehome_target
 from vnuioa.sources.protocol import Source
 
@@ -27,16 +27,11 @@ UNPLUG_S = 60.0
 
 def plan_alone(snapshot: Snapshot, settings: Settings, uuid: str) -> tuple[Guest, GuestPlan]:
     """The guest's metadata keeps a running daemon away, so only this copy of it is marked as ours to manage."""
-    found = next((guest for guest in snapshot.guests if guest.uuid == uuid), None)
-    if found is None:
+    if (found := snapshot.guest(uuid)) is None:
         raise Failure("the benchmark's guest has stopped")
     guest = replace(found, definition=replace(found.definition, manage=True))
-    others = [other for other in snapshot.guests if other.uuid != uuid]
-    snapshot, settings = replace(snapshot, guests=(guest, *others)), replace(settings, exclude=())
-    constraints = Constraints(hands_off={other.uuid: "it is not the benchmark's" for other in others})
-    if guest.memory_pinned:
-        return guest, rehome_target(snapshot, settings, guest, constraints)
-    return guest, next(target for target in make_plan(snapshot, settings, constraints).vms if target.uuid == uuid)
+    plan = rehome_target if guest.memory_pinned else plan_guest
+    return guest, plan(replace(snapshot, pauses={}), replace(settings, exclude=()), guest, Constraints())
 
 
 class Placer:

@@ -81,7 +81,7 @@ def _choose(settings: Settings, uuid: str) -> tuple[Snapshot, Guest, GuestPlan]:
 
     host = connect(settings)
     snapshot = sample(host, settings)
-    guest = next((guest for guest in snapshot.guests if guest.uuid == uuid), None)
+    guest = snapshot.guest(uuid)
     if guest is None:
         raise Failure("it has stopped")
     if has_other_device(guest):

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import msgspec
+
 from vnuioa.daemon.executor import Step
 from vnuioa.model.affinity import Affinities
 from vnuioa.model.plan import GuestPlan, Outcome
@@ -16,7 +18,7 @@ REVERTING = "Its last move did harm, so it goes back."
 def before_step(trials: HarmChecks, snapshot: Snapshot, guest: Guest, step: Step) -> None:
     to_other_nodes = step.target.cpu_nodes != snapshot.topology.nodes_of(guest.vcpu_cpus)
     if not step.revert and (step.move or to_other_nodes or narrows(guest, step.target.cpus)):
-        trials.begin(snapshot, guest, step.target.placement)
+        trials.begin(snapshot, guest, step.target)
 
 
 def after_step(trials: HarmChecks, guest: Guest, outcome: Outcome) -> None:
@@ -33,9 +35,13 @@ def conclude(
     if not (harmed and ours and acts and not settings.why_excluded(guest.definition)):
         summary = "the move did harm, but the guest is not ours to touch now" if harmed else "the move is kept"
         return Outcome("check", guest.name, guest.uuid, True, f"{summary}: {detail}"), []
-    nodes = snapshot.topology.nodes_of(back.cpus.default)
     target = GuestPlan(
-        guest.name, guest.uuid, False, Affinities(), nodes, back.memory_mib, REVERTING, back.cpus, True, back.cell_nodes
+        *msgspec.structs.astuple(back),
+        name=guest.name,
+        uuid=guest.uuid,
+        io_intensive=False,
+        now=Affinities(),
+        reason=REVERTING,
     )
     # The pin does not wait for the memory: it is the CPUs that hurt.
     steps = [Step(target, pin=True, move=False, revert=True)]

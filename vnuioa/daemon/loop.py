@@ -225,7 +225,7 @@ class Daemon:
         self._planned_for, self._planned_at, self._drifted = facts, now, False
         self.steadied = steadied = self._restraint.discount_shared(self._steadier.steadied(snapshot))
         if moving := self._executor.moving:
-            steadied = project(steadied, {moving.guest.uuid: moving.target.placement})
+            steadied = project(steadied, {moving.guest.uuid: moving.target})
         self.plan = with_irqs(make_plan(steadied, self._settings, constraints, self._policy), self.plan.irqs)
         reverts = [step for step in self._executor.steps if step.revert and step.target.uuid not in self._paused]
         self._executor.steps = (reverts if self._acts else []) + (steps_of(self.plan) if acting else [])

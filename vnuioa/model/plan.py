@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from vnuioa.model.affinity import Affinities
 from vnuioa.model.cpusets import NO_CPUS, CpuSet
+from vnuioa.model.snapshot import Guest
 
 ActionKind = Literal["place", "pin", "migrate_memory", "pin_irqs"]
 
@@ -21,28 +22,33 @@ class CpuTarget(Struct, frozen=True):
 
 
 class Placement(Struct, frozen=True):
-    cpus: CpuTarget
+    """Where a guest is, or might be."""
+
+    cpu_nodes: tuple[int, ...]
     memory_mib: dict[int, int]
+    untouched: bool = False  # its threads stay exactly as they are
+    cpus: CpuTarget = CpuTarget()  # a policy leaves this empty for all that its nodes offer
     cell_nodes: tuple[int, ...] = ()  # the node of each of the guest's own cells, if it has several
 
+    def shuffles(self, guest: Guest) -> bool:
+        """Whether its cells change nodes, even if each node's total does not."""
+        return bool(self.cell_nodes) and not guest.is_new and self.cell_nodes != guest.cell_homes
 
-class GuestPlan(Struct, frozen=True):
+    def moves(self, guest: Guest) -> bool:
+        return self.memory_mib != guest.own_memory or self.shuffles(guest)
+
+
+class GuestPlan(Placement, frozen=True, kw_only=True):
+    """A guest's target, and why."""
+
     name: str
     uuid: str
     io_intensive: bool
     now: Affinities
-    cpu_nodes: tuple[int, ...]
-    memory_mib: dict[int, int]
     reason: str
-    cpus: CpuTarget
     managed: bool = True  # False if it is left alone
-    cell_nodes: tuple[int, ...] = ()
     cpu_shortage: str = ""  # why no placement would leave it enough CPUs
     squeezed: bool = False  # it has too few now, so any placement of ours is taken back
-
-    @property
-    def placement(self) -> Placement:
-        return Placement(self.cpus, self.memory_mib, self.cell_nodes)
 
 
 class IrqTarget(Struct, frozen=True):
@@ -70,6 +76,9 @@ class Plan(Struct, frozen=True):
     vms: tuple[GuestPlan, ...]
     actions: tuple[Action, ...]
     irqs: tuple[IrqTarget, ...] = ()
+
+    def target(self, uuid: str) -> GuestPlan | None:
+        return next((target for target in self.vms if target.uuid == uuid), None)
 
 
 class Constraints(Struct, frozen=True):

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
 from vnuioa.model.definition import ORDINARY, Attach, Definition
@@ -221,6 +222,13 @@ class Snapshot(Struct, frozen=True):
     own_bytes_per_s: dict[str, float] = {}  # through each device itself, in its busier direction
     drives: dict[str, DriveLoad] = {}
     pauses: dict[str, str] = {}  # the operator's, with their reasons, by UUID or WHOLE_HOST
+
+    def guest(self, uuid: str) -> Guest | None:
+        return next((guest for guest in self.guests if guest.uuid == uuid), None)
+
+    def with_guest(self, guest: Guest) -> "Snapshot":
+        """With this guest first, in place of any that has its UUID."""
+        return replace(self, guests=(guest, *(other for other in self.guests if other.uuid != guest.uuid)))
 
     def pause_of(self, uuid: str) -> str | None:
         return self.pauses.get(uuid) or self.pauses.get(WHOLE_HOST)

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vnuioa.model.definition import ORDINARY
-from vnuioa.model.plan import Constraints, GuestPlan, Plan
+from vnuioa.model.plan import Constraints, GuestPlan, Placement, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.placement.candidates import needed_mib
@@ -12,7 +12,7 @@ from vnuioa.planner.placement.cost import GuestCost
 from vnuioa.planner.placement.problem import Option, Problem
 from vnuioa.planner.placement.reasons import lack_on
 from vnuioa.planner.placement.tally import Tally
-from vnuioa.planner.placement.view import HostView, Spot
+from vnuioa.planner.placement.view import HostView
 
 
 class Cost(Struct, frozen=True):
@@ -31,18 +31,20 @@ class Alternative(Struct, frozen=True):
     obstacle: str | None = None
 
 
-def _planned(guest: Guest, target: GuestPlan) -> Spot:
-    return Spot(target.cpu_nodes, guest.without_demoted(target.memory_mib))
+def _planned(guest: Guest, target: GuestPlan) -> Placement:
+    return Placement(target.cpu_nodes, guest.without_demoted(target.memory_mib))
 
 
 def alternatives(snapshot: Snapshot, settings: Settings, plan: Plan, guest: Guest) -> list[Alternative]:
     """As if the guest were free to move, so that the operator sees what freeing it would gain."""
     unbound = replace(guest.definition, operator_pins={}, operator_binding=None, manage=True, memory_pinned=False)
     free = replace(guest, definition=unbound, state="running" if guest.process else guest.state)
-    guests = tuple(free if other.uuid == guest.uuid else other for other in snapshot.guests)
+    snapshot = replace(snapshot.with_guest(free), pauses={})
     targets = {target.uuid: target for target in plan.vms if target.managed and target.uuid != guest.uuid}
-    fixed = {other.uuid: "it is not placed" for other in guests if other is not free and other.uuid not in targets}
-    view = HostView(replace(snapshot, guests=guests), replace(settings, include=None, exclude=()), Constraints(fixed))
+    fixed = {
+        other.uuid: "it is not placed" for other in snapshot.guests if other is not free and other.uuid not in targets
+    }
+    view = HostView(snapshot, replace(settings, include=None, exclude=()), Constraints(fixed))
     if guest.uuid in view.left_alone:
         return []
     problem, cost, now = Problem(view), GuestCost(view, free), view.present(free)
@@ -52,7 +54,7 @@ def alternatives(snapshot: Snapshot, settings: Settings, plan: Plan, guest: Gues
     present = [problem.option(other, GuestCost(view, other), view.present(other)) for other in others]
     tally = Tally(view, spots | {guest.uuid: now})
 
-    def priced(spot: Spot, rest: list[Option]) -> Cost:
+    def priced(spot: Placement, rest: list[Option]) -> Cost:
         option = problem.option(free, cost, spot)
         total = problem.cost_of([*rest, option]) - problem.cost_of(rest)
         parts = (*cost.remote(spot), total - option.cost, cost.getting_there(spot), total)
@@ -64,9 +66,9 @@ def alternatives(snapshot: Snapshot, settings: Settings, plan: Plan, guest: Gues
             found.append(Alternative(node, None, lack))
         else:
             more_load = free.load * (1 - view.cpu_shares(free, now.cpu_nodes).get(node, 0))
-            more_mib = needed_mib(free) - now.memory.get(node, 0) if free.page_kib == ORDINARY else 0
+            more_mib = needed_mib(free) - now.memory_mib.get(node, 0) if free.page_kib == ORDINARY else 0
             crowded = tally.overloaded(node, more_load, more_mib)
             loads = f"{tally.cpu_share(node, more_load):.0%} of its CPUs and {tally.memory_share(node, more_mib):.0%}"
             obstacle = f"that node would be at {loads} of its memory" if crowded else None
-            found.append(Alternative(node, priced(Spot((node,), {node: needed_mib(free)}), planned), obstacle))
+            found.append(Alternative(node, priced(Placement((node,), {node: needed_mib(free)}), planned), obstacle))
     return found

@@ -45,7 +45,7 @@ def plan_irqs(snapshot: Snapshot, settings: Settings, limits: IrqLimits) -> tupl
 def after_pins(snapshot: Snapshot, plan: Plan) -> Snapshot:
     """Interrupts are planned for where the vCPUs will be."""
     pinning = {action.uuid for action in plan.actions if action.kind == "pin"}
-    return project(snapshot, {vm.uuid: vm.placement for vm in plan.vms if vm.uuid in pinning})
+    return project(snapshot, {vm.uuid: vm for vm in plan.vms if vm.uuid in pinning})
 
 
 def with_irqs(plan: Plan, targets: tuple[IrqTarget, ...]) -> Plan:

@@ -72,7 +72,7 @@ class HarmChecks:
         before = [(process, self._mean(process)) for process in group if self._recent.get(process)]
         every = guest.vcpu_cpus or guest.threads[0].cpus
         masks = CpuTarget(every, {thread.group: thread.cpus for thread in guest.threads if thread.cpus != every})
-        back = Placement(masks, guest.resident_mib, guest.cell_homes or ())
+        back = Placement(topology.nodes_of(every), guest.resident_mib, cpus=masks, cell_nodes=guest.cell_homes or ())
         self._open[guest.process] = HarmCheck(
             guest.process, guest.load, (*guest.own_memory,), back, before, snapshot.time
         )

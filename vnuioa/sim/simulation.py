@@ -103,7 +103,7 @@ class Simulation:
         plan = self.daemon.plan if self.daemon else None
         target = plan_start(snapshot, self._settings, daemons_plan=plan, policy=self._strategy.start)
         self._started += 1
-        self.host.start(replace(guest, state="running", process=Process(self._started, 0)), target.placement)
+        self.host.start(replace(guest, state="running", process=Process(self._started, 0)), target)
         return True
 
     def _state(self, guest: SimGuest) -> GuestDemand:

@@ -12,10 +12,9 @@ from vnuioa.host.cpu.topology import read_topology
 from vnuioa.managers.cpu.threads import ThreadManager
 from vnuioa.model.cpusets import format_list, parse_list
 from vnuioa.model.dedication import dedicated_cpus
-from vnuioa.model.plan import CpuTarget
+from vnuioa.model.plan import CpuTarget, Placement
 from vnuioa.model.settings import Settings
 from vnuioa.planner.placement.guests import make_plan
-from vnuioa.planner.placement.view import Spot
 from vnuioa.sim.export import as_toml, scenario_of
 from vnuioa.sim.scenario import load_scenario
 
@@ -75,7 +74,9 @@ def test_a_cell_is_not_squeezed_onto_its_node():
 
 def test_no_policy_gets_a_narrow_set_past_the_plan():
     def careless(view):
-        return {guest.uuid: Spot((1,), guest.resident_mib, cpus=frozenset({16})) for guest in view.managed}
+        return {
+            guest.uuid: Placement((1,), guest.resident_mib, cpus=CpuTarget(frozenset({16}))) for guest in view.managed
+        }
 
     (target,) = make_plan(host(vm("g", vcpus=20)), Settings(), policy=careless).vms
     assert len(target.cpus.default) == 32

@@ -3,17 +3,18 @@
 from msgspec.structs import replace
 
 from vnuioa.model.cpusets import CpuSet
+from vnuioa.model.plan import CpuTarget, Placement
 from vnuioa.model.snapshot import Guest
-from vnuioa.planner.placement.view import HostView, Spot
+from vnuioa.planner.placement.view import HostView
 
 
-def keep_in_l3(view: HostView, spots: dict[str, Spot]) -> dict[str, Spot]:
+def keep_in_l3(view: HostView, spots: dict[str, Placement]) -> dict[str, Placement]:
     for node, usable in view.usable.items():
         domains = [domain & usable for domain in view.topology.l3_domains if not domain.isdisjoint(usable)]
         if len(domains) > 1:
             here = [g for g in view.managed if spots[g.uuid].cpu_nodes == (node,) and not spots[g.uuid].untouched]
             for uuid, cpus in _pack(view, node, domains, sorted(here, key=lambda guest: -guest.load)).items():
-                spots[uuid] = replace(spots[uuid], cpus=cpus)
+                spots[uuid] = replace(spots[uuid], cpus=CpuTarget(cpus))
     return spots
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 
+from vnuioa.model.plan import Placement
 from vnuioa.model.snapshot import Guest
-from vnuioa.planner.placement.view import HostView, Spot
+from vnuioa.planner.placement.view import HostView
 
 MAJOR_SHARE = 0.05  # a node with less of a guest's memory than this need not have its vCPUs
 
@@ -12,17 +13,17 @@ def needed_mib(guest: Guest) -> int:
     return guest.definition.memory_mib if guest.is_new else sum(guest.own_memory.values())
 
 
-def with_its_memory(view: HostView, guest: Guest) -> Spot:
+def with_its_memory(view: HostView, guest: Guest) -> Placement:
     """The best that a running guest can do without moving a page."""
     now = view.present(guest)
-    total = sum(now.memory.values())
-    major = view.cpu_nodes_near(guest, (node for node, mib in now.memory.items() if mib >= MAJOR_SHARE * total))
-    every = view.with_enough_cpus(guest, view.cpu_nodes_near(guest, now.memory))
+    total = sum(now.memory_mib.values())
+    major = view.cpu_nodes_near(guest, (node for node, mib in now.memory_mib.items() if mib >= MAJOR_SHARE * total))
+    every = view.with_enough_cpus(guest, view.cpu_nodes_near(guest, now.memory_mib))
     stays = {*major} <= {*now.cpu_nodes} <= {*every}
-    return Spot(view.with_enough_cpus(guest, now.cpu_nodes) if stays else every, now.memory)
+    return Placement(view.with_enough_cpus(guest, now.cpu_nodes) if stays else every, now.memory_mib)
 
 
-def spanning(view: HostView, guest: Guest, room: Mapping[int, int]) -> list[Spot]:
+def spanning(view: HostView, guest: Guest, room: Mapping[int, int]) -> list[Placement]:
     """The spots on the fewest nodes that hold the guest's memory, load and vCPUs, given each node's room."""
     need = needed_mib(guest) + view.overhead_mib(guest)
     capacity = view.capacity_for(guest)
@@ -53,7 +54,7 @@ def _orders(view: HostView, homes: list[int], room: Mapping[int, int]) -> Iterat
         yield [first, *others]
 
 
-def spread(view: HostView, guest: Guest, room: Mapping[int, int]) -> Spot:
+def spread(view: HostView, guest: Guest, room: Mapping[int, int]) -> Placement:
     """Divides the guest's memory among these nodes in proportion to their room."""
     left, room_left = needed_mib(guest), sum(room.values())
     memory = {}
@@ -61,10 +62,10 @@ def spread(view: HostView, guest: Guest, room: Mapping[int, int]) -> Spot:
         memory[node] = left * mib // room_left
         left, room_left = left - memory[node], room_left - mib
     nodes = view.with_enough_cpus(guest, view.cpu_nodes_near(guest, room))
-    return Spot(nodes, {node: mib for node, mib in memory.items() if mib})
+    return Placement(nodes, {node: mib for node, mib in memory.items() if mib})
 
 
-def for_new_guest(view: HostView, guest: Guest, room: Mapping[int, int]) -> list[Spot]:
+def for_new_guest(view: HostView, guest: Guest, room: Mapping[int, int]) -> list[Placement]:
     """Never empty: a guest will start whether or not there is room, so the reserve is given up first."""
     with_reserve = {node: mib + view.reserve((node, guest.page_kib)) for node, mib in room.items()}
     return (

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 
 from vnuioa.model.cpusets import CpuSet, union
 from vnuioa.model.definition import vcpu_group
-from vnuioa.model.plan import CpuTarget
+from vnuioa.model.plan import CpuTarget, Placement
 from vnuioa.model.snapshot import Guest
 from vnuioa.model.squeezing import why_squeezed
-from vnuioa.planner.placement.view import HostView, Spot
+from vnuioa.planner.placement.view import HostView
 
 
 def has_cells(guest: Guest) -> bool:
@@ -22,15 +22,15 @@ def has_cells(guest: Guest) -> bool:
     return len(guest.cell_mib) > 1 and all(guest.cell_mib)
 
 
-def as_it_lies(view: HostView, guest: Guest) -> Spot | None:
+def as_it_lies(view: HostView, guest: Guest) -> Placement | None:
     """Each cell's vCPUs with its memory, if every cell is whole."""
     homes = guest.cell_homes
     if homes is None or not {*homes} <= view.cpus_for(guest).keys():
         return None
-    return Spot(view.with_enough_cpus(guest, tuple(sorted({*homes}))), guest.own_memory, cell_nodes=homes)
+    return Placement(view.with_enough_cpus(guest, tuple(sorted({*homes}))), guest.own_memory, cell_nodes=homes)
 
 
-def cell_per_node(view: HostView, guest: Guest, room: Mapping[int, int]) -> Iterator[Spot]:
+def cell_per_node(view: HostView, guest: Guest, room: Mapping[int, int]) -> Iterator[Placement]:
     """From each node outwards, as many nodes as it has cells."""
     nodes = [node for node in room if node in view.cpus_for(guest)]
     cells = guest.definition.cells
@@ -48,7 +48,7 @@ def cell_per_node(view: HostView, guest: Guest, room: Mapping[int, int]) -> Iter
         memory[homes[0]] += total - memory.total()
         if all(mib + view.overhead_mib(guest) <= room[node] for node, mib in memory.items()):
             cpu_nodes = view.with_enough_cpus(guest, chosen)
-            yield Spot(cpu_nodes, dict(sorted((+memory).items())), cell_nodes=homes, shuffled=not guest.is_new)
+            yield Placement(cpu_nodes, dict(sorted((+memory).items())), cell_nodes=homes)
 
 
 def _assign(guest: Guest, nodes: tuple[int, ...]) -> tuple[int, ...]:
@@ -65,7 +65,7 @@ def _assign(guest: Guest, nodes: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(homes[cell] for cell in range(count))
 
 
-def vcpu_targets(view: HostView, guest: Guest, spot: Spot) -> dict[str, CpuSet]:
+def vcpu_targets(view: HostView, guest: Guest, spot: Placement) -> dict[str, CpuSet]:
     usable = view.cpus_for(guest)
     if len({*spot.cell_nodes}) < 2 or {*spot.cell_nodes} != {*spot.cpu_nodes}:
         return {}

@@ -5,9 +5,10 @@ from bisect import bisect_left
 from collections.abc import Sequence
 
 from vnuioa.model.affinity import device_weights, shares
+from vnuioa.model.plan import Placement
 from vnuioa.model.snapshot import Guest
 from vnuioa.model.topology import LOCAL_DISTANCE
-from vnuioa.planner.placement.view import HostView, Spot
+from vnuioa.planner.placement.view import HostView
 
 REMOTE_IO = 0.25  # per busy CPU at full intensity, for each local latency added on the way to the NIC
 REMOTE_MEMORY = 0.3  # per busy CPU, for each local latency added on the way to memory
@@ -84,12 +85,12 @@ class GuestCost:
             before, scale = self._remote_io, pull * weight
             self._remote_io = {n: before.get(n, 0) + scale * (latency / nearest - 1) for n, latency in acl.items()}
 
-    def staying(self, spot: Spot) -> float:
+    def staying(self, spot: Placement) -> float:
         return sum(self.remote(spot))
 
-    def remote(self, spot: Spot) -> tuple[float, float]:
+    def remote(self, spot: Placement) -> tuple[float, float]:
         """Remote I/O and remote memory, for as long as the guest is there."""
-        cpu, memory = self._view.cpu_shares(self._guest, spot.cpu_nodes), shares(spot.memory)
+        cpu, memory = self._view.cpu_shares(self._guest, spot.cpu_nodes), shares(spot.memory_mib)
         remote_io = sum(share * self._remote_io.get(node, 0) for part in (cpu, memory) for node, share in part.items())
         distance = self._view.topology.distance
         remote_memory = sum(
@@ -101,16 +102,16 @@ class GuestCost:
         remote_memory *= ACROSS_CELLS if spot.cell_nodes else 1
         return remote_io / 2, REMOTE_MEMORY * self._guest.load * remote_memory
 
-    def getting_there(self, spot: Spot) -> float:
+    def getting_there(self, spot: Placement) -> float:
         if self._new:
             return 0.0
-        moved = sum(max(mib - self._memory.get(node, 0), 0) for node, mib in spot.memory.items())
-        if spot.shuffled:
+        moved = sum(max(mib - self._memory.get(node, 0), 0) for node, mib in spot.memory_mib.items())
+        if spot.shuffles(self._guest):
             cells = zip(self._guest.own_cells, spot.cell_nodes, strict=True)
             moved = sum(sum(memory.values()) - memory.get(node, 0) for memory, node in cells)
         return PIN_PRICE * (spot.cpu_nodes != self._cpu_nodes) + _move_price(moved)
 
-    def of(self, spot: Spot) -> float:
+    def of(self, spot: Placement) -> float:
         return self.staying(spot) + self.getting_there(spot)
 
     def of_nodes(self, nodes: list[int], mib: int) -> list[float]:

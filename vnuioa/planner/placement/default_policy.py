@@ -2,13 +2,14 @@
 
 from msgspec.structs import replace
 
+from vnuioa.model.plan import Placement
 from vnuioa.model.snapshot import Guest
 from vnuioa.planner.placement.caches import keep_in_l3
 from vnuioa.planner.placement.problem import Problem
 from vnuioa.planner.placement.search import MIN_GAIN, Search
 from vnuioa.planner.placement.tally import Tally
-from vnuioa.planner.placement.targets import placement_of
-from vnuioa.planner.placement.view import HostView, Spot
+from vnuioa.planner.placement.targets import completed
+from vnuioa.planner.placement.view import HostView
 from vnuioa.planner.projection import project
 
 ROUNDS = 6
@@ -16,21 +17,21 @@ WORTH_REPACKING = 0.25
 WORTH_REACHING = 0.25  # CPUs
 
 
-def place(view: HostView) -> dict[str, Spot]:
+def place(view: HostView) -> dict[str, Placement]:
     spots = _reach_further(view, least_cost(view))
     return keep_in_l3(view, spots) if view.settings.manage_l3 else spots
 
 
-def least_cost(view: HostView) -> dict[str, Spot]:
+def least_cost(view: HostView) -> dict[str, Placement]:
     """Plans again from each result until nothing changes, so that a plan, once carried out, is the last."""
-    spots: dict[str, Spot] = {}
+    spots: dict[str, Placement] = {}
     now = view
     for _ in range(ROUNDS):
         problem = Problem(now)
         choice = _solve(problem)
         found = {guest.uuid: problem.spot(index, choice[index]) for index, guest in enumerate(problem.guests)}
         changed = {
-            guest.uuid: placement_of(now, guest, spot)
+            guest.uuid: completed(now, guest, spot)
             for guest, spot in zip(problem.guests, found.values(), strict=True)
             if spot.moves(guest) or spot.cpu_nodes != now.cpu_nodes_now(guest)
         }
@@ -56,7 +57,7 @@ def _solve(problem: Problem) -> list[int]:
     return annealed if problem.total(annealed) < problem.total(plain) - worthwhile else plain
 
 
-def _reach_further(view: HostView, spots: dict[str, Spot]) -> dict[str, Spot]:
+def _reach_further(view: HostView, spots: dict[str, Placement]) -> dict[str, Placement]:
     """Lends a neighbouring node's CPUs to guests whose own are past capacity and whose memory cannot follow."""
     tally = Tally(view, spots)
     lenders = [node for node, cpus in view.capacity.items() if tally.load[node] < cpus * view.settings.overload]
@@ -70,7 +71,7 @@ def _reach_further(view: HostView, spots: dict[str, Spot]) -> dict[str, Spot]:
         excess, nodes = min(excess, guest.load), [*spot.cpu_nodes]
         for node in _by_nearness(view, guest, spot) if excess > WORTH_REACHING else ():
             lent = min(excess, view.capacity[node] * view.settings.overload - tally.load[node])
-            could_follow = not view.why_memory_stays(guest) and tally.room(node, guest) >= sum(spot.memory.values())
+            could_follow = not view.why_memory_stays(guest) and tally.room(node, guest) >= sum(spot.memory_mib.values())
             if lent > WORTH_REACHING and not could_follow:
                 nodes.append(node)
                 excess -= lent
@@ -82,6 +83,6 @@ def _reach_further(view: HostView, spots: dict[str, Spot]) -> dict[str, Spot]:
     return spots
 
 
-def _by_nearness(view: HostView, guest: Guest, spot: Spot) -> list[int]:
+def _by_nearness(view: HostView, guest: Guest, spot: Placement) -> list[int]:
     others = (node for node in view.cpus_for(guest) if node not in spot.cpu_nodes)
     return sorted(others, key=lambda node: min(view.topology.distance(own, node) for own in spot.cpu_nodes))

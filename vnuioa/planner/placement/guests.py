@@ -5,25 +5,25 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from vnuioa.model.affinity import affinities
-from vnuioa.model.plan import Action, ActionKind, Constraints, GuestPlan, Plan
+from vnuioa.model.plan import Action, ActionKind, Constraints, CpuTarget, GuestPlan, Placement, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.model.squeezing import vcpu_masks, why_squeezed
 from vnuioa.planner.placement import default_policy, paper_policy, reasons
 from vnuioa.planner.placement.tally import Tally
-from vnuioa.planner.placement.targets import actions_for, placement_of
-from vnuioa.planner.placement.view import HostView, Spot
+from vnuioa.planner.placement.targets import actions_for, completed
+from vnuioa.planner.placement.view import HostView
 
-Policy = Callable[[HostView], dict[str, Spot]]
+Policy = Callable[[HostView], dict[str, Placement]]
 POLICIES: dict[str, Policy] = {"default": default_policy.place, "paper": paper_policy.place}
 
 
-def _unsqueezed(view: HostView, guest: Guest, spot: Spot) -> Spot:
+def _unsqueezed(view: HostView, guest: Guest, spot: Placement) -> Placement:
     """Whatever a policy proposes, the guest gets enough CPUs. The view has left out those that cannot."""
-    target = placement_of(view, guest, spot).cpus
+    target = completed(view, guest, spot).cpus
     if spot.untouched or not why_squeezed(guest.definition.vcpus, target, view.floating(guest)):
         return spot
-    return replace(spot, cpu_nodes=view.with_enough_cpus(guest, spot.cpu_nodes), cpus=None)
+    return replace(spot, cpu_nodes=view.with_enough_cpus(guest, spot.cpu_nodes), cpus=CpuTarget())
 
 
 def _is_squeezed(view: HostView, guest: Guest) -> bool:
@@ -47,7 +47,7 @@ def make_plan(
     kinds: dict[str, list[ActionKind]] = {}
     for guest in view.guests:
         spot = spots.get(guest.uuid) or view.present(guest)
-        placement = placement_of(view, guest, spot)
+        placement = completed(view, guest, spot)
         managed = guest.uuid in spots
         kinds[guest.uuid] = actions_for(guest, spot, placement.cpus) if managed else []
         targets.append(
@@ -75,3 +75,18 @@ def make_plan(
     ordered = sorted((guest for guest in view.guests if kinds[guest.uuid]), key=urgency)
     actions = (Action(kind, guest.name, guest.uuid) for guest in ordered for kind in kinds[guest.uuid])
     return Plan(settings.policy, tuple(targets), tuple(actions))
+
+
+def plan_guest(
+    snapshot: Snapshot,
+    settings: Settings,
+    guest: Guest,
+    constraints: Constraints | None = None,
+    policy: Policy | None = None,
+) -> GuestPlan:
+    """For one guest, which the caller may describe otherwise than the snapshot does, with all others staying put."""
+    constraints = constraints or Constraints()
+    others = {other.uuid: "it stays put" for other in snapshot.guests if other.uuid != guest.uuid}
+    constraints = replace(constraints, hands_off=others | constraints.hands_off)
+    plan = make_plan(snapshot.with_guest(guest), settings, constraints, policy)
+    return next(target for target in plan.vms if target.uuid == guest.uuid)

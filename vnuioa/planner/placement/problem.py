@@ -6,10 +6,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from vnuioa.model.definition import ORDINARY
+from vnuioa.model.plan import Placement
 from vnuioa.model.snapshot import Guest
 from vnuioa.planner.placement import candidates, cells
 from vnuioa.planner.placement.cost import MOVE_PRICE, GuestCost, Penalty, cpu_penalty, memory_penalty
-from vnuioa.planner.placement.view import HostView, PoolKey, Spot
+from vnuioa.planner.placement.view import HostView, PoolKey
 
 Uses = tuple[tuple[int, float], ...]  # resource and amount
 
@@ -17,7 +18,7 @@ Uses = tuple[tuple[int, float], ...]  # resource and amount
 class Option(Struct, frozen=True, gc=False):
     cost: float
     uses: Uses
-    spot: Spot | int  # a bare node stands for the whole guest on that node
+    spot: Placement | int  # a bare node stands for the whole guest on that node
 
 
 def _last_resort(option: Option, others: list[Option]) -> Option:
@@ -56,9 +57,9 @@ class Problem:
         ]
         self.penalties = self._penalties(self._load)
 
-    def spot(self, guest: int, option: int) -> Spot:
+    def spot(self, guest: int, option: int) -> Placement:
         spot = self.options[guest][option].spot
-        return Spot((spot,), {spot: candidates.needed_mib(self.guests[guest])}) if isinstance(spot, int) else spot
+        return Placement((spot,), {spot: candidates.needed_mib(self.guests[guest])}) if isinstance(spot, int) else spot
 
     def total(self, choice: list[int]) -> float:
         return self.cost_of([options[chosen] for options, chosen in zip(self.options, choice, strict=True)])
@@ -74,9 +75,9 @@ class Problem:
         crowding = sum(penalty(level) for penalty, level in zip(self.penalties, self.use(chosen), strict=True))
         return sum(option.cost for option in chosen) + crowding
 
-    def option(self, guest: Guest, cost: GuestCost, spot: Spot) -> Option:
+    def option(self, guest: Guest, cost: GuestCost, spot: Placement) -> Option:
         cpus = self.view.cpu_shares(guest, spot.cpu_nodes).items()
-        memory = self.view.footprint(guest, spot.memory).items()
+        memory = self.view.footprint(guest, spot.memory_mib).items()
         uses = [(self._cpu[node], share * guest.load) for node, share in cpus if node in self._cpu]
         uses += [(self._pool[pool], mib) for pool, mib in memory if pool in self._pool]
         return Option(cost.of(spot), tuple(uses), spot)
@@ -111,24 +112,28 @@ class Problem:
             return first, [first]
         homes = view.homes(guest)
         single = self._on_one_node(guest, cost, homes)
-        home = next(iter(gathered.memory)) if len(gathered.memory) == 1 else None
+        home = next(iter(gathered.memory_mib)) if len(gathered.memory_mib) == 1 else None
         options = [first, *(option for node, option in single.items() if stays or node != home)]
         if home in single:
             return first, options
-        room = {node: mib + gathered.memory.get(node, 0) for node, mib in self._room(guest, self._used, homes).items()}
+        room = {
+            node: mib + gathered.memory_mib.get(node, 0) for node, mib in self._room(guest, self._used, homes).items()
+        }
         if all(room[node] < candidates.needed_mib(guest) for node in single):
             wider = [
-                spot for spot in candidates.spanning(view, guest, room) if spot.memory.keys() != gathered.memory.keys()
+                spot
+                for spot in candidates.spanning(view, guest, room)
+                if spot.memory_mib.keys() != gathered.memory_mib.keys()
             ]
             options += [self.option(guest, cost, spot) for spot in wider]
             # Its vCPUs span nodes already, so no crowding shows that its load has outgrown its memory's.
-            near = view.cpu_nodes_near(guest, gathered.memory)
+            near = view.cpu_nodes_near(guest, gathered.memory_mib)
             outgrown = guest.load > sum(view.capacity_for(guest)[node] for node in near)
             if wider and outgrown and len(near) < len(gathered.cpu_nodes):
                 first = options[0] = _last_resort(first, options[1:])
         return first, options
 
-    def _with_cells(self, guest: Guest, cost: GuestCost, gathered: Spot) -> tuple[Option, list[Option]] | None:
+    def _with_cells(self, guest: Guest, cost: GuestCost, gathered: Placement) -> tuple[Option, list[Option]] | None:
         """None if the guest's cells neither are whole nor can be made so."""
         view, lying = self.view, cells.as_it_lies(self.view, guest)
         room = self._room(guest, self._immovable, view.homes(guest))

@@ -3,11 +3,12 @@
 from vnuioa.model.affinity import main_device
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.definition import ORDINARY
+from vnuioa.model.plan import Placement
 from vnuioa.model.snapshot import ASSUMED, Device, Guest
 from vnuioa.planner.placement.candidates import needed_mib
 from vnuioa.planner.placement.cells import vcpu_targets
 from vnuioa.planner.placement.tally import Tally
-from vnuioa.planner.placement.view import HostView, Spot, pinning_device
+from vnuioa.planner.placement.view import HostView, pinning_device
 from vnuioa.text import counted, node_names, size
 
 
@@ -18,14 +19,14 @@ def left_alone(view: HostView, guest: Guest) -> str:
     return f"Left alone: {view.left_alone[guest.uuid]}.{aside}"
 
 
-def placed(view: HostView, tally: Tally, guest: Guest, spot: Spot) -> str:
+def placed(view: HostView, tally: Tally, guest: Guest, spot: Placement) -> str:
     """`tally` holds the whole plan, this guest included."""
     device = main_device(guest, view.snapshot.devices)
     what = _what(view, guest, spot)
     # However quiet it is now, an operator will want to know why a guest with a VF is away from it.
-    stranded = device and device.node not in spot.memory and (guest.memory_pinned or guest.start_reason)
+    stranded = device and device.node not in spot.memory_mib and (guest.memory_pinned or guest.start_reason)
     if device and device.node is not None and (view.is_intensive(guest) or guest.is_new or stranded):
-        if device.node in spot.memory and device.node in spot.cpu_nodes:
+        if device.node in spot.memory_mib and device.node in spot.cpu_nodes:
             sentence = f"{what}, beside {device.label}{_carrying(guest, device)}{_demand(view, guest)}."
         else:
             obstacle = _obstacle(view, tally, guest, spot, device, device.node)
@@ -62,7 +63,7 @@ def _remedy(guest: Guest) -> str:
     return "" if guest.start_reason else " With the hook installed, it is placed at its next start."
 
 
-def _what(view: HostView, guest: Guest, spot: Spot) -> str:
+def _what(view: HostView, guest: Guest, spot: Placement) -> str:
     where = node_names(spot.cpu_nodes)
     if guest.is_new:
         return f"Starts on {where}"
@@ -70,7 +71,7 @@ def _what(view: HostView, guest: Guest, spot: Spot) -> str:
         return f"Moves to {where}"
     if spot.cpu_nodes == view.cpu_nodes_now(guest):
         return f"Stays on {where}"
-    return f"Its vCPUs {'join its memory on' if {*spot.cpu_nodes} == {*spot.memory} else 'move to'} {where}"
+    return f"Its vCPUs {'join its memory on' if {*spot.cpu_nodes} == {*spot.memory_mib} else 'move to'} {where}"
 
 
 def _demand(view: HostView, guest: Guest) -> str:
@@ -80,7 +81,7 @@ def _demand(view: HostView, guest: Guest) -> str:
     return f": a {pinning_device(guest)} will pin its memory there" if view.is_intensive(guest) else ""
 
 
-def lack_on(view: HostView, tally: Tally, guest: Guest, spot: Spot, node: int) -> str | None:
+def lack_on(view: HostView, tally: Tally, guest: Guest, spot: Placement, node: int) -> str | None:
     """Why the node cannot hold the guest at all. `tally` has the guest in this spot."""
     if not view.topology.node_by_id[node].cpus:
         return "that node has no CPUs"
@@ -91,7 +92,7 @@ def lack_on(view: HostView, tally: Tally, guest: Guest, spot: Spot, node: int) -
         )
     if not view.total.get((node, guest.page_kib)):
         return f"that node has no {'memory' if guest.page_kib == ORDINARY else 'hugepages of its size'}"
-    more_mib = needed_mib(guest) + view.overhead_mib(guest) - spot.memory.get(node, 0)
+    more_mib = needed_mib(guest) + view.overhead_mib(guest) - spot.memory_mib.get(node, 0)
     room = max(tally.room(node, guest), 0)
     kept = view.kept((node, guest.page_kib))
     aside = f"; {size(kept)} is kept for guests that are bound there" if kept else ""
@@ -107,10 +108,10 @@ def lack_on(view: HostView, tally: Tally, guest: Guest, spot: Spot, node: int) -
     return None
 
 
-def _obstacle(view: HostView, tally: Tally, guest: Guest, spot: Spot, device: Device, node: int) -> str:
+def _obstacle(view: HostView, tally: Tally, guest: Guest, spot: Placement, device: Device, node: int) -> str:
     if why := view.why_memory_stays(guest) or lack_on(view, tally, guest, spot, node):
         return why
-    more_mib = needed_mib(guest) + view.overhead_mib(guest) - spot.memory.get(node, 0)
+    more_mib = needed_mib(guest) + view.overhead_mib(guest) - spot.memory_mib.get(node, 0)
     more_load = guest.load * (1 - view.cpu_shares(guest, spot.cpu_nodes).get(node, 0))
     cpu = tally.cpu_share(node, more_load)
     memory = tally.memory_share(node, more_mib) if guest.page_kib == ORDINARY else 0
@@ -127,13 +128,13 @@ def _obstacle(view: HostView, tally: Tally, guest: Guest, spot: Spot, device: De
     return f"moving {size(more_mib)} would cost more than being closer to {device.label} would gain"
 
 
-def _without_pull(view: HostView, guest: Guest, spot: Spot) -> str:
+def _without_pull(view: HostView, guest: Guest, spot: Placement) -> str:
     """The rest of the sentence for a guest that no device draws."""
     memory = guest.own_memory
     if guest.is_new:
         return ", where there is most room"
     if spot.moves(guest):
-        if spot.cell_nodes or len(memory) > len(spot.memory) or {*spot.memory} == {*view.cpu_nodes_now(guest)}:
+        if spot.cell_nodes or len(memory) > len(spot.memory_mib) or {*spot.memory_mib} == {*view.cpu_nodes_now(guest)}:
             return ", so that its vCPUs and memory are together"
         return f", to make room on {node_names(memory)}"
     if view.is_intensive(guest):
@@ -154,15 +155,17 @@ def _without_pull(view: HostView, guest: Guest, spot: Spot) -> str:
     return f": its {guest.events_per_s:,.0f} I/O events a second are too few to draw it to its {noun}"
 
 
-def _width(view: HostView, guest: Guest, spot: Spot) -> str:
-    if spot.cpus:
-        return f" It is kept in one L3 domain, CPUs {format_list(spot.cpus)}."
+def _width(view: HostView, guest: Guest, spot: Placement) -> str:
+    if spot.cpus.default:
+        return f" It is kept in one L3 domain, CPUs {format_list(spot.cpus.default)}."
     if not spot.untouched and vcpu_targets(view, guest, spot):
         return " Each of its NUMA cells is whole on a node, with its vCPUs."
     if spot.untouched or len(spot.cpu_nodes) < 2:
         return ""
-    if extra := {*spot.cpu_nodes} - {*view.with_enough_cpus(guest, view.cpu_nodes_near(guest, spot.memory))}:
+    if extra := {*spot.cpu_nodes} - {*view.with_enough_cpus(guest, view.cpu_nodes_near(guest, spot.memory_mib))}:
         return f" It borrows CPUs on {node_names(extra)}, as its own are full and its memory cannot follow."
-    if all(len(view.cpus_for(guest)[node]) < view.least_cpus(guest) for node in spot.memory.keys() & spot.cpu_nodes):
+    if all(
+        len(view.cpus_for(guest)[node]) < view.least_cpus(guest) for node in spot.memory_mib.keys() & spot.cpu_nodes
+    ):
         return f" Its {guest.definition.vcpus} vCPUs need the CPUs of more than one node."
-    return " No one node has room for it." if spot.memory != guest.own_memory else ""
+    return " No one node has room for it." if spot.memory_mib != guest.own_memory else ""

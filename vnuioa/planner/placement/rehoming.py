@@ -9,7 +9,7 @@ from vnuioa.model.definition import Definition
 from vnuioa.model.plan import Constraints, GuestPlan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import ASSUMED, Guest, Snapshot
-from vnuioa.planner.placement.guests import make_plan
+from vnuioa.planner.placement.guests import plan_guest
 
 OTHER_DEVICE = "a device that is not a VF pins its memory too"
 
@@ -43,7 +43,7 @@ def why_unsafe(definition: Definition) -> str | None:
 
 
 def rehome_target(snapshot: Snapshot, settings: Settings, guest: Guest, constraints: Constraints) -> GuestPlan:
-    """The other guests stay put. A guest is rehomed for good, so it is planned for as busy even if it idles now."""
+    """A guest is rehomed for good, so it is planned for as busy even if it idles now."""
     floor = 100 * settings.io_threshold
     links = tuple(
         link
@@ -52,12 +52,7 @@ def rehome_target(snapshot: Snapshot, settings: Settings, guest: Guest, constrai
         for link in guest.links
     )
     unpinned = replace(guest, definition=replace(guest.definition, memory_pinned=False), links=links)
-    others = [other for other in snapshot.guests if other.uuid != guest.uuid]
-    constraints = replace(
-        constraints, hands_off={other.uuid: "it is not being rehomed" for other in others} | constraints.hands_off
-    )
-    plan = make_plan(replace(snapshot, guests=(unpinned, *others)), replace(settings, policy="default"), constraints)
-    return next(target for target in plan.vms if target.uuid == guest.uuid)
+    return plan_guest(snapshot, replace(settings, policy="default"), unpinned, constraints)
 
 
 def next_to_rehome(snapshot: Snapshot, settings: Settings, constraints: Constraints) -> tuple[Guest, GuestPlan] | None:

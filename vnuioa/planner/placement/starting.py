@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from vnuioa.model.plan import Constraints, GuestPlan, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
-from vnuioa.planner.placement.guests import Policy, make_plan
+from vnuioa.planner.placement.guests import Policy, plan_guest
 
 
 def plan_start(
@@ -30,8 +30,6 @@ def plan_start(
         )
         for other in others
     ]
-    hands_off = {other.uuid: "it is running" for other in others} | ({new.uuid: why_not} if why_not else {})
     # An L3 domain is for the daemon to choose, which can also choose again when the load turns out higher.
-    snapshot = replace(snapshot, topology=replace(snapshot.topology, l3_domains=()), guests=(new, *others))
-    plan = make_plan(snapshot, settings, Constraints(hands_off), policy)
-    return next(target for target in plan.vms if target.uuid == new.uuid)
+    snapshot = replace(snapshot, topology=replace(snapshot.topology, l3_domains=()), guests=tuple(others))
+    return plan_guest(snapshot, settings, new, Constraints({new.uuid: why_not} if why_not else {}), policy)

@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from vnuioa.model.definition import ORDINARY
+from vnuioa.model.plan import Placement
 from vnuioa.model.snapshot import Guest
-from vnuioa.planner.placement.view import HostView, Spot
+from vnuioa.planner.placement.view import HostView
 
 
 class Tally:
-    def __init__(self, view: HostView, spots: Mapping[str, Spot]) -> None:
+    def __init__(self, view: HostView, spots: Mapping[str, Placement]) -> None:
         self._view = view
         self.load = defaultdict(float, view.fixed_load)
         self.used = defaultdict(int, view.used)
@@ -19,13 +20,13 @@ class Tally:
             if guest.uuid in spots:
                 self.add(guest, spots[guest.uuid])
 
-    def add(self, guest: Guest, spot: Spot, sign: int = 1) -> None:
+    def add(self, guest: Guest, spot: Placement, sign: int = 1) -> None:
         for node, share in self._view.cpu_shares(guest, spot.cpu_nodes).items():
             self.load[node] += sign * share * guest.load
-        for pool, mib in self._view.footprint(guest, spot.memory).items():
+        for pool, mib in self._view.footprint(guest, spot.memory_mib).items():
             self.used[pool] += sign * mib
 
-    def remove(self, guest: Guest, spot: Spot) -> None:
+    def remove(self, guest: Guest, spot: Placement) -> None:
         self.add(guest, spot, -1)
 
     def room(self, node: int, guest: Guest) -> int:

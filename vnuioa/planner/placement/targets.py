@@ -1,26 +1,29 @@
-"""Turns a spot into CPU sets and memory, and says which actions lead there."""
+"""Completes what a policy chose, and says which actions lead there."""
+
+from msgspec.structs import replace
 
 from vnuioa.model.cpusets import union
 from vnuioa.model.plan import ActionKind, CpuTarget, Placement
 from vnuioa.model.snapshot import Guest
 from vnuioa.planner.placement.cells import vcpu_targets
-from vnuioa.planner.placement.view import HostView, Spot
+from vnuioa.planner.placement.view import HostView
 
 
-def placement_of(view: HostView, guest: Guest, spot: Spot) -> Placement:
+def completed(view: HostView, guest: Guest, spot: Placement) -> Placement:
+    """With each thread's CPUs, and with the memory that is not ours to move."""
     if spot.untouched:
         cpus = CpuTarget(guest.vcpu_cpus)
     else:
         usable = view.cpus_for(guest)
-        default = spot.cpus or union(usable[node] for node in spot.cpu_nodes)
+        default = spot.cpus.default or union(usable[node] for node in spot.cpu_nodes)
         cpus = CpuTarget(default, vcpu_targets(view, guest, spot))
-    if guest.is_new and not spot.memory:
-        return Placement(cpus, view.first_touch(guest))
+    if guest.is_new and not spot.memory_mib:
+        return replace(spot, cpus=cpus, memory_mib=view.first_touch(guest))
     demoted = {node: guest.resident_mib[node] for node in guest.demoted}
-    return Placement(cpus, demoted | spot.memory if spot.moves(guest) else guest.resident_mib, spot.cell_nodes)
+    return replace(spot, cpus=cpus, memory_mib=demoted | spot.memory_mib if spot.moves(guest) else guest.resident_mib)
 
 
-def actions_for(guest: Guest, spot: Spot, cpus: CpuTarget) -> list[ActionKind]:
+def actions_for(guest: Guest, spot: Placement, cpus: CpuTarget) -> list[ActionKind]:
     if guest.is_new:
         return ["place"]
     kinds: list[ActionKind] = []

@@ -2,14 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 
-from msgspec import Struct
-
 from vnuioa.model.affinity import shares
 from vnuioa.model.bindings import bound_mib
 from vnuioa.model.cpusets import NO_CPUS, CpuSet
 from vnuioa.model.dedication import dedicated_cpus
 from vnuioa.model.definition import ORDINARY
-from vnuioa.model.plan import Constraints
+from vnuioa.model.plan import Constraints, Placement
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot, qemu_overhead_mib
@@ -21,20 +19,6 @@ HOUSEKEEPING_LOAD = 0.5  # CPUs of the host's own per node that the headroom is 
 MOSTLY_SET_ASIDE = 0.25  # the share of the CPUs that is left
 
 PoolKey = tuple[int, int]  # node, and page size in KiB
-
-
-class Spot(Struct, frozen=True):
-    """A place for one guest."""
-
-    cpu_nodes: tuple[int, ...]
-    memory: dict[int, int]  # MiB by node
-    untouched: bool = False  # leave its threads exactly as they are
-    cpus: CpuSet | None = None  # fewer than its nodes offer
-    cell_nodes: tuple[int, ...] = ()
-    shuffled: bool = False  # its cells change nodes, even if each node's total does not
-
-    def moves(self, guest: Guest) -> bool:
-        return self.shuffled or self.memory != guest.own_memory
 
 
 def pinning_device(guest: Guest) -> str:
@@ -163,8 +147,8 @@ class HostView:
             self._nodes_now[guest.uuid] = self.topology.nodes_of(guest.vcpu_cpus or guest.fence or self.topology.cpus)
         return self._nodes_now[guest.uuid]
 
-    def present(self, guest: Guest) -> Spot:
-        return Spot(self.cpu_nodes_now(guest), guest.own_memory, untouched=True)
+    def present(self, guest: Guest) -> Placement:
+        return Placement(self.cpu_nodes_now(guest), guest.own_memory, untouched=True)
 
     def cpu_shares(self, guest: Guest, cpu_nodes: tuple[int, ...]) -> dict[int, float]:
         """The scheduler spreads a guest over whatever CPUs it may use."""
