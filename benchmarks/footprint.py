@@ -11,8 +11,8 @@ from benchmarks.report import HERE, Row
 from testbed.fake_disks import FakeDisks
 from testbed.fake_tree import FakeTree
 from testbed.random_hosts import random_scenario
+from vnuioa.control.loop import Controller
 from vnuioa.daemon.live import LiveHost
-from vnuioa.daemon.loop import Daemon
 from vnuioa.daemon.publisher import Publisher
 from vnuioa.model.settings import Settings
 from vnuioa.sim.export import as_toml
@@ -76,7 +76,7 @@ def tick_time() -> list[Row]:
         source = LibvirtSource("test:///default", tree.root)
         source.guests = tree.domains
         host = _GeneratedHost(settings, source, root=tree.root)
-        daemon = Daemon(host, settings)
+        daemon = Controller(host, settings)
         publish = Publisher(settings, daemon)
         times = []
         for tick in range(1, TICKS + 21):

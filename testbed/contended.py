@@ -12,7 +12,7 @@ from vnuioa.metrics.collector import Metrics
 from vnuioa.model.disks import Bound, DiskHold, DiskUse, Drive, DriveLoad, Regulation
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Link
-from vnuioa.planner.placement.guests import make_plan
+from vnuioa.planner.plan import make_plan
 from vnuioa.store.state import State
 
 MIB = 1 << 20

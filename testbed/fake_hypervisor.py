@@ -6,11 +6,11 @@ from pathlib import Path
 from testbed.fake_kernel import FakeKernel, Killed
 from testbed.fake_libvirt import Domain, FakeLibvirt
 from vnuioa.cli.main import main
-from vnuioa.daemon.lessons import CheckpointFile
+from vnuioa.control.loop import Controller
 from vnuioa.daemon.live import LiveHost
-from vnuioa.daemon.loop import Daemon
 from vnuioa.model.plan import Outcome
 from vnuioa.sources.libvirt.source import LibvirtSource
+from vnuioa.store.checkpoint import CheckpointFile
 from vnuioa.store.config import load_settings
 from vnuioa.store.journal import Journal
 
@@ -60,12 +60,10 @@ class Hypervisor:
 
     def _tick(self):
         if self.daemon is None:
-            lessons = CheckpointFile(self.settings)
+            checkpoints = CheckpointFile(self.settings)
             self._source = LibvirtSource("fake")
             self._host = LiveHost(self.settings, self._source, root=self.kernel.root)
-            self.daemon = Daemon(
-                self._host, self.settings, lessons=lessons.load(), store=lambda daemon: lessons.store(daemon.lessons())
-            )
+            self.daemon = Controller(self._host, self.settings, checkpoint=checkpoints.load(), store=checkpoints.store)
         self.time += 1
         for domain in self.kernel.running.values():
             domain.seconds += 1

@@ -3,7 +3,7 @@
 import msgspec
 
 from vnuioa.model.settings import Settings
-from vnuioa.planner.placement.guests import make_plan
+from vnuioa.planner.plan import make_plan
 from vnuioa.sim.scenario import snapshot_of
 from vnuioa.store.scenario import Scenario
 

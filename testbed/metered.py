@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from prometheus_client.parser import text_string_to_metric_families
 
 from testbed.hosts import host, vm, with_guest
-from vnuioa.daemon.loop import Daemon
+from vnuioa.control.loop import Controller
 from vnuioa.daemon.publisher import Publisher
 from vnuioa.metrics.exporters import WRITER
 from vnuioa.model.definition import Tenancy
@@ -74,7 +74,7 @@ class Metered:
         places = {"state_dir": str(directory / "state"), "runtime_dir": str(directory / "run")}
         self.settings = Settings(**{"settle_s": 0, "history_mib": 0} | places | keys)
         self.host = HostWithTraffic(snapshot or varied_host(), self.settings)
-        self.daemon = Daemon(self.host, self.settings)
+        self.daemon = Controller(self.host, self.settings)
         self.publisher = Publisher(self.settings, self.daemon)
 
     def __enter__(self):

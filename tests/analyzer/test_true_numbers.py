@@ -7,13 +7,13 @@ from testbed.contended import contended_state, metrics_of
 from testbed.fake_hypervisor import Hypervisor
 from testbed.hosts import host, vm
 from vnuioa.analyzer.snapshot import analyze
-from vnuioa.daemon import once
+from vnuioa.control import once
 from vnuioa.daemon.live import LiveHost
 from vnuioa.host.guest_reader import GuestReader
 from vnuioa.model.plan import Constraints
 from vnuioa.model.settings import Settings
-from vnuioa.planner.placement.guests import make_plan
 from vnuioa.planner.placement.rehoming import rehome_target
+from vnuioa.planner.plan import make_plan
 from vnuioa.sources.libvirt.source import LibvirtSource
 
 

@@ -8,19 +8,19 @@ from msgspec.structs import replace
 
 from testbed.hosts import GIB, host, vm
 from tests.control.test_loop import BUSY, Run
-from vnuioa.daemon.lessons import CheckpointFile
-from vnuioa.daemon.loop import Daemon
+from vnuioa.control.loop import Controller
 from vnuioa.model.plan import Outcome
 from vnuioa.sim.host import SimHost
+from vnuioa.store.checkpoint import CheckpointFile
 
 
 @pytest.fixture
 def restart(settings):
     def through_the_file(run):
         run.daemon.stop("the daemon is stopping")
-        CheckpointFile(settings).store(run.daemon.lessons())
+        CheckpointFile(settings).store(run.daemon.past.checkpoint())
         run.host.sleep(10)
-        run.daemon = Daemon(run.host, run.settings, lessons=CheckpointFile(settings).load())
+        run.daemon = Controller(run.host, run.settings, checkpoint=CheckpointFile(settings).load())
 
     return through_the_file
 
@@ -31,7 +31,7 @@ def reload(run, **changes):
 
 
 def forget(run):
-    run.daemon = Daemon(run.host, run.settings)
+    run.daemon = Controller(run.host, run.settings)
 
 
 @pytest.fixture(params=["restart", "reload", "forget"])
@@ -100,8 +100,8 @@ def test_so_is_one_that_spans_a_restart_at_any_stage(restart, second):
 
 def test_a_trial_is_stored_before_its_pin():
     run, stored = Run(host(vm("a", io=BUSY))), []
-    run.daemon = Daemon(
-        run.host, run.settings, store=lambda it: stored.append((len(it.lessons().trials), run["a"].cpu_nodes))
+    run.daemon = Controller(
+        run.host, run.settings, store=lambda it: stored.append((len(it.checks), run["a"].cpu_nodes))
     )
     run.seconds(6)
     assert stored == [(1, (0,))]

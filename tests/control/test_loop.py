@@ -6,14 +6,14 @@ import pytest
 from msgspec.structs import replace
 
 from testbed.hosts import GIB, host, vm, with_guest
-from vnuioa.daemon import once
-from vnuioa.daemon.loop import Daemon
-from vnuioa.daemon.ports import REHOMING
+from vnuioa.control import once
+from vnuioa.control.harm import HarmChecks
+from vnuioa.control.host import REHOMING
+from vnuioa.control.loop import Controller
 from vnuioa.model.definition import Interface
 from vnuioa.model.plan import CpuTarget, Outcome, Placement
 from vnuioa.model.settings import Settings
-from vnuioa.planner.placement.guests import make_plan
-from vnuioa.planner.trials import HarmChecks
+from vnuioa.planner.plan import make_plan
 from vnuioa.sim.host import SimHost
 
 BUSY = 100_000
@@ -23,7 +23,7 @@ class Run:
     def __init__(self, snapshot, host_type=SimHost, **settings):
         self.settings = Settings(**{"settle_s": 0} | settings)
         self.host = host_type(snapshot, self.settings)
-        self.daemon = Daemon(self.host, self.settings)
+        self.daemon = Controller(self.host, self.settings)
         self.outcomes = []
 
     def __getitem__(self, name):
@@ -155,9 +155,9 @@ def test_a_neighbours_drops_count_as_harm(drops, harmed):
     before = host(vm("a", io=BUSY), vm("neighbour", 1, io=BUSY))
     after = with_guest(before, "neighbour", links=(replace(before.guests[1].links[0], drops_per_s=drops),))
     trials = HarmChecks()
-    trials.observe(before, acting=False)
+    trials.observe(before, 1, acting=False)
     trials.begin(before, before.guests[0], Placement((1,), {}, cpus=CpuTarget(before.topology.cpus_of([1]))))
-    assert [verdict.harmed for _ in range(20) for verdict in trials.observe(after, acting=False)] == [harmed]
+    assert [bool(verdict.revert) for _ in range(20) for verdict in trials.observe(after, 1, acting=False)] == [harmed]
 
 
 def test_apply_takes_back_a_move_that_hurts():
@@ -180,8 +180,8 @@ def test_a_rehome_that_fails_rests_until_the_operator_resumes(interrupted, tries
             failed = Outcome("rehome", guest.name, guest.uuid, False, "it kept its VF", interrupted=interrupted)
             return SimpleNamespace(poll=lambda: failed if self.now() >= self.ends else None)
 
-        def paused(self, snapshot):
-            return {snapshot.guests[0].uuid: REHOMING} if self.now() < self.ends else super().paused(snapshot)
+        def read(self):
+            return replace(super().read(), busy=dict.fromkeys(self.guests, REHOMING) if self.now() < self.ends else {})
 
     pair = Interface("vf", "hostdev", standby_alias="s"), Interface("virtio", "bridge", alias="s", standby=True)
     run = Run(

@@ -8,7 +8,7 @@ import pytest
 
 from testbed.hosts import host, vm
 from testbed.metered import BUSY, Metered
-from vnuioa.daemon.loop import log
+from vnuioa.control.log import log
 from vnuioa.daemon.service import log_handler
 
 

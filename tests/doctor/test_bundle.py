@@ -11,12 +11,13 @@ import pytest
 
 from testbed.sick_host import SickHost
 from tests.conftest import SHARED
-from vnuioa.doctor.bundle import PUBLIC_SETTINGS, Bundle
+from vnuioa.doctor.bundle import PUBLIC_SETTINGS, replay
 from vnuioa.doctor.secrets import public_uri
 from vnuioa.doctor.sysfs_copy import copy_tree
 from vnuioa.host.cpu.topology import read_topology
 from vnuioa.model.settings import Settings
 from vnuioa.store.archive import TOP, read_archive, write_archive
+from vnuioa.store.bundle import Bundle
 
 NAME = "[b]'$(id)\u009b2J.."
 
@@ -52,7 +53,7 @@ def test_topology_and_plan_come_back_exactly(host, path, cli):
     assert cli("topology", "--bundle", path, "--json") == expected
     assert cli("topology", "--root", unpack(path), "--json") == expected
     bundle = Bundle(str(path))
-    assert bundle.plan() == bundle.look().plan
+    assert replay(bundle) == bundle.look().plan
     plan = json.loads(cli("plan", "--bundle", path, "--json").out)
     assert {action["vm"] for action in plan["actions"]} == {NAME, ""}
     assert json.loads(cli("plan", "--bundle", path, "--policy", "paper", "--json").out)["policy"] == "paper"

@@ -13,7 +13,7 @@ from vnuioa.model.plan import Outcome
 from vnuioa.store.recording import Event, Recording
 from vnuioa.top import overview, pages
 from vnuioa.top.disks import drive_lines
-from vnuioa.top.frame import TREND_POINTS, Trail
+from vnuioa.top.frame import BUSY_FOR_S, Trail
 from vnuioa.top.printed import as_text
 from vnuioa.top.rows import chosen, rows_of
 
@@ -88,7 +88,7 @@ def test_a_drive_leaves_the_screen_only_after_a_calm_spell(ask):
     trail, busy = Trail(), contended_state(held=False)
     idle = replace(busy.snapshot.drives["nvme0n1"], bytes_per_s=0, requests_per_s=0, busy=0, wait_ms=None)
     calm = replace(busy, snapshot=replace(host(vm("db", 1)), drives={"nvme0n1": idle}))
-    states = [busy, *(replace(calm, written=n) for n in range(TREND_POINTS))]
+    states = [busy, *(replace(calm, written=busy.written + n) for n in (1, BUSY_FOR_S - 1, BUSY_FOR_S + 1))]
     frames = [trail.frame("test", state, acting=True, live=False) for state in states]
     assert ["DISK" in as_text(frame, rows_of(frame), 0.8) for frame in frames[-2:]] == [True, False]
     assert "Drives" not in ask(calm, "status")

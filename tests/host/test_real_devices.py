@@ -11,6 +11,7 @@ from testbed.fake_ovs import FakeOvs
 from testbed.fake_tree import FakeTree
 from tests.host.net.test_uplinks import describe, find, nics, routes
 from vnuioa.analyzer.snapshot import analyze
+from vnuioa.control.smoothing import Smoother
 from vnuioa.host.block.storage_watch import StorageWatch
 from vnuioa.host.irq.names import is_queue
 from vnuioa.host.memory.access_probe import PerfSupport
@@ -21,7 +22,6 @@ from vnuioa.model.disks import DiskHold
 from vnuioa.model.reading import DiskRate, IoCounter
 from vnuioa.model.settings import Settings
 from vnuioa.planner.disks.throttles import byte_limits
-from vnuioa.planner.steadying import Smoother
 from vnuioa.sources.libvirt.domain_xml import parse_domain
 from vnuioa.sources.libvirt.files import LibvirtFiles
 
@@ -88,10 +88,10 @@ def vf_link(guest):
 @pytest.mark.parametrize("begins", [200, 201.5])
 def test_a_guest_is_soon_seen_busy_through_counters_that_are_refreshed_on_a_timer(tree, period, begins):
     tree.add_vf_guest("fw", 100, 50)
-    pf, steadier = Pf(tree, lambda now: 1 + 2000 * max(now // period * period - begins, 0)), Smoother(500)
+    pf, smoother = Pf(tree, lambda now: 1 + 2000 * max(now // period * period - begins, 0)), Smoother(500)
     while pf.now < begins + 7:
-        steadier.observe(snapshot := pf.tick())
-    assert steadier.steadied(snapshot).guests[0].io_intensive(500)
+        smoother.observe(snapshot := pf.tick(), 1)
+    assert smoother.smoothed(snapshot).guests[0].io_intensive(500)
     assert all(900 < vf_link(pf.tick().guests[0]).events_per_s < 2600 for _ in range(100))
 
 

@@ -7,15 +7,19 @@ import pytest
 from msgspec.structs import replace
 
 from testbed.fake_tree import FakeTree
-from vnuioa.daemon.disk_keeper import DiskKeeper
+from vnuioa.control.disk_holds import DiskControl
+from vnuioa.daemon.live import LiveHost
 from vnuioa.host import cgroup_controls
 from vnuioa.host.cpu.processes import identify
 from vnuioa.host.cpu.topology import read_topology
 from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.model.definition import Definition
 from vnuioa.model.disks import DiskUse, Drive, DriveLoad
+from vnuioa.model.plan import Constraints, Plan
 from vnuioa.model.reading import Process
 from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.planner.plan import assemble
+from vnuioa.sources.libvirt.source import LibvirtSource
 
 UUID, OTHER = "11111111-2222-4333-8444-555555555555", "21111111-2222-4333-8444-555555555555"
 PROCESS, MIB = identify("", os.getpid()), 1 << 20
@@ -132,8 +136,10 @@ class Host:
 
     def __init__(self, cgroup, settings, means):
         self.awaited, self.time, self.topology = False, 0, read_topology(cgroup.tree.root, devices=False)
-        settings = replace(settings, regulate_disks=means, batch=("batch*",))
-        self.keeper = DiskKeeper(settings, None, lambda _: self.awaited, cgroup.tree.root)
+        self.settings = replace(settings, regulate_disks=means, batch=("batch*",))
+        source = LibvirtSource("unused", cgroup.tree.root)
+        source.is_at_work_on = lambda _: self.awaited
+        self.control = DiskControl(LiveHost(self.settings, source, root=cgroup.tree.root))
 
     def tick(self, state="running", paused=None, act=True, **definition):
         def guest(name, uuid, mib, **more):
@@ -143,9 +149,11 @@ class Host:
         self.time += 1
         guests = (guest("batch1", UUID, 60, **definition), guest("db", OTHER, 40))
         drives = {"sda": DriveLoad(Drive("sda"), 100, 100 * MIB, 500, 1)}
-        return self.keeper.tend(
-            Snapshot(self.time, self.topology, {}, {}, guests, drives=drives), paused or {}, act=act
-        )
+        snapshot = Snapshot(self.time, self.topology, {}, {}, guests, drives=drives, pauses=paused or {})
+        constraints = self.control.constrain(Constraints(), self.settings, self.time, act=act)
+        plan = assemble(Plan("default", (), ()), (), snapshot, self.settings, constraints)
+        outcomes = self.control.carry_out(plan, snapshot, self.settings, act=act)
+        return self.control.in_force, outcomes
 
 
 @pytest.fixture(params=["throttle", "suspend"])
@@ -153,7 +161,7 @@ def host(request, cgroup, settings):
     made = Host(cgroup, settings, request.param)
     made.is_held = lambda: bool(cgroup.limits) or "1" in cgroup.frozen()
     yield made
-    made.keeper.release_all()
+    made.control.release_all()
     assert not made.is_held()
 
 

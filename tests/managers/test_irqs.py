@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from testbed.fake_irqbalance import FakeIrqbalance
 from testbed.fake_tree import FakeTree
 from testbed.waiting import wait_for
+from vnuioa.control.loop import Controller
 from vnuioa.daemon.live import LiveHost
-from vnuioa.daemon.loop import Daemon
 from vnuioa.host.irq.affinity import write_affinity
 from vnuioa.managers.irq.masks import IrqManager
 from vnuioa.sources.libvirt.source import LibvirtSource
@@ -37,7 +37,7 @@ class TreeHost(LiveHost):
     def sleep(self, seconds):
         self.clock += seconds
 
-    def tidy(self, snapshot, squeezed):
+    def recover(self, snapshot):
         return []
 
     def pin(self, *_, **__):
@@ -62,7 +62,7 @@ class Rig:
     def start(self, dry_run=False, **keys):
         settings = replace(self.settings, **{"manage_irqs": True, "settle_s": 0} | keys)
         self._host = self.host(settings)
-        self.daemon = Daemon(self._host, settings, dry_run=dry_run)
+        self.daemon = Controller(self._host, settings, dry_run=dry_run)
         return self
 
     def ticks(self, count=12):

@@ -6,9 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from testbed.hosts import host, vm, with_guest
-from vnuioa.model.irqs import Irq
+from vnuioa.model.irqs import Irq, IrqLimits
 from vnuioa.model.settings import Settings
-from vnuioa.planner.irqs import IrqLimits, plan_irqs
+from vnuioa.planner.irqs import plan_irqs
 
 SMT = {node: {"threads_per_core": 2} for node in (0, 1)}  # node 1 has the cores 8-9, 10-11, 12-13 and 14-15
 
@@ -20,7 +20,7 @@ def with_queues(count, *vms, nics=None):
 
 
 def plan(snapshot, settings=None, **limits):
-    return plan_irqs(snapshot, settings or Settings(), IrqLimits(**limits))
+    return plan_irqs(snapshot, replace(settings or Settings(), manage_irqs=True), IrqLimits(**limits))
 
 
 def cpus(*targets):
@@ -83,5 +83,8 @@ def test_a_vf_follows_only_a_guest_that_is_ours_and_placed():
     floating = replace(host(vm("fw", 0, attach="vf", cpu_nodes=[0, 1]), cpus=8), irqs=irqs)
     for (target,) in (plan(pinned(snapshot, "fw", 1)), plan(snapshot, Settings(exclude=("f*",))), plan(floating)):
         assert (target.cpus, target.untouched) == ({}, ())
-    for (target,) in (plan(with_guest(snapshot, "fw", state="migrating")), plan(snapshot, hands_off={uuid: "paused"})):
+    for (target,) in (
+        plan(with_guest(snapshot, "fw", state="migrating")),
+        plan(replace(snapshot, pauses={uuid: "paused"})),
+    ):
         assert (target.cpus, target.untouched) == ({}, (1, 2))

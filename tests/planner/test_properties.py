@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from testbed.random_hosts import random_scenario
 from vnuioa.model.settings import Settings
 from vnuioa.planner.alternatives import alternatives
-from vnuioa.planner.placement.guests import make_plan
+from vnuioa.planner.plan import make_plan
 from vnuioa.planner.projection import project
 from vnuioa.planner.remedies import Circumstances, remedy, verdict
 from vnuioa.sim.scenario import snapshot_of

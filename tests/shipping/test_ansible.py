@@ -13,7 +13,7 @@ from vnuioa.doctor.findings import Finding
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.usage import Usage
-from vnuioa.planner.placement.guests import make_plan
+from vnuioa.planner.plan import make_plan
 from vnuioa.sim.scenario import load_scenario
 from vnuioa.store.config import load_settings
 from vnuioa.store.recording import Event, Recording

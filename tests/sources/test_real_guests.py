@@ -19,9 +19,9 @@ from vnuioa.model.promises import with_promises
 from vnuioa.model.reading import Promise
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import NodeLoad, Snapshot
-from vnuioa.planner.placement.guests import make_plan
 from vnuioa.planner.placement.rehoming import why_impossible
 from vnuioa.planner.placement.starting import plan_start
+from vnuioa.planner.plan import make_plan
 from vnuioa.planner.projection import project
 from vnuioa.sim.export import as_toml, scenario_of
 from vnuioa.sources.libvirt.domain_xml import parse_domain

@@ -9,7 +9,7 @@ import pytest
 
 from testbed.hosts import host, vm, with_guest
 from vnuioa.cli.times import parse_moment
-from vnuioa.daemon.loop import Daemon
+from vnuioa.control.loop import Controller
 from vnuioa.daemon.publisher import state_of
 from vnuioa.daemon.recorder import Recorder
 from vnuioa.errors import BadInput, Failure
@@ -29,11 +29,11 @@ def record(snapshot, state_dir, seconds, began, **keys):
     settings = Settings(state_dir=str(state_dir), **keys)
     simulated, recorder = SimHost(snapshot, settings), Recorder(settings)
 
-    def watch(daemon):
-        recorder(state_of(daemon, settings, began + simulated.now()), daemon.outcomes)
-        return simulated.now() < seconds
-
-    Daemon(simulated, settings).run(watch)
+    controller = Controller(simulated, settings)
+    while simulated.now() < seconds:
+        simulated.sleep(1)
+        controller.tick()
+        recorder(state_of(controller, settings, began + simulated.now()), controller.outcomes)
     recorder.close()
 
 

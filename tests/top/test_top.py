@@ -20,7 +20,7 @@ from vnuioa.errors import Failure
 from vnuioa.model.irqs import Irq
 from vnuioa.model.plan import Constraints, Outcome, Plan
 from vnuioa.model.settings import Settings
-from vnuioa.planner.placement.guests import make_plan
+from vnuioa.planner.plan import make_plan
 from vnuioa.sim.host import SimHost
 from vnuioa.store.config import keep_settings
 from vnuioa.store.recording import Event, Recording

@@ -65,6 +65,10 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
         },
         drives=drive_loads(before.drives, after.drives, seconds, guests),
         pauses=after.pauses,
+        busy=after.busy,
+        placed=after.placed,
+        irq_limits=after.irq_limits,
+        drive_bounds=after.drive_bounds,
     )
 
 

@@ -16,7 +16,7 @@ from vnuioa.batch.sessions import Member, read_sessions
 from vnuioa.batch.signals import ENDING, caught_signals
 from vnuioa.guardian import Guardian
 from vnuioa.model.disks import Regulation
-from vnuioa.planner.disks.regulation import DiskUser, Regulator, Rules
+from vnuioa.planner.disks.regulation import DiskUser, Rules, regulate
 from vnuioa.text import byte_rate, duration
 
 GRACE_S = 10.0  # for an interrupted job to clean up
@@ -32,14 +32,14 @@ class Scheduler:
         rules: Rules,
         bounds: Mapping[str, float],
         *,
-        regulate: bool = True,
+        regulates: bool = True,
         logs: str | None = None,
         keep_stdout: bool = False,
     ) -> None:
         """Jobs write to `logs`, or else where we do; with `keep_stdout`, only to standard error."""
         self._waiting, self._free = deque(commands), deque(cores)
         self._drives, self._rules, self._bounds = drives, rules, bounds
-        self._regulator = Regulator(rules) if regulate else None
+        self._regulates = regulates
         self._logs, self._stdout = logs, STDERR if keep_stdout else None
         self._results = {command.line: JobResult(*command) for command in commands}
         self._running: list[Job] = []
@@ -65,7 +65,7 @@ class Scheduler:
             jobs=tuple(self._results.values()),
             drives=self._drives.totals(self._regulation.bounds),
             makespan_s=makespan_s,
-            regulated=self._regulator is not None,
+            regulated=self._regulates,
             interrupted=interruption.name if interruption else None,
             scheduler_cpu_s=time.process_time() - startup_cpu_s,
             startup_cpu_s=startup_cpu_s,
@@ -121,7 +121,7 @@ class Scheduler:
         loads, sessions = self._drives.loads(seconds), read_sessions(job.pid for job in self._running)
         rates = {job: job.measure(sessions[job.pid]) / seconds for job in self._running}
         self._bytes_per_s = sum(rates.values())
-        if self._regulator is None:
+        if not self._regulates:
             return
         users = []
         for job, rate in rates.items():
@@ -129,7 +129,7 @@ class Scheduler:
             holdable = job.is_held or not any(member.stopped for member in sessions[job.pid])
             key = str(job.command.line)
             users.append(DiskUser(key, f"job {key}", job.core.node, attribute(rate, loads), holdable))
-        self._regulation = self._regulator.decide(now, loads, users, self._bounds)
+        self._regulation = regulate(now, loads, users, self._bounds, self._rules, self._regulation)
         reasons = {int(hold.key): hold.reason for hold in self._regulation.holds}
         for job in self._running:
             if job.command.line not in reasons:
@@ -142,8 +142,8 @@ class Scheduler:
         if self._guard(groups):
             job.hold(groups)
             self._progress.event(f"Job {job.command.line} held: {reason}")
-        elif self._regulator:
-            self._regulator = None
+        elif self._regulates:
+            self._regulates = False
             self._release_all()
             self._progress.event("The process that would resume jobs after a crash has gone, so no more are held.")
 
@@ -167,8 +167,7 @@ class Scheduler:
         self._release_all()
         self._progress.event("Stopped. The running jobs go on unregulated, and no more start until this is continued.")
         os.kill(os.getpid(), signal.SIGSTOP)
-        if self._regulator:
-            self._regulator = Regulator(self._rules)  # the old one believes in its holds
+        self._regulation = Regulation()  # the old one believes in its holds
 
     def _wind_up(self, interruption: signal.Signals, wait: Callable[[float], list[int]]) -> None:
         self._progress.event(f"Passing {interruption.name} on. Jobs are killed in {GRACE_S:.0f} s, or at a second one.")

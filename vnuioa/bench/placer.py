@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from vnuioa.bench.guest import ANSWER_S, BenchGuest
 from vnuioa.bench.workloads import NETSERVER, WORKLOADS
-from vnuioa.daemon.once import POLL_S, SAMPLE_S, sample
-from vnuioa.daemon.ports import Host
+from vnuioa.control.host import Host
+from vnuioa.control.once import POLL_S, SAMPLE_S, sample
 from vnuioa.daemon.service import connect
 from vnuioa.errors import Failure
 from vnuioa.managers.cpu.threads import ThreadManager
@@ -31,7 +31,7 @@ def plan_alone(snapshot: Snapshot, settings: Settings, uuid: str) -> tuple[Guest
         raise Failure("the benchmark's guest has stopped")
     guest = replace(found, definition=replace(found.definition, manage=True))
     plan = rehome_target if guest.memory_pinned else plan_guest
-    return guest, plan(replace(snapshot, pauses={}), replace(settings, exclude=()), guest, Constraints())
+    return guest, plan(replace(snapshot, pauses={}, busy={}), replace(settings, exclude=()), guest, Constraints())
 
 
 class Placer:

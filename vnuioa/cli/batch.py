@@ -48,7 +48,7 @@ def batch(
         _prepare(logs)
     rules = rules_from(settings, "suspend")
     cores = choose_cores(read_topology(devices=False), frozenset(os.sched_getaffinity(0)), jobs)
-    summary = Scheduler(commands, cores, drives, rules, bounds, regulate=regulate, logs=logs, keep_stdout=json).run()
+    summary = Scheduler(commands, cores, drives, rules, bounds, regulates=regulate, logs=logs, keep_stdout=json).run()
     if json:
         print_json(summary)
     else:

@@ -12,25 +12,23 @@ DEMO_S = 110
 
 def demo(json: Json = False) -> None:
     """Run the daemon on a simulated two-socket host. Needs no hypervisor and changes nothing."""
-    from vnuioa.daemon.loop import Daemon
+    from vnuioa.control.loop import Controller
     from vnuioa.sim.host import SimHost
 
     settings = Settings()
     host = SimHost(load_scenario(SHIPPED + "/demo.toml", settings), settings)
-    daemon = Daemon(host, settings)
+    daemon = Controller(host, settings)
     host.sleep(settings.interval_s)
     daemon.tick()
     before, first_plan = daemon.snapshot, daemon.plan
     timeline = []
 
-    def watch(_: Daemon) -> bool:
-        while daemon.recent:
-            outcome = daemon.recent.popleft()
+    while host.now() < DEMO_S or not daemon.idle:
+        host.sleep(settings.interval_s)
+        daemon.tick()
+        for outcome in daemon.outcomes:
             why = outcome.reason if outcome.kind == "pin" else ""
             timeline.append({"time": host.now(), "vm": outcome.vm, "did": outcome.detail, "why": why})
-        return host.now() < DEMO_S or not daemon.idle
-
-    daemon.run(watch)
     if json:
         stages = {"before": before, "after": daemon.snapshot}
         placements = {

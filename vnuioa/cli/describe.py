@@ -17,7 +17,7 @@ from vnuioa.sources.offline import parse_definition
 from vnuioa.text import size
 
 if TYPE_CHECKING:
-    from vnuioa.doctor.bundle import Bundle
+    from vnuioa.store.bundle import Bundle
 
 ONE_NODE = "This host has one NUMA node, so every guest is already beside its I/O and there is nothing to place."
 BundleFile = Annotated[
@@ -27,7 +27,7 @@ BundleFile = Annotated[
 
 
 def open_bundle(path: str) -> "Bundle":
-    from vnuioa.doctor.bundle import Bundle
+    from vnuioa.store.bundle import Bundle
 
     bundle = Bundle(path)
     if bundle.manifest.release != __version__:

@@ -11,12 +11,12 @@ from vnuioa.host.net.functions import physical_nics
 from vnuioa.model.plan import Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
-from vnuioa.planner.placement.guests import make_plan
+from vnuioa.planner.plan import make_plan
 from vnuioa.store.config import last_good_settings, load_settings
 from vnuioa.store.state import State, read_fresh_state
 
 if TYPE_CHECKING:
-    from vnuioa.daemon.ports import Host
+    from vnuioa.control.host import Host
 
 
 def require_root(doing: str) -> None:
@@ -59,9 +59,8 @@ def with_every_nic(snapshot: Snapshot, settings: Settings) -> Snapshot:
 
 
 def look(settings: Settings) -> tuple["Host", Snapshot, Plan]:
-    from vnuioa.daemon.once import plan_once, sample
-    from vnuioa.daemon.service import connect
+    from vnuioa.daemon import service
 
-    host = connect(settings)
-    snapshot = sample(host, settings)
-    return host, snapshot, plan_once(host, settings, snapshot)[1]
+    host = service.connect(settings)
+    seen = service.look(host, settings)
+    return host, seen.snapshot, seen.plan

@@ -13,9 +13,8 @@ from vnuioa.cli.options import Config, Json, OptionalGuest, settings_anyhow, set
 from vnuioa.cli.output import number, print_json, print_table, say
 from vnuioa.cli.times import format_moment, parse_moment
 from vnuioa.errors import BadInput, Failure
-from vnuioa.model.plan import Outcome
+from vnuioa.model.plan import HOLD_KINDS, Outcome
 from vnuioa.model.usage import GuestUsage, Usage
-from vnuioa.planner.contention import HOLD_KINDS
 from vnuioa.store.recording import Event, Recording
 from vnuioa.text import duration, listed
 

@@ -17,13 +17,15 @@ from vnuioa.host.cpu.topology import read_topology
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.plan import Outcome, Plan
 from vnuioa.model.settings import Settings
-from vnuioa.planner.placement.guests import make_plan
+from vnuioa.planner.contention import how_held
+from vnuioa.planner.plan import make_plan
 from vnuioa.sim.export import as_toml, scenario_of
 from vnuioa.sim.scenario import load_scenario
 from vnuioa.store.config import keep_settings
 from vnuioa.store.irq_journal import IrqJournal
 from vnuioa.store.pauses import PauseFile
 from vnuioa.store.recording import Recording
+from vnuioa.text import listed
 
 
 class PolicyChoice(str, Enum):
@@ -76,7 +78,9 @@ def _plan_bundle(path: str, policy: PolicyChoice | None, *, export: bool, json: 
             scenario = as_toml(scenario_of(bundle.look().snapshot))
         print(scenario, end="")
     else:
-        _show_plan(bundle.plan(policy.value if policy else None), json=json)
+        from vnuioa.doctor.bundle import replay
+
+        _show_plan(replay(bundle, policy.value if policy else None), json=json)
 
 
 def _show_plan(result: Plan, *, json: bool) -> None:
@@ -93,7 +97,18 @@ def _plan_json(result: Plan) -> dict[str, object]:
         {"vm" if t.uuid else "device": t.name, "cpus": t.cpus, "moves": t.moves, "reason": t.reason}
         for t in result.irqs
     ]
-    return {"policy": result.policy, "vms": vms, "irqs": irqs, "actions": result.actions}
+    holds = [
+        {
+            "vm": h.name,
+            "uuid": h.key,
+            "drive": h.drive,
+            "means": h.means,
+            "bytes_per_s": h.bytes_per_s,
+            "reason": h.reason,
+        }
+        for h in result.regulation.holds
+    ]
+    return {"policy": result.policy, "vms": vms, "irqs": irqs, "holds": holds, "actions": result.actions}
 
 
 def _print_plan(result: Plan) -> None:
@@ -115,13 +130,19 @@ def _print_plan(result: Plan) -> None:
             ("NIC OR GUEST", "CPUS", "TO MOVE", "REASON"),
             ((t.name, t.allowed or None, f"{len(t.moves)} of {len(t.cpus)}", t.reason) for t in result.irqs),
         )
+    if result.regulation.holds:
+        print_table(
+            "Held back from a drive",
+            ("GUEST", "DRIVE", "HOW", "REASON"),
+            ((hold.name, hold.drive, how_held(hold), hold.reason) for hold in result.regulation.holds),
+        )
 
 
 def apply(
     context: typer.Context, dry_run: DryRun = False, policy: Policy = None, config: Config = None, json: Json = False
 ) -> None:
     """Make one plan and carry it out. A move that turns out to do harm is taken back."""
-    from vnuioa.daemon.once import carry_out
+    from vnuioa.control.once import DAEMONS_ALONE, carry_out
     from vnuioa.daemon.service import Stop, become_the_only_one, stop_on_signals
 
     settings = _with_policy(settings_from(context, config), policy)
@@ -153,6 +174,8 @@ def apply(
                 say(f"{outcome.vm}: {outcome.detail}")
     except Stop:
         raise Failure("interrupted; pages that have moved stay where they are") from None
+    if left := sorted({action.kind.replace("_", " ") for action in result.actions if action.kind in DAEMONS_ALONE}):
+        warn(f"{listed(left)}: only the daemon carries that out")
     if json:
         print_json(_plan_json(result) | {"outcomes": outcomes})
     elif not result.actions and not outcomes:

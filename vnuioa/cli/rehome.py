@@ -76,7 +76,7 @@ def rehome(
 
 
 def _choose(settings: Settings, uuid: str) -> tuple[Snapshot, Guest, GuestPlan]:
-    from vnuioa.daemon.once import sample
+    from vnuioa.control.once import sample
     from vnuioa.daemon.service import connect
 
     host = connect(settings)
@@ -86,7 +86,7 @@ def _choose(settings: Settings, uuid: str) -> tuple[Snapshot, Guest, GuestPlan]:
         raise Failure("it has stopped")
     if has_other_device(guest):
         raise Failure(OTHER_DEVICE)
-    target = rehome_target(snapshot, settings, guest, Constraints(hands_off=host.paused(snapshot)))
+    target = rehome_target(snapshot, settings, guest, Constraints())
     nic = main_device(guest, snapshot.devices)
     if target.memory_mib == guest.resident_mib and not (nic and guest.own_memory.keys() == {nic.node}):
         raise Failure(target.reason[0].lower() + target.reason[1:].rstrip("."))

@@ -1,33 +1,38 @@
-"""The real host: /proc, /sys and libvirt behind the loop's interface."""
+"""The real host: /proc, /sys, the source and the managers behind the loop's interface."""
 
 import os
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
 
 from msgspec.structs import replace
 
-from vnuioa.daemon.disk_keeper import DiskKeeper
-from vnuioa.daemon.housekeeping import Housekeeper
-from vnuioa.daemon.irq_keeper import IrqKeeper
-from vnuioa.daemon.ports import REHOMING, Move
+from vnuioa.control.host import REHOMING, Move
 from vnuioa.daemon.rehome_job import RehomeJob
 from vnuioa.errors import Failure
+from vnuioa.guardian import Guardian, guard_holds
+from vnuioa.host.block.devices import BlockDevices
 from vnuioa.host.sampler import Sampler
 from vnuioa.install.paths import HOOK, WITHOUT_HOOK
-from vnuioa.managers.cpu.masks import Withdrawn
+from vnuioa.managers.cpu.masks import Withdrawn, narrow_pins
 from vnuioa.managers.cpu.starts import is_limited
 from vnuioa.managers.cpu.threads import ThreadManager
+from vnuioa.managers.cpu.undo import Undoer
+from vnuioa.managers.disk_holds import DiskHolds
+from vnuioa.managers.irq.limits import IrqLimitReader
+from vnuioa.managers.irq.masks import ALL, IrqManager, IrqRound, irq_outcome
 from vnuioa.managers.memory.page_move import PageMove
+from vnuioa.managers.recovery import Recovery
 from vnuioa.model.definition import Definition
-from vnuioa.model.disks import Regulation
+from vnuioa.model.irqs import IrqLimits
 from vnuioa.model.plan import GuestPlan, IrqTarget, Outcome
 from vnuioa.model.reading import SETTLED_STATES, Process, Reading
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.sources.protocol import Source
 from vnuioa.store.calibrations import CalibrationFile
-from vnuioa.store.ledger import Ledger, Start
+from vnuioa.store.journal import Journal
+from vnuioa.store.ledger import Ledger
 from vnuioa.store.pauses import PauseFile
 from vnuioa.store.unplugged import UnpluggedRecords
 
@@ -36,28 +41,23 @@ T = TypeVar("T")
 
 class LiveHost:
     def __init__(self, settings: Settings, source: Source, config: str | None = None, root: str = "") -> None:
-        self._settings, self._source, self._config = settings, source, config
+        self._settings, self._source, self._config, self._root = settings, source, config, root
         self._sampler = Sampler(
             root, source.files, perf=settings.perf, uplinks=settings.uplinks, block_stats=source.block_stats
         )
-        self._threads = ThreadManager(settings, source.pins)
-        self._pauses, self._ledger = PauseFile(settings), Ledger(settings)
-        self._calibrations = CalibrationFile(settings)
-        self._starts: list[Start] = []
+        self._journal, self._ledger, self._vfs = Journal(settings), Ledger(settings), UnpluggedRecords(settings)
+        self._pauses, self._calibrations = PauseFile(settings), CalibrationFile(settings)
+        self._irqs, self._irq_limits = IrqManager(settings, root), IrqLimitReader(settings, root)
+        self._disk_holds, self._recovery = DiskHolds(settings, root), Recovery(settings, source)
+        self._guardian: Guardian | None = None
         self._warm = False
-        self._vfs = UnpluggedRecords(settings)
-        self._housekeeper = Housekeeper(settings, source)
-        self._irqs = IrqKeeper(settings, root)
-        self._disks = DiskKeeper(settings, config, source.is_at_work_on, root)
 
     def reconfigure(self, settings: Settings) -> None:
         """The directories are the same, so what only keeps files stays as it is."""
         if (settings.perf, settings.uplinks) != (self._settings.perf, self._settings.uplinks):
             self._sampler.reconfigure(perf=settings.perf, uplinks=settings.uplinks)
         self._settings = settings
-        self._threads = ThreadManager(settings, self._source.pins)
-        for keeper in (self._housekeeper, self._irqs, self._disks):
-            keeper.reconfigure(settings)
+        self._recovery.reconfigure(settings)
 
     def now(self) -> float:
         return time.monotonic()
@@ -75,28 +75,38 @@ class LiveHost:
             self._warm = True
             self._sampler.warm_up(self.now(), self._source.guests)
         reading = self._sampler.read(self.now(), self._source.guests, (*notes, *unusable))
-        domains = self._source.guests
-        self._starts = [start for start in self._ledger.recent() if start.uuid in domains or not start.started]
+        guests, settings = self._source.guests, self._settings
+        starts = [start for start in self._ledger.recent() if start.uuid in guests or not start.started]
+        pauses = self._pauses.read().reasons({guest.uuid: guest.process for guest in reading.guests})
+        busy = {hold.uuid: REHOMING for hold in self._vfs.current()}
+        # Until the hook has finished with a guest, its scope's limit would pass for a fence.
+        busy |= {start.uuid: "it is starting" for start in starts if is_limited(start)}
         return replace(
             reading,
             calibrations=calibrations,
-            promises=tuple(start.promise() for start in self._starts),
-            stopped=tuple(guest for uuid, guest in self._source.files.bound().items() if uuid not in domains),
-            pauses=self._pauses.read().reasons({guest.uuid: guest.process for guest in reading.guests}),
+            promises=tuple(start.promise() for start in starts),
+            stopped=tuple(guest for uuid, guest in self._source.files.bound().items() if uuid not in guests),
+            pauses=pauses,
+            busy=busy,
+            placed=self._placed(reading),
+            irq_limits=self._irq_limits.read(reading.irqs, pauses) if settings.manage_irqs else IrqLimits(),
+            drive_bounds=BlockDevices(self._root).bounds(settings.disk_bounds),  # a drive may come back by another name
         )
+
+    def _placed(self, reading: Reading) -> frozenset[str]:
+        """Pins of ours that came with a restore or a migration have no entry in the journal."""
+        marked = (
+            g.uuid for g in reading.guests if g.definition.our_pins and narrow_pins(g.definition, reading.topology)
+        )
+        return frozenset({*self._journal.uuids(), *marked} - self._journal.being_undone())
 
     def let_go(self) -> None:
         self._sampler.let_go()
 
-    def paused(self, snapshot: Snapshot) -> dict[str, str]:
-        held = {hold.uuid: REHOMING for hold in self._vfs.current()}
-        # Until the hook has finished with a guest, its scope's limit would pass for a fence.
-        held |= {start.uuid: "it is starting" for start in self._starts if is_limited(start)}
-        return held | {guest.uuid: why for guest in snapshot.guests if (why := snapshot.pause_of(guest.uuid))}
-
     def pin(self, guest: Guest, target: GuestPlan) -> Outcome:
         def pin(definition: Definition, process: Process) -> Outcome:
-            detail = self._threads.pin(guest.uuid, definition, process, target.cpus, self._sampler.topology)
+            threads = ThreadManager(self._settings, self._source.pins)
+            detail = threads.pin(guest.uuid, definition, process, target.cpus, self._sampler.topology)
             return Outcome("pin", guest.name, guest.uuid, True, detail)
 
         return self._act("pin", guest, pin)
@@ -110,10 +120,10 @@ class LiveHost:
         return self._act("migrate_memory", guest, start)
 
     def _act(self, kind: str, guest: Guest, action: Callable[[Definition, Process], T]) -> T | Outcome:
-        """Asks libvirt once more, since the plan rests on a list that may be a moment old."""
+        """Asks the guest's manager once more, since the plan rests on a list that may be a moment old."""
         try:
             definition, process = self._confirm(guest)
-            if definition.operator_pinned or self._settings.why_excluded(definition):
+            if not self._settings.is_ours(definition):
                 raise Withdrawn("its operator has taken it over meanwhile")
             return action(definition, process)
         except (Failure, OSError) as error:
@@ -133,22 +143,41 @@ class LiveHost:
     def rehome(self, guest: Guest) -> Move | Outcome:
         return self._act("rehome", guest, lambda *_: RehomeJob(guest, self._config))
 
-    def tend_irqs(
-        self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool
-    ) -> tuple[tuple[IrqTarget, ...], list[Outcome]]:
-        targets, outcomes = self._irqs.tend(snapshot, paused, act=act)
-        if outcomes:
+    def release(self, guest: Guest) -> Outcome | None:
+        self._sampler.forget(guest.uuid)
+        return Undoer(self._settings, self._source.pins, self._sampler.topology).let_go(self._source, guest)
+
+    def set_irqs(self, snapshot: Snapshot, targets: Sequence[IrqTarget]) -> IrqRound:
+        try:
+            if self._settings.manage_irqs and self._irq_limits.trouble:
+                raise Failure(self._irq_limits.trouble)
+            done = self._irqs.apply(snapshot, targets)
+        except Failure as error:
+            return IrqRound([irq_outcome("pin_irqs", ALL, False, str(error))])
+        if done.outcomes:
             self._sampler.interrupts.forget()
-        return targets, outcomes
+        return done
 
-    def regulate(self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool) -> tuple[Regulation, list[Outcome]]:
-        return self._disks.tend(snapshot, paused, act=act)
+    def hold(self, guest: Guest, byte_limits: Mapping[str, int] | None) -> None:
+        assert guest.process
+        self._guardian = self._guardian or guard_holds(self._config)
+        if byte_limits is None:
+            self._disk_holds.suspend(guest.uuid, guest.name, guest.process)
+        else:
+            self._disk_holds.throttle(guest.uuid, guest.name, guest.process, byte_limits)
 
-    def release_holds(self) -> list[Outcome]:
-        return self._disks.release_all()
+    def release_holds(self, uuids: Collection[str], *, for_good: bool = False) -> list[Outcome]:
+        failures = [outcome for outcome in self._disk_holds.release_each(list(uuids)) if not outcome.ok]
+        if self._guardian and for_good and not failures:
+            self._guardian.dismiss()
+            self._guardian = None
+        return failures
 
-    def tidy(self, snapshot: Snapshot, squeezed: Collection[str]) -> list[Outcome]:
-        outcomes = self._housekeeper.tidy(snapshot, squeezed, self.now())
+    def is_awaited(self, uuid: str) -> bool:
+        return self._source.is_at_work_on(uuid)
+
+    def recover(self, snapshot: Snapshot) -> list[Outcome]:
+        outcomes = self._recovery.run(snapshot, self.now())
         for outcome in outcomes:
             self._sampler.forget(outcome.uuid)
         return outcomes

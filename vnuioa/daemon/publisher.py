@@ -7,10 +7,12 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from vnuioa.daemon.loop import REMIND_S, Daemon, log
+from vnuioa.control.log import REMIND_S, log
+from vnuioa.control.loop import Controller
 from vnuioa.daemon.recorder import Recorder
 from vnuioa.errors import Failure
 from vnuioa.files import remove_file, store_json
+from vnuioa.model.irqs import IrqLimits
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.store.state import IrqTable, State, irq_table_path, state_path
@@ -24,17 +26,17 @@ class Observer(Protocol):
     def close(self) -> None: ...
 
 
-def state_of(daemon: Daemon, settings: Settings, now: float) -> State:
+def state_of(controller: Controller, settings: Settings, now: float) -> State:
     return State(
         pid=os.getpid(),
         written=now,
         interval_s=settings.interval_s,
         mode=settings.mode,
-        snapshot=daemon.snapshot,
-        plan=daemon.plan,
-        recent=tuple(daemon.recent),
-        moving=daemon.moving,
-        regulation=daemon.regulation,
+        snapshot=controller.snapshot,
+        plan=controller.plan,
+        recent=tuple(controller.recent),
+        moving=controller.moving,
+        regulation=controller.regulation,
     )
 
 
@@ -48,7 +50,9 @@ class StateFiles:
         if table != self._table:
             store_json(irq_table_path(self._settings), table)
         self._table = table
-        lean = replace(state, snapshot=replace(state.snapshot, irqs=()), plan=replace(state.plan, irqs=()))
+        lean = replace(
+            state, snapshot=replace(state.snapshot, irqs=(), irq_limits=IrqLimits()), plan=replace(state.plan, irqs=())
+        )
         store_json(state_path(self._settings), lean)
 
     def close(self) -> None:
@@ -76,15 +80,15 @@ def metrics_observers(settings: Settings) -> list[Observer]:
 
 
 class Publisher:
-    def __init__(self, settings: Settings, daemon: Daemon) -> None:
-        self._settings, self._daemon = settings, daemon
+    def __init__(self, settings: Settings, controller: Controller) -> None:
+        self._settings, self._controller = settings, controller
         self._state_files = StateFiles(settings)
         self._observers: list[Observer] = [self._state_files, Recorder(settings), *metrics_observers(settings)]
         self._warned_at: dict[Observer, float] = {}
 
-    def __call__(self, daemon: Daemon) -> bool:
-        state = state_of(daemon, self._settings, time.time())
-        self._tell_each(lambda observer: observer(state, daemon.outcomes))
+    def __call__(self, controller: Controller) -> bool:
+        state = state_of(controller, self._settings, time.time())
+        self._tell_each(lambda observer: observer(state, controller.outcomes))
         return True
 
     def reconfigure(self, settings: Settings) -> None:
@@ -95,8 +99,8 @@ class Publisher:
         self._observers = [self._state_files, Recorder(settings), *metrics_observers(settings)]
 
     def close(self) -> None:
-        if self._daemon.outcomes:  # a move that was cut short
-            self(self._daemon)
+        if self._controller.outcomes:  # a move that was cut short
+            self(self._controller)
         self._tell_each(lambda observer: observer.close())
 
     def _tell_each(self, tell: Callable[[Observer], None]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from vnuioa.model.affinity import Affinities, affinities
+from vnuioa.model.durations import lasted
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.usage import Usage
@@ -12,7 +13,7 @@ from vnuioa.store.state import State
 STATE_S = 30.0
 EVENTFUL_STATE_S = 2.0  # after an action
 FIRST_USAGE_S, USAGE_S = 10.0, 300.0  # short at first, for an operator who is trying it out
-USAGE_TICKS = 3  # an odd number, since some PFs refresh their counters every second tick
+USAGE_SAMPLE_S = 3.0  # odd, since some PFs refresh their counters every 2 s
 _MOVES = ("pin", "migrate_memory", "rehome")
 
 
@@ -22,7 +23,7 @@ class Recorder:
         self._last: State | None = None
         self._usage = Usage()
         self._usage_s = FIRST_USAGE_S
-        self._ticks = 0
+        self._sampled = False
         self._observed_at = self._stored_at = 0.0
         self._eventful = True
         self._before: dict[str, Affinities] = {}  # of guests whose move has yet to be checked
@@ -31,11 +32,11 @@ class Recorder:
         last, self._last, now = self._last, state, state.snapshot.time
         if last is None:
             self._observed_at, self._stored_at = now, now - STATE_S
-        elif self._ticks % USAGE_TICKS == 1:
+        elif not self._sampled or lasted(now - self._observed_at, USAGE_SAMPLE_S):
+            self._sampled = True
             self._usage.modes.add(state.mode)
             self._usage.observe(state.snapshot, state.plan, now - self._observed_at)
             self._observed_at = now
-        self._ticks += 1
         events = [*self._starts(last, state), *(self._event(last or state, state, outcome) for outcome in outcomes)]
         self._eventful |= bool(events)
         for event in events:

@@ -7,11 +7,18 @@ import signal
 from contextlib import suppress
 from typing import TextIO
 
+from vnuioa.control.host import Host
+from vnuioa.control.once import sample
 from vnuioa.daemon.live import LiveHost
 from vnuioa.errors import Failure
 from vnuioa.files import open_lock, try_lock
+from vnuioa.model.disks import Regulation
+from vnuioa.model.plan import Constraints
 from vnuioa.model.settings import Settings
+from vnuioa.planner.plan import make_plan
 from vnuioa.sources.connect import open_source
+from vnuioa.store.bundle import Look
+from vnuioa.store.state import read_fresh_state
 from vnuioa.text import plain
 
 
@@ -80,3 +87,10 @@ def connect(settings: Settings, config: str | None = None) -> LiveHost:
     source.rescan()
     source.watch()
     return LiveHost(settings, source, config)
+
+
+def look(host: Host, settings: Settings) -> Look:
+    """One sample and its plan. A drive that the daemon is relieving looks calm, so its regulation is carried on."""
+    snapshot, state = sample(host, settings), read_fresh_state(settings, irqs=False)
+    constraints = Constraints(regulation=state.plan.regulation if state else Regulation())
+    return Look(snapshot, constraints, make_plan(snapshot, settings, constraints))

@@ -11,15 +11,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from vnuioa.daemon.lessons import CheckpointFile
+from vnuioa.control.log import log
+from vnuioa.control.loop import Controller
 from vnuioa.daemon.live import LiveHost
-from vnuioa.daemon.loop import Daemon, log
 from vnuioa.daemon.notify import Notifier
 from vnuioa.daemon.publisher import Publisher
 from vnuioa.daemon.service import Stop, allow_many_files, become_the_only_one, log_handler, stop_on_signals
 from vnuioa.errors import Failure
 from vnuioa.model.settings import Settings
 from vnuioa.sources.connect import open_source
+from vnuioa.store.checkpoint import Checkpoint, CheckpointFile
 from vnuioa.store.config import keep_settings
 from vnuioa.store.reload_answer import REFUSED, check_change, store_answer
 from vnuioa.text import counted
@@ -43,20 +44,20 @@ class _Hangups:
             os.write(self._pen, b".")
 
 
-class Supervisor:
+class Daemon:
     def __init__(self, settings: Settings, load: Callable[[], Settings], config: str | None, *, dry_run: bool) -> None:
         """`load` reads the settings again."""
         self._settings, self._load, self._config, self._dry_run = settings, load, config, dry_run
-        self._notifier, self._hangups, self._lessons = Notifier(), _Hangups(), CheckpointFile(settings)
+        self._notifier, self._hangups, self._checkpoints = Notifier(), _Hangups(), CheckpointFile(settings)
         self._source = open_source(settings, on_call=self._notifier.alive)
         self._host: LiveHost | None = None
-        self._daemon: Daemon | None = None  # kept while the mode is off, for what it has learned
+        self._controller: Controller | None = None  # kept while the mode is off, for what it has learned
         self._publisher: Publisher | None = None
         self._refusal = ""
 
     @property
-    def _watching(self) -> Daemon | None:
-        return None if self._settings.mode == "off" else self._daemon
+    def _watching(self) -> Controller | None:
+        return None if self._settings.mode == "off" else self._controller
 
     def run(self) -> None:
         """Ends only by an exception, such as Stop."""
@@ -95,32 +96,31 @@ class Supervisor:
         try:
             self._source.rescan()
         except Failure:
-            if self._dry_run and not self._daemon:  # somebody is waiting at a terminal
+            if self._dry_run and not self._controller:  # somebody is waiting at a terminal
                 raise
         self._source.watch()
-        if self._daemon:
-            self._reconfigure(self._daemon)
+        if self._controller:
+            self._reconfigure(self._controller)
         else:
             self._host = LiveHost(settings, self._source, self._config)
-            lessons = self._lessons.load()
-            self._daemon = Daemon(
-                self._host, settings, dry_run=self._dry_run, lessons=lessons, store=self._store_lessons
+            self._controller = Controller(
+                self._host, settings, dry_run=self._dry_run, checkpoint=self._checkpoints.load(), store=self._store
             )
-        self._publisher = None if self._dry_run else Publisher(settings, self._daemon)
-        log.info("%s", self._describe(self._daemon))
+        self._publisher = None if self._dry_run else Publisher(settings, self._controller)
+        log.info("%s", self._describe(self._controller))
 
     def _rest(self, why: str) -> None:
-        if daemon := self._watching:
-            daemon.stop(why)
-            self._store_lessons(daemon)
+        if controller := self._watching:
+            controller.stop(why)
+            self._store(controller.past.checkpoint())
         if publisher := self._publisher:
             self._publisher = None
             publisher.close()
 
-    def _reconfigure(self, daemon: Daemon) -> None:
+    def _reconfigure(self, controller: Controller) -> None:
         assert self._host
         self._host.reconfigure(self._settings)
-        daemon.reconfigure(self._settings)
+        controller.reconfigure(self._settings)
 
     def _reload(self) -> None:
         began = time.monotonic()
@@ -138,8 +138,8 @@ class Supervisor:
             log.info("Reloaded the configuration%s", ", which has not changed" * (settings == self._settings))
             if settings != self._settings:
                 self._adopt(settings)
-        if self._daemon:
-            self._daemon.remark(f"{REFUSED}: {self._refusal}" if self._refusal else "")
+        if self._controller:
+            self._controller.remark(f"{REFUSED}: {self._refusal}" if self._refusal else "")
         if self._watching and self._watching.has_ticked:  # so that `status` is right by the time that we answer
             self._publish(self._watching)
         self._report_status()
@@ -167,21 +167,21 @@ class Supervisor:
         else:
             self._wake()
 
-    def _publish(self, daemon: Daemon) -> None:
-        if daemon.outcomes or self._lessons.is_due(time.monotonic()):
-            self._store_lessons(daemon)
+    def _publish(self, controller: Controller) -> None:
+        if controller.outcomes or self._checkpoints.is_due(time.monotonic()):
+            self._store(controller.past.checkpoint())
         if self._publisher:
-            self._publisher(daemon)
-        daemon.outcomes = []  # or a reload would publish them again
+            self._publisher(controller)
+        controller.outcomes = []  # or a reload would publish them again
 
-    def _store_lessons(self, daemon: Daemon) -> None:
+    def _store(self, checkpoint: Checkpoint) -> None:
         if not self._dry_run:
             with suppress(Failure):  # the state file is beside it, and its failure is logged
-                self._lessons.store(daemon.lessons())
+                self._checkpoints.store(checkpoint)
 
-    def _describe(self, daemon: Daemon) -> str:
+    def _describe(self, controller: Controller) -> str:
         mode = "dry run" if self._dry_run else f"mode {self._settings.mode}"
-        return f"Watching {counted(len(daemon.snapshot.guests), 'guest')} ({mode}, policy {self._settings.policy})"
+        return f"Watching {counted(len(controller.snapshot.guests), 'guest')} ({mode}, policy {self._settings.policy})"
 
     def _report_status(self) -> None:
         parts = [self._describe(self._watching) if self._watching else OFF]
@@ -196,13 +196,13 @@ def serve(settings: Settings, load: Callable[[], Settings], config: str | None, 
     log.addHandler(log_handler(sys.stderr))
     log.setLevel(logging.INFO)
     faulthandler.enable(2)  # the watchdog's SIGABRT then logs where the loop was stuck
-    supervisor = Supervisor(settings, load, config, dry_run=dry_run)
+    daemon = Daemon(settings, load, config, dry_run=dry_run)
     if not dry_run:
         become_the_only_one(settings)
         keep_settings(config, settings)
     allow_many_files()
     stop_on_signals()
     try:
-        supervisor.run()
+        daemon.run()
     except Stop:
         log.info("Stopped. Pins stay until `vnuioa undo`")

@@ -5,17 +5,14 @@ import shutil
 import subprocess
 from functools import cached_property
 
-from msgspec import Struct, field
-
 from vnuioa.daemon.live import LiveHost
-from vnuioa.daemon.once import plan_once, sample
-from vnuioa.daemon.service import allow_many_files
+from vnuioa.daemon.service import allow_many_files, look
 from vnuioa.doctor.findings import command
 from vnuioa.doctor.secrets import public_uri
 from vnuioa.errors import Failure
 from vnuioa.host.cpu.topology import read_topology
 from vnuioa.host.kernel_files import numbered, read_text
-from vnuioa.model.plan import Constraints, Plan
+from vnuioa.model.plan import Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
 from vnuioa.model.topology import Topology
@@ -23,19 +20,12 @@ from vnuioa.sources.connect import open_source
 from vnuioa.sources.deadlines import Deadlines, TimedOut
 from vnuioa.sources.protocol import Source
 from vnuioa.store import config
+from vnuioa.store.bundle import Look
 
 LIBVIRT_DEADLINE_S = 15.0  # for all guests together
 LOOK_DEADLINE_S = 20.0
 PROGRAM_DEADLINE_S = 8.0
 _PROGRAMS = ("/usr/bin", "/bin")
-
-
-class Look(Struct, frozen=True):
-    """What `vnuioa plan` sees, and what it makes of it."""
-
-    snapshot: Snapshot
-    constraints: Constraints = field(name="history")
-    plan: Plan
 
 
 class HostFacts:
@@ -138,9 +128,7 @@ class HostFacts:
 
     def _look(self, source: Source) -> Look:
         allow_many_files()
-        host = LiveHost(self.settings, source, root=self.root)
-        snapshot = sample(host, self.settings)
-        return Look(snapshot, *plan_once(host, self.settings, snapshot))
+        return look(LiveHost(self.settings, source, root=self.root), self.settings)
 
 
 def run(*words: str) -> subprocess.CompletedProcess[str]:

@@ -14,7 +14,6 @@ from vnuioa.planner.placement.rehoming import why_unsafe
 from vnuioa.planner.placement.view import mostly_set_aside
 from vnuioa.planner.remedies import Circumstances, for_pinned_memory, passed_through, stranded_memory, why_restart
 from vnuioa.store.calibrations import CalibrationFile
-from vnuioa.store.journal import Journal
 from vnuioa.text import listed, node_names, size
 
 SKEW = 2  # a pool is short if another node's is more than this many times its size
@@ -46,7 +45,7 @@ def check_cpus(facts: HostFacts) -> Iterator[Finding]:
         if target.cpu_shortage and not herded:
             message = f"{target.name} is left alone, since {target.cpu_shortage}."
             yield Finding("guest-short-of-cpus", "warning", message, facts.vnuioa("explain", target.uuid), target.uuid)
-        if target.squeezed and target.uuid in Journal(facts.settings).uuids():
+        if target.squeezed and target.uuid in facts.snapshot.placed:
             message = f"{target.name} was placed, and now has too few CPUs for its vCPUs."
             yield Finding("guest-squeezed", "error", message, facts.vnuioa("undo", target.uuid), target.uuid)
 

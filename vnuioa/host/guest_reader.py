@@ -22,6 +22,7 @@ from vnuioa.host.passthrough import read_passed_devices
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.definition import Definition, Interface
 from vnuioa.model.disks import VolumeCounters
+from vnuioa.model.durations import Period
 from vnuioa.model.reading import (
     SETTLED_STATES,
     GuestReading,
@@ -36,7 +37,7 @@ from vnuioa.model.reading import (
 )
 from vnuioa.model.topology import Topology
 
-SURVEY_TICKS = 10  # threads, masks and uplinks change rarely, so they are read every so many ticks
+SURVEY_S = 10  # threads, masks and uplinks change rarely, so they are read only this often
 
 
 class GuestReader:
@@ -47,7 +48,9 @@ class GuestReader:
         self._root, self._uuid, self._watch = root, uuid, watch
         self._directory = f"{root}/proc/{process.pid}"
         self._probe = AccessProbe(root, process.pid, perf)
-        self._turn = zlib.crc32(uuid.encode())  # spreads the surveys over the ticks
+        self._surveys = Period(
+            SURVEY_S, zlib.crc32(uuid.encode()) % 1000 * SURVEY_S / 1000
+        )  # spreads the surveys over the ticks
         self._surveyed: tuple[Definition, int, list[int]] | None = None
         self._vcpus: dict[int, int] = {}
         self._schedstats: dict[int, OpenFile] = {}  # by thread
@@ -96,8 +99,7 @@ class GuestReader:
         stat = processes.read_stat(self._directory)
         if stat is None or stat.start_time != self.process.start_time:
             return None
-        self._turn += 1
-        if self._surveyed != (definition, stat.threads, kernel_workers) or self._turn % SURVEY_TICKS == 0:
+        if self._surveys.is_due(now) or self._surveyed != (definition, stat.threads, kernel_workers):
             self._surveyed = definition, stat.threads, kernel_workers
             self._survey(definition, kernel_workers, balancing)
             self._confined = {

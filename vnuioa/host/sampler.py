@@ -9,7 +9,7 @@ from vnuioa.host.block.storage_watch import BlockStats, StorageWatch
 from vnuioa.host.cpu import processes
 from vnuioa.host.cpu.host_load import BoundProcesses
 from vnuioa.host.cpu.topology import read_online, read_topology
-from vnuioa.host.guest_reader import SURVEY_TICKS, GuestReader
+from vnuioa.host.guest_reader import SURVEY_S, GuestReader
 from vnuioa.host.irq.reader import IrqReader
 from vnuioa.host.kernel_files import read_int
 from vnuioa.host.memory import nodes
@@ -21,9 +21,10 @@ from vnuioa.host.net.uplinks import UplinkFinder
 from vnuioa.host.net.vf_statistics import VfStatistics
 from vnuioa.model.cpusets import NO_CPUS
 from vnuioa.model.definition import Definition
+from vnuioa.model.durations import Period
 from vnuioa.model.reading import GuestReading, GuestState, NodeReading, Process, Reading
 
-TOPOLOGY_TICKS = 60
+TOPOLOGY_S = 60
 
 Listing = Mapping[str, tuple[Definition, GuestState]]
 
@@ -60,7 +61,7 @@ class Sampler:
         self._block_devices = BlockDevices(root)
         self._online = read_online(root)
         self._listing: Listing = {}
-        self._ticks = 0
+        self._surveys, self._topology_reads = Period(SURVEY_S), Period(TOPOLOGY_S)
         self.interrupts = IrqReader(root)
         self.topology = read_topology(root, devices=False)
 
@@ -84,7 +85,7 @@ class Sampler:
 
     def read(self, now: float, listing: Listing, notes: tuple[str, ...] = ()) -> Reading:
         times = nodes.read_cpu_times(self._root)  # at once, since `now` is their time
-        self._refresh(listing)
+        self._refresh(now, listing)
         counters = IoCounters(self._root, self._vf_statistics, self._ovs)
         balancing = bool(read_int(f"{self._root}/proc/sys/kernel/numa_balancing"))
         guests = []
@@ -113,30 +114,30 @@ class Sampler:
             drives=tuple(filter(None, map(self._block_devices.counters, sorted(drives, key=lambda drive: drive.name)))),
         )
 
-    def _refresh(self, listing: Listing) -> None:
+    def _refresh(self, now: float, listing: Listing) -> None:
         for uuid in self._readers.keys() - listing.keys():
             self._readers.pop(uuid).close()
         online = read_online(self._root)
         changed = online != self._online
-        if changed or self._ticks % TOPOLOGY_TICKS == TOPOLOGY_TICKS - 1:
+        if self._topology_reads.is_due(now) or changed:
             self._online = online
             self.topology = read_topology(self._root, devices=False)
         if changed:
             for reader in self._readers.values():
                 reader.forget()
         # A new guest's bridge or port may be new too.
-        if self._ticks % SURVEY_TICKS == 0 or listing is not self._listing:
+        survey = self._surveys.is_due(now)
+        if survey or listing is not self._listing:
             self._uplinks, self._listing = (
                 UplinkFinder(self._root, self._named_uplinks, self._finder.networks, self._ovs),
                 listing,
             )
             self._storage = StorageFinder(self._root, self._uplinks, self._watch.address)
-        if self._ticks % SURVEY_TICKS == 0:
+        if survey:
             self._block_devices = BlockDevices(self._root)
             self._polling_cpus = self._ovs.polling_cpus()
             if self._may_have_kernel_workers(listing):
                 self._kernel_workers = processes.vhost_kernel_threads(self._root)
-        self._ticks += 1
 
     def _may_have_kernel_workers(self, listing: Listing) -> bool:
         """Searching the kernel's threads is dear, and needless once workers have been seen inside QEMU."""

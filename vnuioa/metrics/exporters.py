@@ -1,6 +1,5 @@
 """The two ways out for the metrics: a file for node_exporter, and a port."""
 
-import logging
 import socket
 import sys
 import threading
@@ -12,13 +11,12 @@ from typing import Any
 
 from prometheus_client import generate_latest
 
+from vnuioa.control.log import log
 from vnuioa.errors import Failure
 from vnuioa.files import replace_file
 from vnuioa.metrics.collector import Metrics
 from vnuioa.model.plan import Outcome
 from vnuioa.store.state import State
-
-log = logging.getLogger("vnuioa")
 
 WRITE_S = 15.0
 WRITER = "metrics file"

@@ -7,10 +7,11 @@ from typing import NamedTuple
 from vnuioa import __version__
 from vnuioa.model.affinity import affinities, remote_events_per_s
 from vnuioa.model.definition import ORDINARY
+from vnuioa.model.plan import HOLD_KINDS
 from vnuioa.model.reading import WHOLE_HOST
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.contention import HOLD_KINDS, Contention
+from vnuioa.planner.contention import Contention
 from vnuioa.store.state import State
 from vnuioa.text import plain
 
@@ -145,7 +146,7 @@ def _device_samples(snapshot: Snapshot) -> Iterator[SeriesSample]:
 
 def guest_samples(state: State, tallies: dict[str, ActionCounts]) -> Iterator[SeriesSample]:
     targets = {target.uuid: target for target in state.plan.vms}
-    pending = {action.uuid for action in state.plan.actions}
+    pending = state.plan.pending()
     for guest in state.snapshot.guests:
         labels, tally = (plain(guest.name), guest.uuid), tallies.get(guest.uuid, NOTHING_DONE)
         yield from _measurements(guest, labels, state.snapshot)

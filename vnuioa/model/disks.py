@@ -93,7 +93,22 @@ class Bound(Struct, frozen=True):
     exceeded: bool = False
 
 
+class DrivePast(Struct, frozen=True):
+    """What the next decision about a drive builds on."""
+
+    at: float
+    calmest_ms: float | None = None
+    capacity: float | None = None  # bytes a second
+    active_at: dict[str, float] = {}  # when each user last sent to it
+    due: dict[str, float] = {}  # when each hold must end
+    slack_s: float = 0.0  # how long it has had room to spare
+
+
 class Regulation(Struct, frozen=True):
     holds: tuple[DiskHold, ...] = ()
     bounds: dict[str, Bound] = {}  # by drive
     acting: bool = False  # if not, the holds are those that would be made
+    past: dict[str, DrivePast] = {}
+
+    def holds_of(self, key: str) -> list[DiskHold]:
+        return [hold for hold in self.holds if hold.key == key]

@@ -6,9 +6,12 @@ from msgspec import Struct
 
 from vnuioa.model.affinity import Affinities
 from vnuioa.model.cpusets import NO_CPUS, CpuSet
+from vnuioa.model.disks import Regulation
+from vnuioa.model.irqs import IrqLimits
 from vnuioa.model.snapshot import Guest
 
-ActionKind = Literal["place", "pin", "migrate_memory", "pin_irqs"]
+ActionKind = Literal["release_hold", "hold", "release", "pin", "migrate_memory", "place", "rehome", "pin_irqs"]
+HOLD_KINDS = ("hold", "release_hold")
 
 
 class CpuTarget(Struct, frozen=True):
@@ -69,6 +72,7 @@ class Action(Struct, frozen=True, omit_defaults=True):
     vm: str  # empty, like the UUID, if it concerns a device
     uuid: str
     device: str | None = None
+    revert: bool = False  # it takes back a move that did harm
 
 
 class Plan(Struct, frozen=True):
@@ -76,17 +80,38 @@ class Plan(Struct, frozen=True):
     vms: tuple[GuestPlan, ...]
     actions: tuple[Action, ...]
     irqs: tuple[IrqTarget, ...] = ()
+    regulation: Regulation = Regulation()
+    byte_limits: dict[str, dict[str, int]] = {}  # of each guest that is to be throttled, by io.max's keys
+
+    def pending(self) -> dict[str, set[ActionKind]]:
+        """What is left to do for each guest's placement. Holds come and go with every burst, and do not count."""
+        kinds: dict[str, set[ActionKind]] = {}
+        for action in self.actions:
+            if action.kind not in HOLD_KINDS:
+                kinds.setdefault(action.uuid, set()).add(action.kind)
+        return kinds
 
     def target(self, uuid: str) -> GuestPlan | None:
         return next((target for target in self.vms if target.uuid == uuid), None)
 
 
+class Revert(Struct, frozen=True):
+    """The way back from a move that did harm."""
+
+    back: Placement
+    kinds: tuple[ActionKind, ...]  # what is left to do
+
+
 class Constraints(Struct, frozen=True):
-    """What the past asks of the next plan. Each entry maps a guest's UUID to the reason."""
+    """What the past asks of the next plan. Guests are named by UUID, and each text is a reason."""
 
     hands_off: dict[str, str] = {}
     keep_memory: dict[str, str] = {}
     tolerance: float = 0.0  # how far past the overload mark a node may stay, as a share of the node
+    reverts: dict[str, Revert] = {}
+    irqs: IrqLimits = IrqLimits()
+    regulation: Regulation = Regulation()  # the last plan's
+    spared: frozenset[str] = frozenset()  # not to be held back for now
 
 
 class Outcome(Struct, frozen=True):

@@ -9,7 +9,7 @@ from vnuioa.model.cpusets import NO_CPUS, CpuSet
 from vnuioa.model.definition import ORDINARY as ORDINARY
 from vnuioa.model.definition import Attach, Definition
 from vnuioa.model.disks import DriveCounters, VolumeCounters
-from vnuioa.model.irqs import Irq
+from vnuioa.model.irqs import Irq, IrqLimits
 from vnuioa.model.topology import Nic, Topology
 
 GuestState = Literal["running", "paused", "starting", "migrating", "saving", "stopping", "unresponsive"]
@@ -188,3 +188,7 @@ class Reading(Struct, frozen=True):
     drives: tuple[DriveCounters, ...] = ()  # those that guests have used
     stopped: tuple[Definition, ...] = ()  # the guests that are defined with a binding, and do not run
     pauses: dict[str, str] = {}  # the operator's, with their reasons, by UUID or WHOLE_HOST
+    busy: dict[str, str] = {}  # the guests that the hook or `rehome` is at work on, with the reason
+    placed: frozenset[str] = frozenset()  # those that have a placement of ours to take back
+    irq_limits: IrqLimits = IrqLimits()
+    drive_bounds: dict[str, float] = {}  # configured, in bytes a second

@@ -90,6 +90,10 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
             return None
         return "neither the configuration nor its metadata includes it"
 
+    def is_ours(self, guest: Definition) -> bool:
+        """Whether it is ours to place."""
+        return not guest.operator_pinned and self.why_excluded(guest) is None
+
     def is_batch(self, guest: Definition) -> bool:
         return any(fnmatchcase(guest.name, pattern) for pattern in self.batch) if guest.batch is None else guest.batch
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
 from vnuioa.model.definition import ORDINARY, Attach, Definition
 from vnuioa.model.disks import DiskUse, DriveLoad
-from vnuioa.model.irqs import Irq
+from vnuioa.model.irqs import Irq, IrqLimits
 from vnuioa.model.reading import WHOLE_HOST, GuestState, Pool, Process, Reported, Thread
 from vnuioa.model.topology import Topology
 
@@ -217,11 +217,15 @@ class Snapshot(Struct, frozen=True):
     guests: tuple[Guest, ...]
     reserved: CpuSet = NO_CPUS
     notes: tuple[str, ...] = ()
-    irqs: tuple[Irq, ...] = ()  # up to ten ticks old
+    irqs: tuple[Irq, ...] = ()  # up to ten seconds old
     # Not a part of Device, whose every change calls for a new plan.
     own_bytes_per_s: dict[str, float] = {}  # through each device itself, in its busier direction
     drives: dict[str, DriveLoad] = {}
     pauses: dict[str, str] = {}  # the operator's, with their reasons, by UUID or WHOLE_HOST
+    busy: dict[str, str] = {}  # the guests that the hook or `rehome` is at work on, with the reason
+    placed: frozenset[str] = frozenset()  # those that have a placement of ours to take back
+    irq_limits: IrqLimits = IrqLimits()
+    drive_bounds: dict[str, float] = {}  # configured, in bytes a second
 
     def guest(self, uuid: str) -> Guest | None:
         return next((guest for guest in self.guests if guest.uuid == uuid), None)
@@ -232,6 +236,10 @@ class Snapshot(Struct, frozen=True):
 
     def pause_of(self, uuid: str) -> str | None:
         return self.pauses.get(uuid) or self.pauses.get(WHOLE_HOST)
+
+    def why_off_limits(self, uuid: str) -> str | None:
+        """Why nothing at all is to be done to this guest for now."""
+        return self.pause_of(uuid) or self.busy.get(uuid)
 
     def cpu_share_of(self, node: int) -> float | None:
         busy, cpus = self.nodes[node].cpu_busy, self.topology.node_by_id[node].cpus

@@ -9,6 +9,9 @@ from vnuioa.model.plan import CpuTarget
 from vnuioa.model.reading import Thread
 from vnuioa.model.topology import Topology
 
+WAIT_CPUS = 0.4  # the least waiting for a CPU that matters; more for a larger guest
+WAIT_SHARE = 0.3
+
 
 def floating_cpus(topology: Topology, cpuset: CpuSet | None, limit: CpuSet | None) -> CpuSet:
     """What libvirt gives a guest without pins, given its <vcpu cpuset> and its cgroup's limit."""

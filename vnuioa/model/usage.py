@@ -44,7 +44,7 @@ class Usage(Struct):
     def observe(self, snapshot: Snapshot, plan: Plan, seconds: float) -> None:
         """Takes the snapshot's rates to have held for this long."""
         self.seconds += seconds
-        targets, changing = {vm.uuid: vm for vm in plan.vms}, {action.uuid for action in plan.actions}
+        targets, changing = {vm.uuid: vm for vm in plan.vms}, plan.pending()
         for guest in snapshot.guests:
             usage = self.guests.get(guest.uuid) or self.guests.setdefault(guest.uuid, GuestUsage(guest.name))
             definition, target = guest.definition, targets.get(guest.uuid)

@@ -39,7 +39,7 @@ def alternatives(snapshot: Snapshot, settings: Settings, plan: Plan, guest: Gues
     """As if the guest were free to move, so that the operator sees what freeing it would gain."""
     unbound = replace(guest.definition, operator_pins={}, operator_binding=None, manage=True, memory_pinned=False)
     free = replace(guest, definition=unbound, state="running" if guest.process else guest.state)
-    snapshot = replace(snapshot.with_guest(free), pauses={})
+    snapshot = replace(snapshot.with_guest(free), pauses={}, busy={})
     targets = {target.uuid: target for target in plan.vms if target.managed and target.uuid != guest.uuid}
     fixed = {
         other.uuid: "it is not placed" for other in snapshot.guests if other is not free and other.uuid not in targets

@@ -13,7 +13,6 @@ from vnuioa.planner.disks.regulation import HOST_SHARE
 from vnuioa.planner.remedies import NEGLIGIBLE_SHARE, Circumstances, Remedy
 from vnuioa.text import byte_rate, duration, listed
 
-HOLD_KINDS = ("hold", "release_hold")  # of outcomes
 RIVALS = 3
 
 

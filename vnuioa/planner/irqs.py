@@ -5,33 +5,24 @@ Rates play no part, and an interrupt that is well placed stays, so that changes 
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list
 from vnuioa.model.dedication import dedicated_cpus
-from vnuioa.model.irqs import Irq
-from vnuioa.model.plan import Action, IrqTarget, Plan
-from vnuioa.model.reading import SETTLED_STATES
+from vnuioa.model.irqs import Irq, IrqLimits
+from vnuioa.model.plan import Action, IrqTarget
+from vnuioa.model.reading import SETTLED_STATES, WHOLE_HOST
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Guest, Snapshot
-from vnuioa.planner.projection import project
 from vnuioa.text import counted
 
 
-class IrqLimits(Struct, frozen=True):
-    """What the operator, irqbalance and the past ask of the plan. Each text is a reason."""
-
-    standstill: str | None = None  # for the whole host
-    hands_off: dict[str, str] = {}  # by guest UUID
-    stuck: dict[int, str] = {}  # interrupts that stay as they are
-    foreign: dict[int, str] = {}  # interrupts that are not ours to hold
-    banned_cpus: CpuSet = NO_CPUS
-    full_cpus: CpuSet = NO_CPUS  # out of vectors: they keep what they have, and take no more
-
-
 def plan_irqs(snapshot: Snapshot, settings: Settings, limits: IrqLimits) -> tuple[IrqTarget, ...]:
+    if not settings.manage_irqs:
+        return ()
+    limits = limits | snapshot.irq_limits | IrqLimits(snapshot.pauses.get(WHOLE_HOST))
     owned: dict[str, list[Irq]] = defaultdict(list)
     for irq in snapshot.irqs:
         if irq.kind != "control":
@@ -42,24 +33,14 @@ def plan_irqs(snapshot: Snapshot, settings: Settings, limits: IrqLimits) -> tupl
     return (*targets, *(planner.for_guest(guest, owned[guest.uuid]) for guest in guests))
 
 
-def after_pins(snapshot: Snapshot, plan: Plan) -> Snapshot:
-    """Interrupts are planned for where the vCPUs will be."""
-    pinning = {action.uuid for action in plan.actions if action.kind == "pin"}
-    return project(snapshot, {vm.uuid: vm for vm in plan.vms if vm.uuid in pinning})
-
-
-def with_irqs(plan: Plan, targets: tuple[IrqTarget, ...]) -> Plan:
-    """Their actions come last, since a VF's interrupts follow its guest's pin."""
-    actions = [action for action in plan.actions if action.kind != "pin_irqs"]
-    actions += (
-        Action("pin_irqs", t.name, t.uuid) if t.uuid else Action("pin_irqs", "", "", t.name) for t in targets if t.moves
-    )
-    return replace(plan, actions=tuple(actions), irqs=targets)
+def irq_actions(targets: Iterable[IrqTarget]) -> list[Action]:
+    moving = (target for target in targets if target.moves)
+    return [Action("pin_irqs", t.name, t.uuid) if t.uuid else Action("pin_irqs", "", "", t.name) for t in moving]
 
 
 class _Planner:
     def __init__(self, snapshot: Snapshot, settings: Settings, limits: IrqLimits) -> None:
-        self._settings, self._limits = settings, limits
+        self._snapshot, self._settings, self._limits = snapshot, settings, limits
         self._topology = topology = snapshot.topology
         dedicated = dedicated_cpus(topology, [guest.definition for guest in snapshot.guests])
         pinned = NO_CPUS.union(*(pin for guest in snapshot.guests for pin in guest.definition.operator_pins.values()))
@@ -89,7 +70,7 @@ class _Planner:
     def for_guest(self, guest: Guest, irqs: list[Irq]) -> IrqTarget:
         target, limits = IrqTarget(guest.name, guest.uuid), self._limits
         unsettled = None if guest.state in SETTLED_STATES else f"it is {guest.state}"
-        if why := limits.standstill or limits.hands_off.get(guest.uuid) or unsettled:
+        if why := limits.standstill or self._snapshot.why_off_limits(guest.uuid) or unsettled:
             return _untouched(target, irqs, why)
         definition, vcpus = guest.definition, guest.vcpu_cpus & self._topology.cpus
         why = "its operator placed it" if definition.operator_pinned else self._settings.why_excluded(definition)

@@ -7,10 +7,10 @@ from vnuioa.model.plan import Plan
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Guest, Snapshot
+from vnuioa.model.squeezing import WAIT_CPUS, WAIT_SHARE
 from vnuioa.planner.alternatives import Alternative
 from vnuioa.planner.placement.rehoming import OTHER_DEVICE, has_other_device, why_impossible, why_unsafe
 from vnuioa.planner.placement.view import QUIET_LOAD
-from vnuioa.planner.trials import WAIT_CPUS, WAIT_SHARE
 from vnuioa.text import is_plain_word, listed
 
 NEGLIGIBLE_SHARE = 0.1
@@ -88,7 +88,7 @@ def remedy(
 ) -> Remedy | None:
     """None if there is nothing to put right."""
     name = guest.name if is_plain_word(guest.name) else guest.uuid
-    pending = any(action.uuid == guest.uuid for action in plan.actions)
+    pending = guest.uuid in plan.pending()
     if not pending and (unknown := _unknown(snapshot, guest, host)):
         return unknown
     if not pending and not troubles(snapshot, settings, guest):

@@ -8,12 +8,15 @@ import msgspec
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.definition import ORDINARY, Definition
 from vnuioa.model.reading import SETTLED_STATES
-from vnuioa.model.snapshot import Guest, Link, Snapshot
+from vnuioa.model.snapshot import Device, Guest, Link, Snapshot
+from vnuioa.planner.contention import is_saturated
+from vnuioa.sim.drives import bandwidth_of
 from vnuioa.store.scenario import (
     ORDINARY_PAGES,
     CellTable,
     DeviceTable,
     DiskTable,
+    DriveTable,
     LinkTable,
     NicTable,
     NodeTable,
@@ -31,13 +34,28 @@ def _page_name(kib: int) -> str:
 def scenario_of(snapshot: Snapshot) -> Scenario:
     names = [guest.name for guest in snapshot.guests]
     vms = [(g.definition, _vm(snapshot, g)) for g in snapshot.guests if g.resident_mib and names.count(g.name) == 1]
-    nics = [NicTable(nic.name, nic.node, nic.gbps) for nic in snapshot.devices.values() if nic.kind == "nic"]
-    drives, gpus = (
-        [DeviceTable(device.name, device.node) for device in snapshot.devices.values() if device.kind == kind]
-        for kind in ("disk", "gpu")
-    )
+    devices = snapshot.devices.values()
+    nics = [
+        NicTable(nic.name, nic.node, nic.gbps, [irq.affinity for irq in snapshot.irqs_of(nic.name)])
+        for nic in devices
+        if nic.kind == "nic"
+    ]
+    drives = [DriveTable(each.name, each.node, _bandwidth(snapshot, each)) for each in devices if each.kind == "disk"]
+    gpus = [DeviceTable(gpu.name, gpu.node) for gpu in devices if gpu.kind == "gpu"]
     nodes = [_node(snapshot, node.id, vms) for node in snapshot.topology.nodes]
     return Scenario(nodes, nics, [vm for _, vm in vms], drives=drives, gpus=gpus)
+
+
+def _mib(bytes_per_s: float | None) -> float | None:
+    return round(bytes_per_s / (1 << 20), 3) or None if bytes_per_s else None
+
+
+def _bandwidth(snapshot: Snapshot, drive: Device) -> float | None:
+    """Only a saturated drive shows how much it can carry. The host's own part of that is left out."""
+    load = snapshot.drives.get(drive.name)
+    if drive.gbps or load is None or not is_saturated(load, None):
+        return _mib(bandwidth_of(drive))
+    return _mib(sum(use.bytes_per_s for guest in snapshot.guests for use in guest.disks if use.drive == drive.name))
 
 
 def _rate(link: Link) -> int | None:
@@ -92,7 +110,11 @@ def _vm(snapshot: Snapshot, guest: Guest) -> VmTable:
         hugepage=_page_name(definition.hugepage_kib) if definition.hugepage_kib else None,
         operator_pinned=definition.operator_pinned,
         nics=[LinkTable(link.device, link.attach, _rate(link)) for link in guest.links if link.device and link.network],
-        disks=[DiskTable(k.device, _rate(k), k.passed_device) for k in guest.links if k.device and k.storage],
+        disks=[
+            DiskTable(k.device, _rate(k), k.passed_device, _mib(k.bytes_per_s))
+            for k in guest.links
+            if k.device and k.storage
+        ],
         gpus=[link.device for link in guest.links if link.device and link.gpu],
         cpus=format_list(cpus) if cpus != snapshot.topology.cpus_of(cpu_nodes) else "",
         cpuset=format_list(guest.fence) if guest.fence and not guest.fence >= snapshot.topology.cpus else "",

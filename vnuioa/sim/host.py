@@ -1,15 +1,18 @@
 """A simulated host behind the loop's interface. It produces raw counters, so the real analyzer runs too."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from vnuioa.daemon.ports import Move
+from vnuioa.control.host import Move
+from vnuioa.host.irq.irqbalance import REQUEST_BYTES
+from vnuioa.managers.irq.masks import IrqRound
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, union
 from vnuioa.model.definition import vcpu_group
-from vnuioa.model.disks import Drive, Regulation, Volume, VolumeCounters
+from vnuioa.model.disks import Drive, DriveCounters, Volume, VolumeCounters
 from vnuioa.model.plan import CpuTarget, GuestPlan, IrqTarget, Outcome, Placement
 from vnuioa.model.reading import (
     DiskRate,
@@ -27,10 +30,11 @@ from vnuioa.model.reading import (
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.model.squeezing import floating_cpus, vcpu_masks
+from vnuioa.sim.drives import asks_of, serve
 from vnuioa.sim.performance import Parameters
 from vnuioa.sim.scheduler import run_on_masks
 from vnuioa.sim.workloads import PACKET_BITS
-from vnuioa.text import node_names, size
+from vnuioa.text import counted, node_names, size
 
 
 @dataclass
@@ -50,6 +54,17 @@ class SimGuest:
     wait_s: float = 0.0
     run_s: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     events: Counter[int] = field(default_factory=Counter)
+    asks: dict[str, float] = field(default_factory=dict)  # bytes a second, by drive
+    disk_bytes: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    byte_limits: Mapping[str, int] | None = field(default_factory=dict)  # None while it is suspended
+
+    @property
+    def demand(self) -> float:
+        return 0 if self.byte_limits is None else self.load
+
+    def asks_of(self, drive: str) -> float:
+        limits = self.byte_limits
+        return 0 if limits is None else min(self.asks[drive], limits.get(f"{drive} rbps", math.inf))
 
 
 def _counter(packets: int) -> IoCounter:
@@ -95,7 +110,8 @@ class SimHost:
         self.topology, self._settings = start.topology, settings
         self.pools = {node: dict(load.pools) for node, load in start.nodes.items()}
         self._nics = {nic.name: nic for nic in start.topology.nics}
-        self._devices = start.devices
+        self._devices, self._drive_bounds, self.irqs = start.devices, start.drive_bounds, start.irqs
+        self._drives: dict[str, DriveCounters] = {}
         self._busy_s: dict[int, float] = dict.fromkeys(start.nodes, 0.0)
         self._a_cpu_on = {node.id: min(node.cpus) for node in start.topology.nodes if node.cpus}
         self._time = 0.0
@@ -106,6 +122,8 @@ class SimHost:
         for guest in start.guests:
             if guest.process:
                 self._adopt(guest, guest.resident_mib, vcpu_masks(guest.threads))
+        for drive in start.drives:
+            self._run_drive(drive, 0)
 
     def start(self, guest: Guest, placement: Placement) -> None:
         simulated = self._adopt(guest, {}, placement.cpus)
@@ -121,6 +139,7 @@ class SimHost:
     def _adopt(self, guest: Guest, resident: dict[int, int], cpus: CpuTarget) -> SimGuest:
         """Takes on a guest whose memory the pools already count."""
         simulated = SimGuest(guest, guest.load, [link.events_per_s or 0 for link in guest.links], resident)
+        simulated.asks = asks_of(guest, self._devices)
         self.set_cpus(simulated, cpus)
         self.guests[guest.uuid] = simulated
         return simulated
@@ -147,13 +166,13 @@ class SimHost:
 
     def sleep(self, seconds: float) -> None:
         self._time += seconds
-        demands = [(guest.load, guest.cpus) for guest in self.guests.values()]
+        demands = [(guest.demand, guest.cpus) for guest in self.guests.values()]
         for where, load in self.unseen_load.items():
             demands.append((load, self.topology.cpus_of([where]) if isinstance(where, int) else where))
         served = run_on_masks(self.topology, demands, Parameters().sibling_yield)
         for guest, slices in zip(self.guests.values(), served, strict=False):
             for node, share, use in slices:
-                wanted = share * guest.load * seconds
+                wanted = share * guest.demand * seconds
                 ran = wanted / max(use, 1)
                 guest.cpu_s += ran
                 guest.wait_s += wanted - ran
@@ -161,13 +180,40 @@ class SimHost:
                 self._busy_s[node] += ran
             for index, rate in enumerate(guest.rates):
                 guest.events[index] += round(rate * seconds)
+        for drive in {drive for guest in self.guests.values() for drive in guest.asks}:
+            self._run_drive(drive, seconds)
         if self.moving:
             self.moving.advance(round(self._settings.move_mib_per_s * seconds))
+
+    def _run_drive(self, name: str, seconds: float) -> None:
+        demands = {uuid: guest.asks_of(name) for uuid, guest in self.guests.items() if name in guest.asks}
+        served, load = serve(self._devices[name], demands)
+        for uuid, rate in served.items():
+            self.guests[uuid].disk_bytes[name] += rate * seconds
+        was, requests = self._drives.get(name) or DriveCounters(load.drive, 0, 0, 0, 0), load.requests_per_s * seconds
+        self._drives[name] = DriveCounters(
+            load.drive,
+            was.requests + round(requests),
+            was.bytes + round(load.bytes_per_s * seconds),
+            was.wait_s + requests * (load.wait_ms or 0) / 1000,
+            was.busy_s + load.busy * seconds,
+        )
 
     def read(self) -> Reading:
         nodes = {node: NodeReading(dict(pools), self._busy_s[node], 0.0) for node, pools in self.pools.items()}
         guests = tuple(map(self._read_guest, self.guests.values()))
-        return Reading(self._time, self.topology, nodes, guests, pauses=dict(self.pauses))
+        return Reading(
+            self._time,
+            self.topology,
+            nodes,
+            guests,
+            irqs=self.irqs,
+            irq_nics=self.topology.nics,
+            drives=tuple(self._drives.values()),
+            pauses=dict(self.pauses),
+            placed=frozenset(uuid for uuid, guest in self.guests.items() if guest.placed),
+            drive_bounds=self._drive_bounds,
+        )
 
     def _read_guest(self, simulated: SimGuest) -> GuestReading:
         guest = simulated.guest
@@ -193,7 +239,11 @@ class SimHost:
                 passed.append(PassedDevice(device.name, device.node, device.kind))
             else:
                 volume = Volume(device.name, device.name, (Drive(device.name, node=device.node),))
-                volumes.append(VolumeCounters(volume, requests, requests * PACKET_BITS // 8, 0))
+                octets = requests * PACKET_BITS // 8
+                if device.name in simulated.asks:
+                    octets = round(simulated.disk_bytes[device.name])
+                    requests = requests or octets // REQUEST_BYTES
+                volumes.append(VolumeCounters(volume, requests, octets, 0))
         sizes = zip(simulated.cell_nodes, guest.definition.cells, strict=False)
         cells = tuple({node: cell.memory_mib} for node, cell in sizes)
         return GuestReading(
@@ -211,26 +261,34 @@ class SimHost:
             passed=tuple(passed),
         )
 
-    def paused(self, snapshot: Snapshot) -> dict[str, str]:
-        return {guest.uuid: why for guest in snapshot.guests if (why := snapshot.pause_of(guest.uuid))}
+    def set_irqs(self, snapshot: Snapshot, targets: Sequence[IrqTarget]) -> IrqRound:
+        moving = [target for target in targets if target.moves]
+        if masks := {number: target.cpus[number] for target in moving for number in target.moves}:
+            self.irqs = tuple(replace(irq, affinity=masks.get(irq.number, irq.affinity)) for irq in self.irqs)
+        details = (f"put {counted(len(target.moves), 'interrupt')} on CPUs {target.allowed}" for target in moving)
+        return IrqRound(
+            [Outcome("pin_irqs", t.name, t.uuid, True, said) for t, said in zip(moving, details, strict=True)]
+        )
 
-    def tend_irqs(
-        self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool
-    ) -> tuple[tuple[IrqTarget, ...], list[Outcome]]:
-        return (), []  # a scenario has no interrupts
+    def hold(self, guest: Guest, byte_limits: Mapping[str, int] | None) -> None:
+        self.guests[guest.uuid].byte_limits = byte_limits
 
-    def regulate(self, snapshot: Snapshot, paused: Mapping[str, str], *, act: bool) -> tuple[Regulation, list[Outcome]]:
-        return Regulation(), []  # a simulated drive has no queue
-
-    def release_holds(self) -> list[Outcome]:
+    def release_holds(self, uuids: Collection[str], *, for_good: bool = False) -> list[Outcome]:
+        for uuid in self.guests.keys() & uuids:
+            self.guests[uuid].byte_limits = {}
         return []
 
-    def tidy(self, snapshot: Snapshot, squeezed: Collection[str]) -> list[Outcome]:
-        ours = [self.guests[uuid] for uuid in squeezed if uuid in self.guests and self.guests[uuid].placed]
-        for guest in ours:
-            self.set_cpus(guest, CpuTarget(floating_cpus(self.topology, guest.guest.definition.fence, None)))
-            guest.placed = False
-        return [Outcome("release", each.guest.name, each.guest.uuid, True, "it had too few CPUs") for each in ours]
+    def is_awaited(self, uuid: str) -> bool:
+        return False  # a simulated guest has no manager
+
+    def recover(self, snapshot: Snapshot) -> list[Outcome]:
+        return []  # nothing dies here
+
+    def release(self, guest: Guest) -> Outcome | None:
+        self.set_cpus(self.guests[guest.uuid], CpuTarget(floating_cpus(self.topology, guest.definition.fence, None)))
+        self.guests[guest.uuid].placed = False
+        why = "it had too few CPUs" if self._settings.is_ours(guest.definition) else "it is no longer ours"
+        return Outcome("release", guest.name, guest.uuid, True, why)
 
     def pin(self, guest: Guest, target: GuestPlan) -> Outcome:
         self.set_cpus(self.guests[guest.uuid], target.cpus)

@@ -6,17 +6,21 @@ import uuid
 from collections import Counter
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from vnuioa.analyzer.latency import describe_nic, describe_passed
 from vnuioa.errors import BadInput
 from vnuioa.files import read_toml
 from vnuioa.model.affinity import estimated_vna, shares
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list, union
 from vnuioa.model.definition import ORDINARY, Attach, Binding, Cell, Definition, Interface, vcpu_group
+from vnuioa.model.irqs import Irq
 from vnuioa.model.reading import PassedDevice, Pool, Process, Thread
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Guest, Link, NodeLoad, Snapshot
 from vnuioa.model.squeezing import floating_cpus
 from vnuioa.model.topology import Nic, Node, Topology
+from vnuioa.sim.drives import MIB, with_disk_traffic
 from vnuioa.store.scenario import ORDINARY_PAGES, NodeTable, Scenario, VmTable
 
 SHIPPED = os.path.join(os.path.dirname(__file__), "scenarios")
@@ -48,14 +52,27 @@ def snapshot_of(scenario: Scenario, settings: Settings) -> Snapshot:
     for vm in scenario.vms:
         _check_devices(vm, devices)
     guests = tuple(guest_of(vm, topology, index) for index, vm in enumerate(scenario.vms))
-    return Snapshot(
+    snapshot = Snapshot(
         time=0.0,
         topology=topology,
         nodes={table.id: _node_load(table, topology, guests) for table in scenario.nodes},
         devices=devices,
         guests=guests,
         reserved=settings.reserved,
+        irqs=_irqs(scenario, topology),
+        drive_bounds={name: mib * MIB for name, mib in settings.disk_bounds.items() if name in devices},
     )
+    return with_disk_traffic(snapshot)
+
+
+def _irqs(scenario: Scenario, topology: Topology) -> tuple[Irq, ...]:
+    irqs: list[Irq] = []
+    for nic in scenario.nics:
+        for queue, text in enumerate(nic.irqs):
+            if not (cpus := _cpus(text, f"the irqs of nic {nic.name!r}") & topology.cpus):
+                raise ValueError(f"interrupt {queue} of nic {nic.name!r} has none of the host's CPUs")
+            irqs.append(Irq(len(irqs) + 1, f"{nic.name}-{queue}", nic.name, "queue", nic.name, format_list(cpus)))
+    return tuple(irqs)
 
 
 def _devices(scenario: Scenario, topology: Topology, settings: Settings) -> dict[str, Device]:
@@ -67,6 +84,8 @@ def _devices(scenario: Scenario, topology: Topology, settings: Settings) -> dict
         devices[other.name] = device = describe_passed(other, topology, settings)
         if other.node is not None and other.node not in topology.node_by_id:
             raise ValueError(f"{device.noun} {other.name!r} is on node {other.node}, which is not defined")
+    for drive in scenario.drives:
+        devices[drive.name] = replace(devices[drive.name], gbps=drive.mib_per_s and drive.mib_per_s * MIB * 8e-9)
     return devices
 
 
@@ -86,7 +105,8 @@ def _links(vm: VmTable) -> tuple[Link, ...]:
     links = [Link(link.name, link.attach, link.io_per_s, source="scenario") for link in vm.nics]
     for index, disk in enumerate(vm.disks):
         attach: Attach = "vf" if disk.passthrough else "virtio"
-        links.append(Link(disk.name, attach, disk.io_per_s, source="scenario", path=(f"disk{index}",), storage=True))
+        octets = disk.mib_per_s and disk.mib_per_s * MIB
+        links.append(Link(disk.name, attach, disk.io_per_s, octets, "scenario", path=(f"disk{index}",), storage=True))
     return (*links, *(Link(name, "vf", gpu=True) for name in vm.gpus))
 
 

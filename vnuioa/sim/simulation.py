@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from vnuioa.daemon.loop import Daemon
+from vnuioa.control.loop import Controller
 from vnuioa.model.affinity import shares
+from vnuioa.model.durations import Period
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, NodeLoad, Snapshot
@@ -19,7 +20,7 @@ from vnuioa.sim.performance import GuestDemand, Parameters, throughput
 from vnuioa.sim.strategies import Strategy
 from vnuioa.sim.workloads import PACKET_BITS, Life
 
-FRAME_TICKS = 10
+FRAME_S = 10
 
 GuestDemands = list[GuestDemand]
 
@@ -46,16 +47,16 @@ class Simulation:
         self._living: dict[str, Life] = {}
         self._started = len(host.guests)
         self.host = SimHost(host, settings)
-        self.daemon = Daemon(self.host, settings, policy=strategy.running) if strategy.running else None
+        self.daemon = Controller(self.host, settings, policy=strategy.running) if strategy.running else None
         self.counts: Counter[tuple[str, str]] = Counter()  # actions by kind and guest
         self.moved_mib = 0
 
     def run(self, seconds: float) -> list[GuestDemands]:
-        """Returns the guests' state every few ticks."""
-        frames = []
-        for tick in range(round(seconds / self._settings.interval_s)):
+        """Returns the guests' state every few seconds."""
+        frames, period = [], Period(FRAME_S, -self.host.now() - self._settings.interval_s)
+        for _ in range(round(seconds / self._settings.interval_s)):
             self.tick()
-            if tick % FRAME_TICKS == 0:
+            if period.is_due(self.host.now()):
                 frames.append([self._state(guest) for guest in self.host.guests.values()])
         return frames
 
@@ -93,7 +94,7 @@ class Simulation:
             if mib > sum(load.pools[page].free_mib for load in nodes.values() if page in load.pools):
                 return False
         # Nothing is known of a new guest's load and I/O, nor of the others' until the daemon has measured them.
-        measured = {other.uuid: other.cpu_load for other in self.daemon.steadied.guests} if self.daemon else {}
+        measured = {other.uuid: other.cpu_load for other in self.daemon.smoothed.guests} if self.daemon else {}
         others = (
             replace(other.guest, threads=other.threads, resident_mib=other.resident, cpu_load=measured.get(uuid))
             for uuid, other in self.host.guests.items()

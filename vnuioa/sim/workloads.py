@@ -86,7 +86,11 @@ def _successor(guest: Guest, host: Snapshot, number: int) -> Guest:
             for link in guest.links
             if link.device and link.network
         ],
-        disks=[DiskTable(k.device, k.events_per_s, k.passed_device) for k in guest.links if k.device and k.storage],
+        disks=[
+            DiskTable(k.device, k.events_per_s, k.passed_device, k.bytes_per_s and k.bytes_per_s / (1 << 20))
+            for k in guest.links
+            if k.device and k.storage
+        ],
         gpus=[link.device for link in guest.links if link.device and link.gpu],
     )
     return guest_of(table, host.topology, number)

@@ -27,6 +27,10 @@ class Journal(Records[Entry]):
         except Damaged:
             return None
 
+    def being_undone(self) -> set[str]:
+        """It is cheap enough for every tick."""
+        return {entry.uuid for entry in self.recent() if entry.waits_for}
+
     def entry_for(self, uuid: str, name: str, process: Process) -> Entry:
         """The guest's entry, or a new one."""
         blank = Entry(boot_id=self.boot_id, uuid=uuid, name=name, process=process)

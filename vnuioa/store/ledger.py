@@ -1,6 +1,5 @@
 """The ledger of starts: where the hook put each guest, and what it promised it."""
 
-import os
 import time
 
 from msgspec import Struct
@@ -9,7 +8,6 @@ from vnuioa.model.reading import Promise
 from vnuioa.model.settings import Settings
 from vnuioa.store.records import Header, Records
 
-REREAD_S = 10
 NO_EFFECT = "RAM that was allocated as it started was not placed"
 
 
@@ -49,17 +47,6 @@ class Start(Header, kw_only=True):
 class Ledger(Records[Start]):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings, f"{settings.state_dir}/starts", Start)
-        self._recent: tuple[object, list[Start]] = None, []
-
-    def recent(self) -> list[Start]:
-        """Like `current`, for a caller that asks every tick. Files are read again when one changes, or now and then."""
-        try:
-            stamp = os.stat(self._directory).st_mtime_ns, time.monotonic() // REREAD_S
-        except OSError:
-            return []
-        if stamp != self._recent[0]:
-            self._recent = stamp, self.current()
-        return self._recent[1]
 
     def enter(self, start: Start, seen: set[str] | None) -> bool:
         """False if a start was entered that the plan has not seen. With None for `seen`, that does not matter."""

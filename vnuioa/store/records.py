@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from contextlib import AbstractContextManager, suppress
 from typing import Generic, TypeVar
 
@@ -15,6 +16,7 @@ from vnuioa.store.lasting import LastingFile
 from vnuioa.store.versions import Versioned, load_versioned
 
 VERSION = 1
+REREAD_S = 10
 _FILE = re.compile(r"([0-9a-f-]{36})\.json")
 
 
@@ -37,6 +39,7 @@ class Records(Generic[R]):
         self._stand_ins = f"{settings.runtime_dir}/unwritten/{os.path.basename(directory)}"
         self._lock = f"{settings.runtime_dir}/journal.lock"
         self.boot_id = read_boot_id()
+        self._recent: tuple[object, list[R]] = None, []
 
     def lock(self) -> AbstractContextManager[None]:
         """All records share it. Hold it around each change, and never while planning or waiting for a program."""
@@ -70,6 +73,16 @@ class Records(Generic[R]):
             with suppress(Failure):
                 records.append(self.load(uuid))
         return [record for record in records if record]
+
+    def recent(self) -> list[R]:
+        """Like `current`, for a caller that asks every tick. Files are read again when one changes, or now and then."""
+        try:
+            stamp = os.stat(self._directory).st_mtime_ns, time.monotonic() // REREAD_S
+        except OSError:
+            return []
+        if stamp != self._recent[0]:
+            self._recent = stamp, self.current()
+        return self._recent[1]
 
     def write(self, record: R, *, anyhow: bool = False) -> None:
         # No fsync: what a record describes does not outlive the kernel's page cache.

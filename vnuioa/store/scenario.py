@@ -37,6 +37,7 @@ class NicTable(TomlTable):
     name: Name
     node: int | None = None
     gbps: Positive | None = None
+    irqs: Annotated[list[str], Meta(max_length=4096)] = []  # the CPUs of each queue's interrupt
 
 
 class LinkTable(TomlTable):
@@ -50,10 +51,15 @@ class DeviceTable(TomlTable):
     node: int | None = None
 
 
+class DriveTable(DeviceTable):
+    mib_per_s: Positive | None = None  # the most that it carries
+
+
 class DiskTable(TomlTable):
     name: Name  # of a drive, or of the NIC that leads to its server
     io_per_s: NotNegative | None = None
     passthrough: bool = False
+    mib_per_s: NotNegative | None = None  # what the guest asks of a drive
 
 
 class CellTable(TomlTable):
@@ -89,5 +95,5 @@ class Scenario(TomlTable):
     nics: list[NicTable] = field(name="nic", default_factory=list)
     vms: list[VmTable] = field(name="vm", default_factory=list)
     version: Literal[1] = 1
-    drives: list[DeviceTable] = field(name="drive", default_factory=list)
+    drives: list[DriveTable] = field(name="drive", default_factory=list)
     gpus: list[DeviceTable] = field(name="gpu", default_factory=list)

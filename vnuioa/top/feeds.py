@@ -7,13 +7,14 @@ from bisect import bisect_right
 from typing import TYPE_CHECKING, Protocol
 
 from vnuioa.analyzer.snapshot import analyze
+from vnuioa.control.loop import RECENT_OUTCOMES, Controller
+from vnuioa.control.once import SAMPLE_S
 from vnuioa.daemon.live import LiveHost
-from vnuioa.daemon.loop import RECENT_OUTCOMES, Daemon
-from vnuioa.daemon.once import SAMPLE_S, plan_once
 from vnuioa.daemon.publisher import state_of
 from vnuioa.daemon.service import connect
 from vnuioa.errors import Failure
 from vnuioa.model.settings import Settings
+from vnuioa.planner.plan import make_plan
 from vnuioa.sim.host import SimHost
 from vnuioa.sim.scenario import SHIPPED, load_scenario
 from vnuioa.store.recording import Recording
@@ -21,7 +22,7 @@ from vnuioa.store.state import State, read_fresh_state, read_state
 from vnuioa.top.frame import Frame, TimedOutcome, Trail
 
 if TYPE_CHECKING:
-    from vnuioa.daemon.ports import Host
+    from vnuioa.control.host import Host
     from vnuioa.model.reading import Reading
 
 REPLAY_TREND = 8  # states decoded for each step's trend
@@ -52,7 +53,7 @@ class Sampling:
         host.sleep(max(before.time + SAMPLE_S - host.now(), 0))
         self._reading = host.read()
         snapshot, written = analyze(before, self._reading, settings), time.time()
-        _, plan = plan_once(host, settings, snapshot)
+        plan = make_plan(snapshot, settings)
         return State(
             pid=os.getpid(), written=written, interval_s=SAMPLE_S, mode=settings.mode, snapshot=snapshot, plan=plan
         )
@@ -90,7 +91,7 @@ class Demo:
     def __init__(self, started: float) -> None:
         self._settings = settings = Settings(settle_s=8, move_mib_per_s=1024)
         self._host = SimHost(load_scenario(SHIPPED + "/demo.toml", settings), settings)
-        self._daemon, self._trail = Daemon(self._host, settings), Trail()
+        self._daemon, self._trail = Controller(self._host, settings), Trail()
         self._started, self._random = started, random.Random(0)
         self._rates = {uuid: guest.rates for uuid, guest in self._host.guests.items()}
         # The wait for the first move is skipped, all but its last moment.

@@ -8,6 +8,7 @@ from vnuioa.store.state import State
 
 TREND_POINTS = 30
 BUSY_BYTES_PER_S, BUSY_SHARE = 1 << 20, 0.1  # below both, a drive carries only the trickle of logs
+BUSY_FOR_S = 30.0
 LATE_S = 5.0  # past its interval
 
 
@@ -40,7 +41,7 @@ class Trail:
         self._last: State | None = None
         self._trends: dict[str, tuple[float | None, ...]] = {}
         self._outcomes: tuple[TimedOutcome, ...] = ()
-        self._calm: dict[str, int] = {}  # the states since each drive was last busy
+        self._busy_at: dict[str, float] = {}  # when each drive last was
 
     def frame(self, origin: str, state: State, *, acting: bool, live: bool) -> Frame:
         if self._last is None or state.written != self._last.written:
@@ -49,19 +50,17 @@ class Trail:
                 for guest in state.snapshot.guests
             }
             self._outcomes = self._dated(state.recent, state.written if self._last else None)
-            self._calm = self._calm_after(state)
+            self._note_busy_drives(state)
             self._last = state
-        busy = frozenset(name for name in state.snapshot.drives if self._calm.get(name, TREND_POINTS) < TREND_POINTS)
+        busy = frozenset(name for name, at in self._busy_at.items() if state.written - at < BUSY_FOR_S)
         return Frame(origin, state, self._trends, self._outcomes, acting, live, busy_drives=busy)
 
-    def _calm_after(self, state: State) -> dict[str, int]:
-        held = {hold.drive for hold in state.regulation.holds}
-        return {
-            name: 0
-            if name in held or load.bytes_per_s >= BUSY_BYTES_PER_S or load.busy >= BUSY_SHARE
-            else self._calm.get(name, TREND_POINTS) + 1
-            for name, load in state.snapshot.drives.items()
-        }
+    def _note_busy_drives(self, state: State) -> None:
+        held, loads = {hold.drive for hold in state.regulation.holds}, state.snapshot.drives
+        self._busy_at = {name: at for name, at in self._busy_at.items() if name in loads}
+        for name, load in loads.items():
+            if name in held or load.bytes_per_s >= BUSY_BYTES_PER_S or load.busy >= BUSY_SHARE:
+                self._busy_at[name] = state.written
 
     def _dated(self, recent: Sequence[Outcome], now: float | None) -> tuple[TimedOutcome, ...]:
         """The daemon's list slides: it begins with some tail of the last one, and the rest is new."""

@@ -7,9 +7,9 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from vnuioa.model.cpusets import format_list
+from vnuioa.model.plan import HOLD_KINDS
 from vnuioa.model.reading import WHOLE_HOST
 from vnuioa.model.snapshot import Device, Snapshot
-from vnuioa.planner.contention import HOLD_KINDS
 from vnuioa.text import counted, duration, plain
 from vnuioa.top.cells import UNKNOWN, bar, bits, cell, clock, mib, number, rate, spread, trend
 from vnuioa.top.frame import Frame, TimedOutcome

@@ -1,6 +1,5 @@
 """A row for each guest: how far it is from its I/O, and what is being done about that."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
@@ -41,16 +40,18 @@ def rows_of(frame: Frame) -> list[Row]:
         return []
     snapshot, plan = frame.state.snapshot, frame.state.plan
     targets = {target.uuid: target for target in plan.vms}
-    kinds: dict[str, set[str]] = defaultdict(set)
-    for action in plan.actions:
-        kinds[action.uuid].add(action.kind)
+    kinds = plan.pending()
     rows, contention = [], Contention(snapshot, frame.state.regulation)
     for guest in snapshot.guests:
         target, remote = targets.get(guest.uuid), remote_events_per_s(guest, snapshot.devices)
         away = _share_away_from_vcpus(guest)
         far = bool(io_trouble(snapshot, guest, intensive=bool(target and target.io_intensive)))
         now, split = affinities(guest, snapshot.devices), away > NEGLIGIBLE_SHARE and guest.load >= QUIET_LOAD
-        doing = "moving" if guest.uuid == frame.state.moving else _doing(guest, target, kinds[guest.uuid], frame.acting)
+        doing = (
+            "moving"
+            if guest.uuid == frame.state.moving
+            else _doing(guest, target, kinds.get(guest.uuid, ()), frame.acting)
+        )
         status = doing or _verdict(guest, remote, far, split)
         if status == "left alone" and snapshot.pause_of(guest.uuid):
             status = "paused"
@@ -82,7 +83,7 @@ def _doing(guest: Guest, target: GuestPlan | None, kinds: Collection[str], actin
         return "new"
     if not target.managed:
         return "own pins" if guest.definition.operator_pinned else "left alone"
-    verb = "move" if "migrate_memory" in kinds else "pin" if kinds else None
+    verb = "move" if "migrate_memory" in kinds or "rehome" in kinds else "pin" if kinds else None
     return verb and f"{'will' if acting else 'would'} {verb}"
 
 

@@ -16,7 +16,7 @@ def merge(answers: Mapping[str, Record]) -> Record:
             seconds = answer["recording"]["observed_s"]
             source, own = "recording", [_recorded(guest, seconds or 1) for guest in answer["recording"]["vms"]]
         elif "sample" in answer:
-            changing = {action["uuid"] for action in answer["sample"]["actions"]}
+            changing = {action["uuid"] for action in answer["sample"]["actions"] if "hold" not in action["kind"]}
             source, seconds, own = "sample", None, [_sampled(guest, changing) for guest in answer["sample"]["vms"]]
         else:
             left_out.append({"host": host, "reason": answer["left_out"]})

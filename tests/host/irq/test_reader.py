@@ -11,7 +11,7 @@ from vnuioa.analyzer.snapshot import analyze
 from vnuioa.daemon.publisher import StateFiles, state_of
 from vnuioa.host.irq.interrupts import parse_interrupts
 from vnuioa.host.irq.names import is_queue
-from vnuioa.host.irq.reader import IRQ_TICKS
+from vnuioa.host.irq.reader import IRQ_READ_S
 from vnuioa.host.sampler import Sampler
 from vnuioa.model.disks import Regulation
 from vnuioa.model.plan import Plan
@@ -80,10 +80,10 @@ def test_the_snapshot_has_each_interrupt_with_its_owner_affinity_and_rate(tree, 
 
 def test_interrupts_are_read_once_in_ten_ticks(tree, settings):
     sampler, seen = Sampler(tree.root, LibvirtFiles(tree.root)), []
-    for tick in range(4 * IRQ_TICKS):
+    for tick in range(4 * IRQ_READ_S):
         tree.set_irq_cpus(2, tick)
         seen.append(look(sampler, tree, settings, tick).irqs[1].affinity)
-    assert len(set(seen[IRQ_TICKS:])) == 4
+    assert len(set(seen[IRQ_READ_S:])) == 4
 
 
 def test_interrupts_are_published_apart_from_what_the_hook_reads(tree, settings):

@@ -6,7 +6,7 @@ import pytest
 from testbed.fake_ovs import FakeOvs
 from testbed.fake_tree import FakeTree
 from vnuioa.analyzer.snapshot import analyze
-from vnuioa.host.guest_reader import SURVEY_TICKS
+from vnuioa.host.guest_reader import SURVEY_S
 from vnuioa.host.net.io_counters import IoCounters
 from vnuioa.host.net.ovs import OpenVSwitch
 from vnuioa.host.net.routes import Routes
@@ -15,7 +15,7 @@ from vnuioa.host.sampler import Sampler
 from vnuioa.model.definition import Interface
 from vnuioa.model.reading import IoCounter
 from vnuioa.model.settings import Settings
-from vnuioa.planner.placement.guests import make_plan
+from vnuioa.planner.plan import make_plan
 from vnuioa.sources.libvirt.files import LibvirtFiles
 
 VF = "0000:02:10.0"
@@ -219,7 +219,7 @@ def test_guests_are_kept_off_polling_cores_also_while_ovs_hangs(tree, ovs):
     first = sampler.read(0, tree.domains)
     ovs.hung = True
     tree.run_guest(1000, 10)
-    last = [sampler.read(tick + 1, tree.domains) for tick in range(SURVEY_TICKS)][-1]
+    last = [sampler.read(tick + 1, tree.domains) for tick in range(SURVEY_S)][-1]
     snapshot = analyze(first, last, Settings())
     assert snapshot.guests[0].links[0].device == "pf1"
     assert make_plan(snapshot, Settings()).vms[0].cpus.default == {4, 6, 7}

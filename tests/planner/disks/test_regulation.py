@@ -4,20 +4,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vnuioa.model.disks import DiskHold, DiskUse, Drive, DriveLoad
+from vnuioa.model.disks import DiskHold, DiskUse, Drive, DriveLoad, Regulation
 from vnuioa.planner.disks.bounds import BoundLearner
-from vnuioa.planner.disks.regulation import DiskUser, Regulator, Rules
+from vnuioa.planner.disks.regulation import DiskUser, Rules, regulate
 from vnuioa.planner.disks.throttles import byte_limits
 
 CAPACITY, GREEDY, FLOOR, LONGEST = 100, 1000, 2, 20
 
 
 class Rig:
-    """Parties whose names begin with "db" are protected. The digit in a name is its node."""
+    """Users whose names begin with "db" are protected. The digit in a name is its node."""
 
     def __init__(self, demands, means="throttle", bound=None):
         self.demands, self.bounds = demands, {"sda": bound} if bound else {}
-        self.regulator = Regulator(Rules(means, FLOOR, LONGEST, 1))
+        self.rules, self.last = Rules(means, FLOOR, LONGEST, 1), Regulation()
         self.holds, self.past, self.spared = {}, [], set()
 
     def run(self, slices):
@@ -39,8 +39,8 @@ class Rig:
                 for name, rate in rates.items()
             ]
             self.past.append((saturated, rates, set(self.holds)))
-            decided = self.regulator.decide(len(self.past), {"sda": load}, users, self.bounds)
-            self.holds = {hold.key: hold for hold in decided.holds}
+            self.last = regulate(len(self.past), {"sda": load}, users, self.bounds, self.rules, self.last)
+            self.holds = {hold.key: hold for hold in self.last.holds}
         return self
 
     def mean(self, name=None):
@@ -93,7 +93,7 @@ def test_a_burst_under_throttles_does_not_raise_the_bound():
     assert learner.observe(DriveLoad(Drive("sda"), 100, 130, 1, 1), None, holding=True).bytes_per_s == bound
 
 
-def test_a_party_that_may_no_longer_be_held_is_let_go_at_once():
+def test_a_user_that_may_no_longer_be_held_is_let_go_at_once():
     rig = Rig({"a0": GREEDY, "b1": GREEDY, "db0": 5}).run(5)
     assert "a0" in rig.holds
     rig.spared.add("a0")

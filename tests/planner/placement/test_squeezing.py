@@ -14,7 +14,7 @@ from vnuioa.model.cpusets import format_list, parse_list
 from vnuioa.model.dedication import dedicated_cpus
 from vnuioa.model.plan import CpuTarget, Placement
 from vnuioa.model.settings import Settings
-from vnuioa.planner.placement.guests import make_plan
+from vnuioa.planner.plan import make_plan
 from vnuioa.sim.export import as_toml, scenario_of
 from vnuioa.sim.scenario import load_scenario
 

@@ -13,7 +13,7 @@ from testbed.nova import FLOATING, nova_domain
 from testbed.waiting import wait_for
 from tests.host.net.test_uplinks import routes
 from vnuioa.analyzer.snapshot import analyze
-from vnuioa.daemon.loop import Daemon
+from vnuioa.control.loop import Controller
 from vnuioa.hook.survey import starting_guest
 from vnuioa.host.block.storage_watch import StorageWatch
 from vnuioa.host.cpu.topology import read_topology
@@ -30,7 +30,7 @@ from vnuioa.sim.host import SimHost
 from vnuioa.sim.scenario import load_scenario, snapshot_of
 from vnuioa.sources.libvirt.domain_xml import parse_domain
 from vnuioa.sources.libvirt.files import LibvirtFiles
-from vnuioa.store.scenario import DeviceTable
+from vnuioa.store.scenario import DeviceTable, DriveTable
 
 IO_STAT = "sys/fs/cgroup/machine.slice/machine-qemu\\x2d100.scope/io.stat"
 MDEV = "4b20d080-1b54-4048-85b3-a6a62d165c01"
@@ -80,7 +80,7 @@ def storage_links(snapshot):
 def host(*vms, **keys):
     """With a drive and a GPU on node 1, eth0 on node 0 and eth1 on node 1."""
     described = scenario(*vms, nics={"eth0": 0, "eth1": 1}, **keys)
-    described.drives, described.gpus = [DeviceTable("nvme0n1", 1)], [DeviceTable("gpu0", 1)]
+    described.drives, described.gpus = [DriveTable("nvme0n1", 1)], [DeviceTable("gpu0", 1)]
     return snapshot_of(described, Settings())
 
 
@@ -267,7 +267,7 @@ def test_a_scenario_that_misnames_a_device_is_refused(keys, message):
 def test_the_daemon_moves_guests_to_their_storage_and_then_rests():
     settings = Settings()
     simulated = SimHost(mixed_host(), settings)
-    daemon = Daemon(simulated, settings)
+    daemon = Controller(simulated, settings)
     trails = {guest.guest.name: [] for guest in simulated.guests.values()}
     for tick in range(600):
         for guest in simulated.guests.values():

@@ -7,11 +7,12 @@ from vnuioa.host import pci
 from vnuioa.host.irq.affinity import function_irqs
 from vnuioa.host.irq.names import is_queue
 from vnuioa.host.kernel_files import read_text
+from vnuioa.model.durations import Period
 from vnuioa.model.irqs import Irq, IrqKind
 from vnuioa.model.reading import GuestReading
 from vnuioa.model.topology import Nic
 
-IRQ_TICKS = 10
+IRQ_READ_S = 10
 SHORTEST_RATE_S = 0.5
 
 Found = tuple[int, str, str, IrqKind, str]  # an Irq's first fields
@@ -30,7 +31,8 @@ def belongs_to(root: str, irq: int, address: str) -> bool:
 class IrqReader:
     def __init__(self, root: str) -> None:
         self._root = root
-        self._ticks, self._stale = 0, False
+        self._reads = Period(IRQ_READ_S, IRQ_READ_S / 2)  # between the surveys of the host
+        self._owed = 2  # readings that cannot wait; the second gives the first rates
         self._counted_at = 0.0
         self._counts: dict[Found, int] = {}
         self._rates: dict[Found, float] = {}
@@ -39,15 +41,12 @@ class IrqReader:
 
     def forget(self) -> None:
         """Makes the next update read, as after a change of ours."""
-        self._stale = True
+        self._owed = max(self._owed, 1)
 
     def update(self, now: float, guests: Sequence[GuestReading]) -> None:
-        # The second tick gives the first rates. Later ones fall between the ticks that survey the guests.
-        due = self._stale or self._ticks < 2 or self._ticks % IRQ_TICKS == IRQ_TICKS // 2
-        self._ticks += 1
-        if not due:
+        if not (self._reads.is_due(now) or self._owed):
             return
-        self._stale = False
+        self._owed = max(self._owed - 1, 0)
         nics = self._host_nics(guests)
         found = [*(irq for nic in nics for irq in self._of_nic(nic)), *(irq for g in guests for irq in self._of_vfs(g))]
         self._count(now, found)

@@ -8,13 +8,16 @@ from vnuioa.errors import Failure
 from vnuioa.host.cpu.processes import is_alive
 from vnuioa.managers.cpu.masks import Withdrawn, narrow_pins
 from vnuioa.managers.cpu.threads import ThreadManager
-from vnuioa.model.cpusets import format_list
+from vnuioa.managers.cpu.unpinning import available_cpus
+from vnuioa.model.cpusets import format_list, parse_list
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import Outcome
+from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Guest
 from vnuioa.model.topology import Topology
 from vnuioa.sources.offline import source_files
-from vnuioa.sources.protocol import Pins
+from vnuioa.sources.protocol import Pins, Source
 from vnuioa.store.journal import Entry, Journal
 from vnuioa.store.pauses import Pause, PauseFile
 from vnuioa.store.versions import Damaged
@@ -29,7 +32,7 @@ class Undoer:
     def __init__(self, settings: Settings, manager: Pins | None, topology: Topology) -> None:
         self._journal, self._pauses = Journal(settings), PauseFile(settings)
         self._threads = ThreadManager(settings, manager)
-        self._topology = topology
+        self._settings, self._topology = settings, topology
 
     def entry(self, uuid: str, definition: Definition | None) -> Entry | None:
         """Also for pins of ours that came with a restore or a migration, and so have none."""
@@ -83,6 +86,30 @@ class Undoer:
 
     def release(self, entry: Entry, definition: Definition | None) -> str:
         return self._threads.release(entry, definition, self._topology)
+
+    def let_go(self, source: Source, guest: Guest) -> Outcome | None:
+        """Releases a guest without pausing it. None if it has no placement of ours that can be taken back now."""
+        try:
+            entry = self.entry(guest.uuid, guest.definition)
+            if entry is None:
+                self.drop_if_stale(guest.uuid)
+                return None
+            if not parse_list(entry.waits_for) <= available_cpus(entry.process, self._topology):
+                return None
+            definition, state = source.refresh(guest.uuid) or (None, None)
+            if definition is None or state not in SETTLED_STATES:
+                return None
+            if not self._settings.is_ours(definition):
+                why = "it is no longer vNUIOA's to place"
+            elif entry.waits_for:
+                why = f"CPUs {entry.waits_for} are back"
+            elif self._settings.is_ours(guest.definition):
+                why = "it was left with too few CPUs"
+            else:  # its operator has handed it back meanwhile
+                return None
+            return Outcome("release", guest.name, guest.uuid, True, f"{why}; {self.release(entry, definition)}")
+        except (Failure, OSError) as error:
+            return Outcome("release", guest.name, guest.uuid, False, str(error))
 
     def drop_if_stale(self, uuid: str) -> None:
         with self._journal.lock():

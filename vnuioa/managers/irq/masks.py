@@ -31,7 +31,7 @@ def irq_outcome(kind: str, owner: IrqOwner, ok: bool, detail: str) -> Outcome:
 
 
 @dataclass
-class Round:
+class IrqRound:
     """What one pass did, and what the next should know."""
 
     outcomes: list[Outcome] = field(default_factory=list)
@@ -46,9 +46,11 @@ class IrqManager:
         self._root = root
         self._journal, self._pauses = IrqJournal(settings), PauseFile(settings)
 
-    def hold(self, snapshot: Snapshot, targets: Sequence[IrqTarget]) -> Round:
-        """Puts these interrupts on their targets, and gives back any other that we hold."""
-        done = Round()
+    def apply(self, snapshot: Snapshot, targets: Sequence[IrqTarget]) -> IrqRound:
+        """Puts these interrupts on their targets, and gives back any other whose mask is ours."""
+        done = IrqRound()
+        if not targets and not ((record := self._journal.read()).irqs or record.bans):
+            return done
         with self._journal.lock():
             # Read again under the lock, so that nothing slips in after a pause or an undo.
             record, pauses = self._journal.read(), self._pauses.read()
@@ -111,7 +113,7 @@ class IrqManager:
         active: list[IrqTarget],
         owners: dict[int, IrqOwner],
         irqs: Mapping[int, Irq],
-        done: Round,
+        done: IrqRound,
     ) -> None:
         ours = {number for target in active for number in target.cpus} | record.bans.keys() | record.irqs.keys()
         ours -= {number for number, entry in record.irqs.items() if entry.immovable}
@@ -130,7 +132,7 @@ class IrqManager:
         said = [f"{verb} {counted(len(numbers), 'interrupt')}" for verb, numbers in changes.items() if numbers]
         return [irq_outcome(kind, IrqOwner("irqbalance"), True, " and ".join(said))] if said else [], unbanned
 
-    def _note_moves(self, record: IrqRecord, target: IrqTarget, irqs: Mapping[int, Irq], done: Round) -> list[Irq]:
+    def _note_moves(self, record: IrqRecord, target: IrqTarget, irqs: Mapping[int, Irq], done: IrqRound) -> list[Irq]:
         """The snapshot may be some seconds old, so each interrupt is looked at again."""
         moving = []
         for irq in (irqs[number] for number in target.moves if number not in done.unbanned):
@@ -144,7 +146,7 @@ class IrqManager:
                 moving.append(irq)
         return moving
 
-    def _move(self, record: IrqRecord, target: IrqTarget, moving: list[Irq], done: Round) -> None:
+    def _move(self, record: IrqRecord, target: IrqTarget, moving: list[Irq], done: IrqRound) -> None:
         taken = Counter(target.cpus.values())
         reached: list[CpuSet] = []
         left: Counter[str] = Counter()

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from vnuioa.model.disks import Bound, DiskHold, DriveLoad, Means, Regulation
+from vnuioa.model.disks import DiskHold, DriveLoad, DrivePast, Means, Regulation
+from vnuioa.model.durations import lasted
 from vnuioa.model.settings import Settings
 from vnuioa.planner.disks.bounds import BoundLearner
 from vnuioa.text import byte_rate
@@ -15,7 +16,7 @@ from vnuioa.text import byte_rate
 COMPANY_S = 30.0  # whoever used the drive this lately still counts as waiting for it
 HOST_SHARE = 0.25  # traffic that is nobody's we know counts as a user from this share on
 SLACK = 0.85  # throttled users fill the bound, so only this far below it is there room to spare
-SLACK_SLICES = 3  # and only if that lasts, since one release too many saturates the drive again
+SLACK_S = 3.0  # and only if that lasts, since one release too many saturates the drive again
 MODEST = 0.5  # of its allowance; one that uses more than this may only have been unlucky
 IDLE_SHARE = 0.25  # of a learned bound: with less than this left, a suspension would waste the drive
 HOST = ""
@@ -48,24 +49,27 @@ def rules_from(settings: Settings, means: Means) -> Rules:
     )
 
 
-class Regulator:
-    def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        self._drives: dict[str, _DriveRegulator] = {}
-
-    def decide(
-        self, now: float, loads: Mapping[str, DriveLoad], users: Sequence[DiskUser], bounds: Mapping[str, float]
-    ) -> Regulation:
-        """`bounds` has the configured bytes a second, by drive. The holds replace those of the last timeslice."""
-        self._drives = {name: self._drives.get(name) or _DriveRegulator(name, self._rules) for name in loads}
-        # A suspended user is off every drive, so only one drive at a time may keep it so.
-        holds: list[DiskHold] = []
-        for name, drive in self._drives.items():
-            others = (other for other in self._drives.values() if other is not drive)
-            taken = {key for other in others for key in other.holds} if self._rules.means == "suspend" else set()
+def regulate(
+    now: float,
+    loads: Mapping[str, DriveLoad],
+    users: Sequence[DiskUser],
+    bounds: Mapping[str, float],
+    rules: Rules,
+    last: Regulation,
+) -> Regulation:
+    """`bounds` has the configured bytes a second, by drive. The holds replace those of the last timeslice."""
+    drives = {name: _DriveRegulator(name, rules, now, last) for name in loads}
+    for name, drive in drives.items():
+        own = users
+        if rules.means == "suspend":  # a suspended user is off every drive, so only one at a time may keep it so
+            taken = {key for other in drives.values() if other is not drive for key in other.holds}
             own = [user._replace(holdable=False) if user.key in taken else user for user in users]
-            holds += drive.decide(now, loads[name], own, bounds.get(name))
-        return Regulation(tuple(holds), {name: drive.bound for name, drive in self._drives.items()}, acting=True)
+        drive.decide(now, loads[name], own, bounds.get(name))
+    return Regulation(
+        holds=tuple(hold for drive in drives.values() for hold in drive.holds.values()),
+        bounds={name: drive.bound for name, drive in drives.items()},
+        past={name: drive.past(now) for name, drive in drives.items()},
+    )
 
 
 def in_turn(users: Sequence[DiskUser], weight: Mapping[str, float]) -> Iterator[list[DiskUser]]:
@@ -78,19 +82,19 @@ def in_turn(users: Sequence[DiskUser], weight: Mapping[str, float]) -> Iterator[
 
 
 class _DriveRegulator:
-    def __init__(self, name: str, rules: Rules) -> None:
-        self._name, self._rules = name, rules
-        self._learner = BoundLearner(rules.wait_ms)
-        self._active_at: dict[str, float] = {}
-        self._due: dict[str, float] = {}  # when each hold must end
-        self._slack_slices = 0
-        self.bound = Bound(math.inf)
-        self.holds: dict[str, DiskHold] = {}
+    def __init__(self, name: str, rules: Rules, now: float, last: Regulation) -> None:
+        past = last.past.get(name) or DrivePast(now - rules.timeslice_s)
+        self._name, self._rules, self._seconds = name, rules, max(now - past.at, 0)
+        self._learner = BoundLearner(rules.wait_ms, past.calmest_ms, past.capacity)
+        self._active_at, self._due, self._slack_s = past.active_at, dict(past.due), past.slack_s
+        self.holds = {hold.key: hold for hold in last.holds if hold.drive == name and hold.key in past.due}
 
-    def decide(
-        self, now: float, load: DriveLoad, users: Sequence[DiskUser], configured: float | None
-    ) -> list[DiskHold]:
-        self.bound = self._learner.observe(load, configured, holding=bool(self.holds))
+    def past(self, now: float) -> DrivePast:
+        due = {key: self._due[key] for key in self.holds}
+        return DrivePast(now, self._learner.calmest_ms, self._learner.capacity, self._active_at, due, self._slack_s)
+
+    def decide(self, now: float, load: DriveLoad, users: Sequence[DiskUser], configured: float | None) -> None:
+        self.bound = self._learner.observe(load, configured, self._seconds, holding=bool(self.holds))
         rates = {user.key: user.bytes_per_s.get(self._name, 0.0) for user in users}
         holdable = {user.key for user in users if user.holdable}
         contended, were_held = self._is_contended(now, load, rates), set(self.holds)
@@ -98,18 +102,16 @@ class _DriveRegulator:
         kept = {key for key in were_held & holdable if now + self._rules.timeslice_s / 2 < self._due[key]}
         self.holds = {key: hold for key, hold in self.holds.items() if key in kept and contended}
         limit = self.bound.bytes_per_s
-        self._slack_slices = self._slack_slices + 1 if limit and load.bytes_per_s < SLACK * limit else 0
+        self._slack_s = self._slack_s + self._seconds if limit and load.bytes_per_s < SLACK * limit else 0
         if limit is not None and contended:
             if self.bound.exceeded:
                 # Whoever has just served its time gets this timeslice.
                 self._hold(now, load, [p for p in users if p.key in holdable - were_held], rates, limit)
-            elif self._rules.means == "suspend" or self._slack_slices >= SLACK_SLICES:
+            elif self._rules.means == "suspend" or lasted(self._slack_s, SLACK_S):
                 self._release([user for user in users if user.key in self.holds], rates)
             if self._rules.means == "throttle":
                 # Whoever has served its time will take all that it can get.
                 self._share_out(load, rates, 0 if (were_held & holdable) - kept else limit)
-        self._due = {key: self._due[key] for key in self.holds}
-        return list(self.holds.values())
 
     def _is_contended(self, now: float, load: DriveLoad, rates: Mapping[str, float]) -> bool:
         """One user alone may saturate a drive as it likes."""

@@ -36,7 +36,7 @@ def _is_squeezed(view: HostView, guest: Guest) -> bool:
     return herded or why_squeezed(guest.definition.vcpus, masks, floating) is not None
 
 
-def make_plan(
+def place_guests(
     snapshot: Snapshot, settings: Settings, constraints: Constraints | None = None, policy: Policy | None = None
 ) -> Plan:
     view = HostView(snapshot, settings, constraints or Constraints())
@@ -49,16 +49,19 @@ def make_plan(
         spot = spots.get(guest.uuid) or view.present(guest)
         placement = completed(view, guest, spot)
         managed = guest.uuid in spots
+        reason = reasons.placed(view, tally, guest, spot) if managed else reasons.left_alone(view, guest)
         kinds[guest.uuid] = actions_for(guest, spot, placement.cpus) if managed else []
+        if revert := view.constraints.reverts.get(guest.uuid):
+            placement, managed, reason = revert.back, True, "Its last move did harm, so it goes back."
         targets.append(
             GuestPlan(
                 name=guest.name,
                 uuid=guest.uuid,
                 io_intensive=view.is_intensive(guest),
                 now=affinities(guest, snapshot.devices),
-                cpu_nodes=spot.cpu_nodes,
+                cpu_nodes=placement.cpu_nodes,
                 memory_mib=placement.memory_mib,
-                reason=reasons.placed(view, tally, guest, spot) if managed else reasons.left_alone(view, guest),
+                reason=reason,
                 cpus=placement.cpus,
                 cell_nodes=placement.cell_nodes,
                 managed=managed,
@@ -73,7 +76,9 @@ def make_plan(
         return guest.is_new, moves, view.is_intensive(guest), -(guest.events_per_s or 0)
 
     ordered = sorted((guest for guest in view.guests if kinds[guest.uuid]), key=urgency)
-    actions = (Action(kind, guest.name, guest.uuid) for guest in ordered for kind in kinds[guest.uuid])
+    going_back = ((guest, revert) for guest in view.guests if (revert := view.constraints.reverts.get(guest.uuid)))
+    actions = [Action(kind, g.name, g.uuid, revert=True) for g, revert in going_back for kind in revert.kinds]
+    actions += (Action(kind, guest.name, guest.uuid) for guest in ordered for kind in kinds[guest.uuid])
     return Plan(settings.policy, tuple(targets), tuple(actions))
 
 
@@ -88,5 +93,5 @@ def plan_guest(
     constraints = constraints or Constraints()
     others = {other.uuid: "it stays put" for other in snapshot.guests if other.uuid != guest.uuid}
     constraints = replace(constraints, hands_off=others | constraints.hands_off)
-    plan = make_plan(snapshot.with_guest(guest), settings, constraints, policy)
+    plan = place_guests(snapshot.with_guest(guest), settings, constraints, policy)
     return next(target for target in plan.vms if target.uuid == guest.uuid)

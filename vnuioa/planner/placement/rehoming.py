@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from vnuioa.model.affinity import main_device
 from vnuioa.model.definition import Definition
-from vnuioa.model.plan import Constraints, GuestPlan
+from vnuioa.model.plan import Action, Constraints, GuestPlan, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import ASSUMED, Guest, Snapshot
 from vnuioa.planner.placement.guests import plan_guest
@@ -71,3 +71,12 @@ def next_to_rehome(snapshot: Snapshot, settings: Settings, constraints: Constrai
             if target.memory_mib != guest.resident_mib:
                 return guest, target
     return None
+
+
+def with_rehome(plan: Plan, snapshot: Snapshot, settings: Settings, constraints: Constraints) -> Plan:
+    """It costs a guest its VF for a while, so it waits until nothing else is to move."""
+    if plan.actions or (found := next_to_rehome(snapshot, settings, constraints)) is None:
+        return plan
+    guest, target = found
+    targets = tuple(target if other.uuid == guest.uuid else other for other in plan.vms)
+    return replace(plan, vms=targets, actions=(Action("rehome", guest.name, guest.uuid),))

@@ -210,8 +210,8 @@ class HostView:
             return why
         if guest.state not in SETTLED_STATES and not guest.is_new:
             return "libvirt does not answer for it" if guest.state == "unresponsive" else f"it is {guest.state}"
-        if guest.uuid in self.constraints.hands_off:
-            return self.constraints.hands_off[guest.uuid]
+        if why := self.snapshot.why_off_limits(guest.uuid) or self.constraints.hands_off.get(guest.uuid):
+            return why
         if len(self.topology.nodes) < 2 and not guest.is_new:
             return "this host has one NUMA node"
         if not self.cpus_for(guest) or guest.uuid in self.shortages:

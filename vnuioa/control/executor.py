@@ -1,11 +1,11 @@
-"""Carries out a plan's actions: pins at once, and memory one guest at a time."""
+"""Carries out a plan's placement: pins at once, and memory one guest at a time."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from vnuioa.daemon.ports import REHOMING, Host, Move
+from vnuioa.control.host import REHOMING, Host, Move
 from vnuioa.model.definition import ORDINARY
-from vnuioa.model.plan import GuestPlan, Outcome, Plan
+from vnuioa.model.plan import ActionKind, GuestPlan, Outcome, Plan
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
@@ -22,31 +22,35 @@ class Step(NamedTuple):
     pin: bool
     move: bool
     revert: bool = False
+    rehome: bool = False
 
 
 # Asked just before each step, with the MiB that it would move.
-Permit = Callable[[Guest, Step, int], bool]
+Permit = Callable[[Snapshot, Guest, Step, int], bool]
 
 
 class Moving(NamedTuple):
     guest: Guest
     target: GuestPlan
     move: Move
-    revert: bool = False
 
 
 def steps_of(plan: Plan) -> list[Step]:
-    """Starting guests are the hook's, and interrupts are tended apart, so their actions are left out."""
+    """Starting guests are the hook's, so their actions are left out."""
     targets = {target.uuid: target for target in plan.vms}
-    kinds: dict[str, set[str]] = {}
+    kinds: dict[tuple[str, ActionKind | None], set[ActionKind]] = {}
     for action in plan.actions:
-        if action.kind in ("pin", "migrate_memory"):
-            kinds.setdefault(action.uuid, set()).add(action.kind)
-    return [Step(targets[uuid], "pin" in wanted, "migrate_memory" in wanted) for uuid, wanted in kinds.items()]
+        if action.kind in ("pin", "migrate_memory", "rehome"):
+            # Going back, the pin does not wait for the memory: it is the CPUs that hurt.
+            kinds.setdefault((action.uuid, action.kind if action.revert else None), set()).add(action.kind)
+    return [
+        Step(targets[uuid], "pin" in wanted, "migrate_memory" in wanted, bool(revert), "rehome" in wanted)
+        for (uuid, revert), wanted in kinds.items()
+    ]
 
 
-def squeezed_uuids(plan: Plan, paused: Mapping[str, str]) -> set[str]:
-    return {target.uuid for target in plan.vms if target.squeezed and target.uuid not in paused}
+def guests_to_release(plan: Plan, snapshot: Snapshot) -> list[Guest]:
+    return [guest for action in plan.actions if action.kind == "release" and (guest := snapshot.guest(action.uuid))]
 
 
 def why_no_moves(snapshot: Snapshot) -> str | None:
@@ -66,19 +70,13 @@ class Executor:
     def reconfigure(self, settings: Settings) -> None:
         self._settings = settings
 
-    @property
-    def reverts(self) -> list[Step]:
-        """Those that are not over, with the one under way."""
-        under_way = [Step(self.moving.target, False, True, True)] if self.moving and self.moving.revert else []
-        return under_way + [step for step in self.steps if step.revert]
-
-    def check_move(self, snapshot: Snapshot, paused: Mapping[str, str]) -> Done | None:
+    def check_move(self, snapshot: Snapshot) -> Done | None:
         """Collects the move under way if it is over, or stops it if it should be."""
         if self.moving is None:
             return None
         guest, move = self.moving.guest, self.moving.move
         outcome = move.poll()
-        if outcome is None and (why := self._why_stop(guest, snapshot, paused)):
+        if outcome is None and (why := self._why_stop(guest, snapshot)):
             outcome = move.abort(why)
         if outcome is None:
             return None
@@ -86,12 +84,12 @@ class Executor:
         return guest, outcome
 
     def stop(self, why: str) -> Done | None:
-        self.steps = self.reverts
+        self.steps = []
         moving, self.moving = self.moving, None
         return (moving.guest, moving.move.abort(why)) if moving else None
 
     @staticmethod
-    def _why_stop(guest: Guest, snapshot: Snapshot, paused: Mapping[str, str]) -> str | None:
+    def _why_stop(guest: Guest, snapshot: Snapshot) -> str | None:
         now = next((other for other in snapshot.guests if other.process == guest.process), None)
         if now is None:
             return "the guest has stopped"
@@ -99,15 +97,8 @@ class Executor:
             return f"the guest is {now.state}"
         if now.definition.operator_pinned or now.memory_pinned > guest.memory_pinned:
             return "the guest was pinned meanwhile"
-        why = paused.get(guest.uuid)
+        why = snapshot.why_off_limits(guest.uuid)
         return (None if why == REHOMING and guest.memory_pinned else why) or why_no_moves(snapshot)
-
-    def rehome(self, guest: Guest, target: GuestPlan) -> Done | None:
-        move = self._host.rehome(guest)
-        if isinstance(move, Outcome):
-            return guest, move
-        self.moving = Moving(guest, target, move)
-        return None
 
     def advance(self, snapshot: Snapshot) -> Iterator[Done]:
         """Does what can be done now. A guest whose memory must move keeps its CPUs until that can begin."""
@@ -115,8 +106,12 @@ class Executor:
             return
         guests = {guest.uuid: guest for guest in snapshot.guests}
         steps = [step for step in self.steps if step.target.uuid in guests]
-        self.steps = [step for step in steps if step.move]
-        pins = [step.target for step in steps if not step.move and self._permit(guests[step.target.uuid], step, 0)]
+        self.steps = [step for step in steps if step.move or step.rehome]
+        pins = [
+            step.target
+            for step in steps
+            if step.pin and not step.move and self._permit(snapshot, guests[step.target.uuid], step, 0)
+        ]
         if pins:
             self._before_acting()
         for target in pins:
@@ -124,7 +119,21 @@ class Executor:
         if self.moving is None and not why_no_moves(snapshot):
             yield from self._start_move(snapshot, guests)
 
+    def _start_rehome(self, snapshot: Snapshot, guest: Guest, step: Step) -> Iterator[Done]:
+        if self._permit(snapshot, guest, step, guest.definition.memory_mib):
+            self.steps.remove(step)
+            yield from self._watch(guest, step, self._host.rehome(guest))
+
+    def _watch(self, guest: Guest, step: Step, move: Move | Outcome) -> Iterator[Done]:
+        if isinstance(move, Outcome):
+            yield guest, move
+        else:
+            self.moving = Moving(guest, step.target, move)
+
     def _start_move(self, snapshot: Snapshot, guests: Mapping[str, Guest]) -> Iterator[Done]:
+        if self.steps and self.steps[0].rehome:  # a plan has it only by itself
+            yield from self._start_rehome(snapshot, guests[self.steps[0].target.uuid], self.steps[0])
+            return
         fits = [(*self._fit(snapshot, guests[step.target.uuid], step.target), step) for step in self.steps]
         ready = [(needed, step) for needed, possible, step in fits if possible >= needed]
         partly = not ready
@@ -132,7 +141,7 @@ class Executor:
             # Each waits for the room that another holds, so they take turns.
             _, possible, roomiest = max(fits, key=lambda fit: fit[1])
             ready = [(possible, roomiest)] if possible >= PARTIAL_MOVE_MIN_MIB else []
-        step = next((step for mib, step in ready if self._permit(guests[step.target.uuid], step, mib)), None)
+        step = next((step for mib, step in ready if self._permit(snapshot, guests[step.target.uuid], step, mib)), None)
         if step is None:
             return
         self._before_acting()
@@ -143,11 +152,7 @@ class Executor:
             yield guest, pinned
             if not pinned.ok:
                 return
-        move = self._host.move(guest, step.target, partly=partly)
-        if isinstance(move, Outcome):
-            yield guest, move
-        else:
-            self.moving = Moving(guest, step.target, move, step.revert)
+        yield from self._watch(guest, step, self._host.move(guest, step.target, partly=partly))
 
     def _fit(self, snapshot: Snapshot, guest: Guest, target: GuestPlan) -> tuple[int, int]:
         """The MiB that must arrive, and how many of them there is room for now."""

@@ -1,13 +1,13 @@
-"""Remembers what was done to each guest and how it went, and holds the planner back accordingly."""
+"""Remembers what was done to each guest and how it went, and has the planner back off accordingly."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from vnuioa.model.plan import Constraints, Outcome
 from vnuioa.model.reading import Process
 from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.store.checkpoint import FOREVER, Attempts
 from vnuioa.text import duration
 
 TOLERANCE = 0.05
@@ -16,20 +16,7 @@ FORGIVE_S = 3600.0
 RETRY_PIN_S = 5.0  # doubles with each further failure
 AFTER_HARM_S = 1800.0  # doubles with each further revert
 RETRY_MOVE_S = 600.0
-FOREVER = 1e18  # records are stored, and JSON has no infinity
 TUG_PINS, TUG_WINDOW_S, TUG_PAUSE_S = 6, 120.0, 900.0
-
-
-@dataclass
-class Attempts:
-    moves: int = 0
-    failed_moves: int = 0
-    failed_pins: int = 0
-    harms: int = 0
-    shared_mib: int = 0
-    pinned_at: list[float] = field(default_factory=list)
-    hands_off: tuple[float, str] = (-FOREVER, "")  # until when, and why
-    keep_memory: tuple[float, str] = (-FOREVER, "")
 
 
 class BackOff:

@@ -1,0 +1,1 @@
+"""The tick, and all that remembers between ticks."""

@@ -1,0 +1,161 @@
+"""The tick: read the host, plan, act, and check what that did."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from msgspec.structs import replace
+
+from vnuioa.analyzer.snapshot import analyze
+from vnuioa.control.disk_holds import DiskControl
+from vnuioa.control.host import Host
+from vnuioa.control.irqs import IrqControl
+from vnuioa.control.log import Announcer, log_outcome
+from vnuioa.control.past import Past
+from vnuioa.control.placing import PlacementControl
+from vnuioa.control.planning import Planning
+from vnuioa.model.disks import Regulation
+from vnuioa.model.plan import Outcome, Plan
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Snapshot
+from vnuioa.planner.placement.guests import Policy
+from vnuioa.planner.projection import project
+from vnuioa.store.checkpoint import Checkpoint
+
+RECENT_OUTCOMES = 50
+
+
+class Controller:
+    def __init__(
+        self,
+        host: Host,
+        settings: Settings,
+        *,
+        dry_run: bool = False,
+        policy: Policy | None = None,
+        checkpoint: Checkpoint | None = None,
+        store: Callable[[Checkpoint], None] = lambda _: None,
+    ) -> None:
+        """`store` is called before each step, so that a crash loses no harm check."""
+        self._host, self._settings, self._dry_run = host, settings, dry_run
+        self.past = Past(settings, checkpoint or Checkpoint(host.now()), host.now())
+        self._planning, self._announcer = Planning(policy), Announcer()
+        self._placement = PlacementControl(host, settings, self.past, lambda: store(self.past.checkpoint()))
+        self._disks, self._irqs = DiskControl(host), IrqControl(host)
+        self._reading, self._remark = host.read(), ""
+        self._began, self.has_ticked = host.now(), False
+        self.snapshot, self.plan = analyze(self._reading, self._reading, settings), Plan(settings.policy, (), ())
+        self.recent: deque[Outcome] = deque(maxlen=RECENT_OUTCOMES)
+        self.outcomes: list[Outcome] = []  # of the latest tick
+
+    @property
+    def _acts(self) -> bool:
+        return self._settings.mode == "active" and not self._dry_run
+
+    @property
+    def _settled(self) -> bool:
+        return self._host.now() >= self._began + self._settings.settle_s
+
+    @property
+    def idle(self) -> bool:
+        return self._placement.idle
+
+    @property
+    def moving(self) -> str | None:
+        return self._placement.moving.guest.uuid if self._placement.moving else None
+
+    @property
+    def smoothed(self) -> Snapshot:
+        return self._planning.smoothed or self.snapshot
+
+    @property
+    def regulation(self) -> Regulation:
+        return self._disks.in_force
+
+    def next_due(self, last: float) -> float:
+        """After a slow tick the next still waits a little, since rates over no time are noise."""
+        return max(last + self._settings.interval_s, self._host.now() + self._settings.interval_s / 2)
+
+    def tick(self) -> None:
+        self.outcomes, self.has_ticked, self.past.observed_at = [], True, self._host.now()
+        # Collected before the reading, so that the plan sees where the pages ended.
+        self._report_placing(self._placement.collect(self.snapshot))
+        acting = self._acts and self._settled
+        seconds = self._observe(acting)
+        snapshot = self.snapshot
+        self._report(self._placement.judge(snapshot, seconds, acts=self._acts))
+        self._plan(acting)
+        self._report(self._disks.carry_out(self.plan, snapshot, self._settings, act=acting))
+        if self._settings.mode in ("active", "start-only") and not self._dry_run:
+            self._report(self._host.recover(snapshot))
+            self._report(self._placement.release(self.plan, snapshot))
+        self._report_placing(self._placement.advance(snapshot))
+        if acting:
+            self._report(self._irqs.carry_out(self.plan, snapshot))
+
+    def stop(self, why: str) -> None:
+        self.outcomes, self.has_ticked = [], False
+        self._report(self._disks.release_all())
+        self._report_placing(self._placement.stop(why))
+        self.past.checks.interrupt()
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Between ticks, or after `stop`. Back-offs, the budget, open harm checks and a revert under way all stay."""
+        self._settings, self.outcomes = settings, []
+        self.past.reconfigure(settings)
+        self._report(self._disks.release_all())  # the next tick takes again those that the new settings want
+        self._report(self._placement.reconfigure(settings, acts=self._acts))
+        self._planning.invalidate()
+        self._reading = self._host.read()  # counters that were opened anew cannot be compared with the old
+        if not self.has_ticked:
+            self._began = self._host.now()
+            self.snapshot = analyze(self._reading, self._reading, settings)
+
+    def remark(self, note: str) -> None:
+        """A note that every snapshot carries from now on, in place of the last. The caller has logged it."""
+        others = (each for each in self.snapshot.notes if each != self._remark)
+        self.snapshot, self._remark = replace(self.snapshot, notes=tuple(filter(None, (*others, note)))), note
+        self._announcer.said.add(note)
+
+    def _observe(self, acting: bool) -> float:
+        """Returns the seconds that the new snapshot covers."""
+        before, self._reading, settings = self._reading, self._host.read(), self._settings
+        earlier, snapshot = self.snapshot, analyze(before, self._reading, settings)
+        notes = [self._remark] if self._remark else []
+        if self._acts and not acting:
+            notes.append(f"Nothing is changed in the daemon's first {settings.settle_s:g} s (settle_s)")
+        if self._placement.over_budget:
+            notes.append(f"A move waits, as it would pass move_gib_per_hour ({settings.move_gib_per_hour:g})")
+        self.snapshot = replace(snapshot, notes=(*snapshot.notes, *notes))
+        # Only the operator's `resume` forgives. The end of a hold of ours does not.
+        for guest in snapshot.guests:
+            if earlier.pause_of(guest.uuid) and not snapshot.pause_of(guest.uuid):
+                self.past.backoff.forgive(guest)
+        seconds = max(self._reading.time - before.time, 1e-3)
+        self._planning.note(*self.past.smoother.observe(snapshot, seconds))
+        return seconds
+
+    def _plan(self, acting: bool) -> None:
+        snapshot, settings, moving = self.snapshot, self._settings, self._placement.moving
+
+        def smooth() -> Snapshot:
+            smoothed = self.past.backoff.discount_shared(self.past.smoother.smoothed(snapshot))
+            return project(smoothed, {moving.guest.uuid: moving.target}) if moving else smoothed
+
+        constraints = self.past.constraints(snapshot, settings, moving, acts=self._acts)
+        constraints = self._disks.constrain(constraints, settings, snapshot.time, act=acting)
+        constraints = replace(constraints, irqs=self._irqs.limits(snapshot))
+        self.plan, anew = self._planning.plan(snapshot, settings, constraints, smooth)
+        if anew:
+            self._placement.adopt(self.plan, only_reverts=not acting)
+        self._announcer.announce(snapshot, self.plan, acts=self._acts)
+
+    def _report_placing(self, outcomes: Iterable[Outcome]) -> None:
+        for outcome in outcomes:
+            self._planning.invalidate()
+            self._report([outcome])
+
+    def _report(self, outcomes: Iterable[Outcome]) -> None:
+        for outcome in outcomes:
+            self.recent.append(outcome)
+            self.outcomes.append(outcome)
+            log_outcome(outcome)

@@ -1,0 +1,64 @@
+"""What the daemon remembers of the guests and of its moves. It is stored, so that a restart moves none of them."""
+
+from msgspec.structs import replace
+
+from vnuioa.control.backoff import BackOff
+from vnuioa.control.budget import MoveBudget
+from vnuioa.control.executor import Moving
+from vnuioa.control.harm import HarmChecks
+from vnuioa.control.smoothing import Smoother
+from vnuioa.model.plan import Constraints, Outcome
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.store.checkpoint import Checkpoint
+from vnuioa.text import node_names
+
+FRESH_S = 900.0  # by then a running daemon too would have forgotten the means
+
+
+class Past:
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, now: float) -> None:
+        fresh = now - checkpoint.at < FRESH_S
+        self.smoother = Smoother(settings.io_threshold, checkpoint.means if fresh else ())
+        self.backoff, self.checks = BackOff(checkpoint.records), HarmChecks(checkpoint.checks)
+        self.budget = MoveBudget(settings.move_gib_per_hour, checkpoint.spent)
+        self.reverts = dict(checkpoint.reverts if fresh else ())
+        self.observed_at = checkpoint.at
+
+    def checkpoint(self) -> Checkpoint:
+        records, means, reverts = self.backoff.records(), self.smoother.means(), list(self.reverts.items())
+        return Checkpoint(self.observed_at, records, means, self.budget.spent, self.checks.open, reverts)
+
+    def reconfigure(self, settings: Settings) -> None:
+        self.smoother.threshold = settings.io_threshold
+        self.budget = MoveBudget(settings.move_gib_per_hour, self.budget.spent)
+
+    def note(self, guest: Guest, outcome: Outcome, now: float) -> None:
+        self.backoff.note(guest, outcome, now)
+        self.budget.spend(outcome.moved_mib, now)
+        self.checks.after_step(guest, outcome)
+
+    def note_tried(self, guest: Guest, kind: str) -> None:
+        """Each part of a revert is tried once."""
+        revert = self.reverts.pop(guest.process, None)
+        if revert and (left := tuple(other for other in revert.kinds if other != kind)):
+            self.reverts[guest.process] = replace(revert, kinds=left)
+
+    def constraints(self, snapshot: Snapshot, settings: Settings, moving: Moving | None, *, acts: bool) -> Constraints:
+        known = self.backoff.constraints(snapshot, snapshot.time)
+        hands_off = {g.uuid: "it is still being measured" for g in snapshot.guests if not self.smoother.knows(g)}
+        hands_off |= known.hands_off
+        going_back = [
+            guest
+            for guest in snapshot.guests
+            if guest.process in self.reverts
+            and acts
+            and settings.is_ours(guest.definition)
+            and not snapshot.why_off_limits(guest.uuid)
+        ]
+        self.reverts = {guest.process: self.reverts[guest.process] for guest in going_back}
+        reverts = {guest.uuid: self.reverts[guest.process] for guest in going_back}
+        if moving:
+            hands_off.setdefault(moving.guest.uuid, f"its memory is moving to {node_names(moving.target.memory_mib)}")
+            reverts.pop(moving.guest.uuid, None)
+        return replace(known, hands_off=hands_off, reverts=reverts)

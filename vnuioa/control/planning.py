@@ -1,0 +1,50 @@
+"""Has the planner make each tick's plan, without repeating the costly parts whose inputs have not changed."""
+
+from collections.abc import Callable
+
+from vnuioa.model.plan import Constraints, IrqTarget, Plan
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Snapshot
+from vnuioa.planner.irqs import plan_irqs
+from vnuioa.planner.placement.guests import Policy
+from vnuioa.planner.plan import after_pins, assemble, plan_placement
+
+REPLAN_S = 60.0  # free memory drifts without any event
+DRIFT_REPLAN_S = 15.0  # on a large host some mean is always creeping
+
+
+class Planning:
+    def __init__(self, policy: Policy | None) -> None:
+        self._policy = policy
+        self._placement, self._placed_for, self._placed_at = Plan("", (), ()), object(), 0.0
+        self._drifted = False
+        self._irqs: tuple[IrqTarget, ...] = ()
+        self._irqs_for: object = None
+        self.smoothed: Snapshot | None = None  # what the placement was made from
+
+    def invalidate(self) -> None:
+        self._placed_for = self._irqs_for = None
+
+    def note(self, stepped: bool, drifted: bool) -> None:
+        """How the smoothed values have changed."""
+        self._drifted |= drifted
+        if stepped:
+            self.invalidate()
+
+    def plan(
+        self, snapshot: Snapshot, settings: Settings, constraints: Constraints, smooth: Callable[[], Snapshot]
+    ) -> tuple[Plan, bool]:
+        """With whether its placement is new."""
+        guests = [(g.definition, g.state, g.threads, g.fence, [*g.own_memory]) for g in snapshot.guests]
+        past = constraints.hands_off, constraints.keep_memory, constraints.reverts
+        inputs = (past, snapshot.pauses, snapshot.busy, snapshot.topology, snapshot.devices, snapshot.notes, guests)
+        due = snapshot.time - self._placed_at >= (DRIFT_REPLAN_S if self._drifted else REPLAN_S)
+        if anew := due or inputs != self._placed_for:
+            self._placed_for, self._placed_at, self._drifted, self.smoothed = inputs, snapshot.time, False, smooth()
+            self._placement = plan_placement(self.smoothed, settings, constraints, self._policy)
+        irq_inputs = snapshot.irqs, snapshot.irq_limits, constraints.irqs
+        if settings.manage_irqs and (anew or irq_inputs != self._irqs_for):
+            self._irqs_for = irq_inputs
+            self._irqs = plan_irqs(after_pins(snapshot, self._placement), settings, constraints.irqs)
+        irqs = self._irqs if settings.manage_irqs else ()
+        return assemble(self._placement, irqs, snapshot, settings, constraints), anew

@@ -1,0 +1,69 @@
+"""The documents of a support bundle, and the way to read them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct, field
+
+from vnuioa.model.cpusets import ID_LIMIT
+from vnuioa.model.plan import Constraints, Plan
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Snapshot
+from vnuioa.model.topology import Topology
+from vnuioa.store.archive import read_archive, unusable
+
+T = TypeVar("T")
+FORMAT = 1
+
+
+class Manifest(Struct, frozen=True):
+    format: int
+    release: str = ""
+    python: str = ""
+    taken: float = 0.0  # seconds since the epoch
+
+
+class Look(Struct, frozen=True):
+    """What `vnuioa plan` sees, and what it makes of it."""
+
+    snapshot: Snapshot
+    constraints: Constraints = field(name="history")
+    plan: Plan
+
+
+class Bundle:
+    def __init__(self, path: str) -> None:
+        self._path, self._files = path, read_archive(path)
+        self.manifest = self._decode("manifest.json", Manifest)
+        if self.manifest.format != FORMAT:
+            raise unusable(path, f"it has format {self.manifest.format}, and this release reads format {FORMAT}")
+
+    def topology(self) -> Topology:
+        return self._decode("topology.json", Topology)
+
+    def look(self) -> Look:
+        look = self._decode("look.json", Look)
+        if not all(0 < guest.definition.vcpus <= ID_LIMIT for guest in look.snapshot.guests):
+            raise unusable(self._path, "a guest in it has an impossible number of vCPUs")
+        return look
+
+    def settings(self) -> Settings:
+        return self._decode("settings.json", Settings)
+
+    @contextmanager
+    def distrusted(self) -> Iterator[None]:
+        """A snapshot can have the right shape and still name a node or a NIC that it lacks."""
+        try:
+            yield
+        except (LookupError, ValueError, TypeError, ArithmeticError, StopIteration) as error:
+            raise unusable(self._path, f"its snapshot contradicts itself ({error!r})") from error
+
+    def _decode(self, name: str, shape: type[T]) -> T:
+        if name not in self._files:
+            raise unusable(self._path, f"it has no {name}")
+        try:
+            return msgspec.json.decode(self._files[name], type=shape)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise unusable(self._path, f"{name}: {error}") from error
