@@ -45,7 +45,7 @@ def test_a_default_host_passes_and_nothing_is_written(host):
     }
     before = {path: path.lstat().st_mtime_ns for path in Path(host.root).rglob("*")}
     done = host.doctor()
-    assert (done.status, done.out.splitlines()[0]) == (0, "OK: 0 errors, 0 warnings, 5 info; 22 checks done")
+    assert (done.status, done.out.splitlines()[0]) == (0, "OK: 0 errors, 0 warnings, 5 info; 23 checks done")
     assert {path: path.lstat().st_mtime_ns for path in Path(host.root).rglob("*")} == before
     assert host.doctor("--fail-on", "info").status == 1
     assert host.doctor("--fail-on", "never").status == host.doctor("stray").status == 2
@@ -151,7 +151,12 @@ def test_a_vf_guest_on_the_wrong_node_is_named_as_plain_text(host):
     host.add_vf_guest("near", 5_000_000, 50, resident={1: 4096})
     assert "vf-guest-wrong-node" not in host.findings()
     uuid = host.add_vf_guest("[red]'$(id)\u009b2J\nOK: x", 5_000_100, 60, slot=1)
-    assert shlex.split(host.findings()["vf-guest-wrong-node"]["remedy"])[-3:] == ["rehome", "--force", uuid]
+    assert (
+        "`rehome --force` could, but 0000:02:10.1 has no virtio standby"
+        in host.findings()["vf-guest-wrong-node"]["message"]
+    )
+    install_hook(host)
+    assert shlex.split(host.findings()["vf-guest-wrong-node"]["remedy"]) == ["virsh", "shutdown", uuid]
     done = host.doctor()
     assert done.status == 1
     assert "[red]'$(id)\\x9b2J\\nOK: x has 4 GiB pinned on node 0, but its VF is on node 1" in done.out
@@ -309,7 +314,7 @@ def test_a_check_that_hangs_crashes_or_is_forbidden_stops_no_other(host, monkeyp
     incomplete = {f["subject"]: f["severity"] for f in report["findings"] if f["id"] == "check-incomplete"}
     assert incomplete == {"cgroups": "info", "balancing": "warning", "tuned": "warning"}
     assert "early" in [finding["id"] for finding in report["findings"]]
-    assert report["summary"].endswith("19 checks done, 3 incomplete")
+    assert report["summary"].endswith("20 checks done, 3 incomplete")
 
 
 @pytest.mark.parametrize(

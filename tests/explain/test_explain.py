@@ -1,26 +1,34 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
 from testbed.hosts import GIB, Planned, host, scenario, vm, with_guest
 from tests.planner.placement.test_storage_placement import host as with_devices
 from vnuioa.cli.status import path_of
+from vnuioa.explain.alternatives import alternatives
+from vnuioa.explain.remedies import Circumstances, Remedies
+from vnuioa.explain.verdict import judge
 from vnuioa.model.definition import Interface
+from vnuioa.model.reading import WHOLE_HOST
 from vnuioa.model.settings import Settings
-from vnuioa.planner.alternatives import alternatives
 from vnuioa.planner.placement.cost import MOVE_PRICE, MOVE_PRICE_PER_GIB, PIN_PRICE, REMOTE_IO
-from vnuioa.planner.remedies import Circumstances, remedy, verdict
 from vnuioa.sim.export import as_toml
+from vnuioa.sources.libvirt.files import LibvirtFiles
 
 FLAT_OUT = 500_000  # a thousand times the threshold, so the intensity is 1
 
 
-def explained(snapshot, settings=None, **circumstances):
+def explained(snapshot, settings=None, paused=(), **circumstances):
     settings, guest = settings or Settings(), snapshot.guests[0]
+    snapshot = replace(snapshot, pauses={guest.uuid if whom == "guest" else whom: "paused" for whom in paused})
     plan = Planned(snapshot, exclude=settings.exclude).plan
-    options = alternatives(snapshot, settings, plan, guest)
-    facts = Circumstances(**{"mode": "active", "daemon": False, "hook": True, "config": "F"} | circumstances)
-    return verdict(snapshot, settings, guest), options, remedy(snapshot, settings, plan, guest, options, facts)
+    usual = {"mode": "active", "daemon": False, "hook": True, "config": "F", "commands": LibvirtFiles.commands}
+    verdict, remedies = (
+        judge(snapshot, plan)[guest.uuid],
+        Remedies(snapshot, settings, plan, Circumstances(**usual | circumstances)),
+    )
+    return verdict.summary, alternatives(snapshot, settings, plan, guest), remedies.of(verdict, guest.name)
 
 
 def test_each_node_is_priced_by_the_planners_cost():
@@ -52,8 +60,8 @@ FAILOVER = (Interface("virtio", "bridge", alias="s", standby=True), Interface("v
     [
         ({}, {}, {"daemon": True}, None),
         ({}, {}, {"daemon": True, "mode": "observe"}, "systemctl reload vnuioa"),
-        ({}, {}, {"pause": "paused"}, "vnuioa resume g"),
-        ({}, {}, {"pause": "paused", "host_paused": True}, "vnuioa resume"),
+        ({}, {}, {"paused": ["guest"]}, "vnuioa resume g"),
+        ({}, {}, {"paused": [WHOLE_HOST]}, "vnuioa resume"),
         ({"operator_pinned": True}, {}, {}, "virsh edit g"),
         ({"operator_pinned": True}, {"cloud_manager": "Nova"}, {}, None),
         ({"attach": "vf"}, {}, {}, "virsh shutdown g"),

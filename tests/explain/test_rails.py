@@ -3,13 +3,13 @@ import json
 from msgspec.structs import replace
 
 from testbed.hosts import GIB, Planned, host, vm, with_guest
+from vnuioa.explain.rails import detours, rails_of, recommend
 from vnuioa.model.irqs import Irq
 from vnuioa.model.plan import Constraints
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Link
 from vnuioa.model.topology import NetworkFunction, Nic
 from vnuioa.planner.placement.view import HostView
-from vnuioa.planner.rails import detours, rails_of, recommend
 
 GBIT = 125e6
 

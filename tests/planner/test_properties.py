@@ -9,12 +9,14 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from testbed.random_hosts import random_scenario
+from vnuioa.explain.alternatives import alternatives
+from vnuioa.explain.remedies import Circumstances, Remedies
+from vnuioa.explain.verdict import judge
 from vnuioa.model.settings import Settings
-from vnuioa.planner.alternatives import alternatives
 from vnuioa.planner.plan import make_plan
 from vnuioa.planner.projection import project
-from vnuioa.planner.remedies import Circumstances, remedy, verdict
 from vnuioa.sim.scenario import snapshot_of
+from vnuioa.sources.libvirt.files import LibvirtFiles
 
 
 @st.composite
@@ -93,5 +95,8 @@ def test_every_guest_can_be_explained(snapshot):
         options = alternatives(snapshot, Settings(), plan, guest)
         assert [option.node for option in options if option.node is not None] in ([], sorted(snapshot.nodes))
         assert all(option.cost or option.obstacle for option in options)
-        cure = remedy(snapshot, Settings(), plan, guest, options, Circumstances("active", False, True, "F"))
-        assert cure or "may be" not in verdict(snapshot, Settings(), guest)
+        verdict, host = (
+            judge(snapshot, plan)[guest.uuid],
+            Circumstances("active", False, True, "F", LibvirtFiles.commands),
+        )
+        assert Remedies(snapshot, Settings(), plan, host).of(verdict, "g") or not verdict.misplaced

@@ -10,6 +10,8 @@ import pytest
 from testbed.playbooks import COLLECTION, Controller, plugin
 from vnuioa import __version__
 from vnuioa.doctor.findings import Finding
+from vnuioa.explain.usage import observe
+from vnuioa.explain.verdict import judge
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.usage import Usage
@@ -69,7 +71,7 @@ def sampled(ask, look, monkeypatch):
 
 def test_recordings_and_samples_are_ranked_together(ask, look, sampled, settings):
     usage = Usage()
-    usage.observe(*look(("db", 0, 20_000), ("near", 1, 60_000)), 7200)
+    observe(usage, judge(*look(("db", 0, 20_000), ("near", 1, 60_000))).values(), 7200)
     Recording(settings).add_usage(time.time() - 1, usage)
     answers = {
         "a": {"recording": ask("report")},

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from vnuioa.cli.output import number, print_table
 from vnuioa.cli.times import format_moment
+from vnuioa.explain.contention import Contention, how_held
 from vnuioa.model.disks import DiskHold
 from vnuioa.model.snapshot import Guest
-from vnuioa.planner.contention import Contention, how_held
 from vnuioa.top.words import bound_words, disk_path
 
 

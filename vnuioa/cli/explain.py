@@ -4,6 +4,7 @@ import os
 import shlex
 
 import typer
+from msgspec.structs import replace
 
 from vnuioa.cli.disk_tables import disk_json, holds_json, print_disk_traffic, print_drives
 from vnuioa.cli.live import current
@@ -11,17 +12,20 @@ from vnuioa.cli.options import Config, GuestName, Json, ScenarioFile, config_pat
 from vnuioa.cli.output import by_node, number, print_json, print_table, say
 from vnuioa.cli.status import path_of
 from vnuioa.errors import BadInput
+from vnuioa.explain.alternatives import Alternative, alternatives
+from vnuioa.explain.contention import Contention
+from vnuioa.explain.disk_remedies import disk_remedy
+from vnuioa.explain.remedies import Circumstances, Remedies, Remedy
+from vnuioa.explain.verdict import judge
 from vnuioa.install.paths import HOOK
 from vnuioa.model.affinity import affinities
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.disks import Regulation
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.alternatives import Alternative, alternatives
-from vnuioa.planner.contention import Contention
-from vnuioa.planner.remedies import Circumstances, Remedy, remedy, verdict
+from vnuioa.sources.offline import source_files
 from vnuioa.store import config as configuration
-from vnuioa.store.pauses import HOST, PauseFile, Pauses
-from vnuioa.text import node_names
+from vnuioa.store.pauses import PauseFile
+from vnuioa.text import is_plain_word, node_names
 
 
 def explain(
@@ -33,22 +37,23 @@ def explain(
     found = next((other for other in snapshot.guests if guest in (other.name, other.uuid)), None)
     if found is None:
         raise BadInput(f"no running guest is called {guest!r}")
-    pauses = Pauses() if scenario else PauseFile(settings).read()
+    if not scenario:  # the daemon's state may be a tick behind a `pause`
+        snapshot = replace(snapshot, pauses=PauseFile(settings).read().reasons({found.uuid: found.process}))
     path = config_path(context, config)
     host = Circumstances(
         mode=state.mode if state else settings.mode,
         daemon=state is not None,
         hook=bool(scenario) or os.path.exists(HOOK),
         config=path or configuration.DEFAULT_PATH,
-        pause=pauses.why(found.uuid, found.process),
-        host_paused=pauses.why(HOST, None) is not None,
+        commands=source_files().commands,
         program=f"vnuioa --config {shlex.quote(path)}" if path else "vnuioa",
     )
-    reason = next((target.reason for target in plan.vms if target.uuid == found.uuid), "It has only just appeared.")
-    options = alternatives(snapshot, settings, plan, found)
-    summary, cure = verdict(snapshot, settings, found), remedy(snapshot, settings, plan, found, options, host)
     contention = Contention(snapshot, state.regulation if state else Regulation())
-    trouble, relief = contention.trouble_of(found), contention.remedy(found, settings, host)
+    verdict = judge(snapshot, plan, contention.regulation, moving=state.moving if state else None)[found.uuid]
+    summary, reason, trouble = verdict.summary, verdict.reason, verdict.disk
+    options = alternatives(snapshot, settings, plan, found)
+    cure = Remedies(snapshot, settings, plan, host).of(verdict, found.name if is_plain_word(found.name) else found.uuid)
+    relief = disk_remedy(contention, found, settings, host)
     if json:
         holds = holds_json(contention, trouble.holds, state.written) if state else []
         disk = disk_json(contention, found) | {"holds": holds, "verdict": trouble.words or None, "remedy": relief}
@@ -56,7 +61,7 @@ def explain(
         print_json(
             {"name": found.name, "uuid": found.uuid, "verdict": summary, "links": found.links, **place}
             | {"now": affinities(found, snapshot.devices), "reason": reason, "alternatives": options, "remedy": cure}
-            | {"disk": disk}
+            | {"disk": disk, "misplaced": verdict.misplaced}
         )
         return
     say(f"{found.name}: {summary}")

@@ -8,11 +8,11 @@ from typing import Annotated
 import msgspec
 import typer
 
-from vnuioa.analyzer.gain import gain_of
 from vnuioa.cli.options import Config, Json, OptionalGuest, settings_anyhow, settings_from
 from vnuioa.cli.output import number, print_json, print_table, say
 from vnuioa.cli.times import format_moment, parse_moment
 from vnuioa.errors import BadInput, Failure
+from vnuioa.explain.gain import gain_of
 from vnuioa.model.plan import HOLD_KINDS, Outcome
 from vnuioa.model.usage import GuestUsage, Usage
 from vnuioa.store.recording import Event, Recording
@@ -148,7 +148,11 @@ def _print_guests(guests: list[GuestUsage]) -> None:
     print_table(
         "What would change", ("GUEST", "PLAN"), ((guest.name, guest.change) for guest in guests if guest.change)
     )
-    stuck = [guest for guest in guests if guest.intensive_remote_events and not guest.change]
+    if misplaced := [guest for guest in guests if guest.misplaced]:
+        print_table("Badly placed when last seen", ("GUEST", "VERDICT"), ((g.name, g.verdict) for g in misplaced))
+    # What was recorded before there were verdicts has only its counts.
+    judged = (guest for guest in guests if guest.misplaced_s or not guest.verdict)
+    stuck = [guest for guest in judged if guest.intensive_remote_events and not guest.change]
     if stuck:
         print_table("What would stay remote", ("GUEST", "REASON"), ((guest.name, guest.reason) for guest in stuck))
 

@@ -13,11 +13,11 @@ from vnuioa.cli.options import Config, DryRun, Json, config_path, settings_from
 from vnuioa.cli.output import by_node, print_json, print_table, say, warn
 from vnuioa.cli.status import print_reasons
 from vnuioa.errors import BadInput, Failure
+from vnuioa.explain.contention import how_held
 from vnuioa.host.cpu.topology import read_topology
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.plan import Outcome, Plan
 from vnuioa.model.settings import Settings
-from vnuioa.planner.contention import how_held
 from vnuioa.planner.plan import make_plan
 from vnuioa.sim.export import as_toml, scenario_of
 from vnuioa.sim.scenario import load_scenario

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from vnuioa.explain.usage import observe
+from vnuioa.explain.verdict import judge
 from vnuioa.model.affinity import Affinities, affinities
 from vnuioa.model.durations import lasted
 from vnuioa.model.plan import Outcome
@@ -35,7 +37,7 @@ class Recorder:
         elif not self._sampled or lasted(now - self._observed_at, USAGE_SAMPLE_S):
             self._sampled = True
             self._usage.modes.add(state.mode)
-            self._usage.observe(state.snapshot, state.plan, now - self._observed_at)
+            observe(self._usage, judge(state.snapshot, state.plan).values(), now - self._observed_at)
             self._observed_at = now
         events = [*self._starts(last, state), *(self._event(last or state, state, outcome) for outcome in outcomes)]
         self._eventful |= bool(events)

@@ -31,6 +31,7 @@ CHECKS: dict[str, Check] = {
     "cpus": placement.check_cpus,
     "nics": placement.check_nics,
     "hugepages": placement.check_hugepages,
+    "guests": placement.check_guests,
     "vf-guests": placement.check_vf_guests,
     "numad": rivals.check_numad,
     "balancing": rivals.check_balancing,

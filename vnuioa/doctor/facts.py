@@ -21,6 +21,7 @@ from vnuioa.sources.deadlines import Deadlines, TimedOut
 from vnuioa.sources.protocol import Source
 from vnuioa.store import config
 from vnuioa.store.bundle import Look
+from vnuioa.store.state import read_fresh_state
 
 LIBVIRT_DEADLINE_S = 15.0  # for all guests together
 LOOK_DEADLINE_S = 20.0
@@ -121,6 +122,12 @@ class HostFacts:
     @property
     def plan(self) -> Plan:
         return self._looked().plan
+
+    @cached_property
+    def as_reported(self) -> tuple[Snapshot, Plan]:
+        """The daemon's view, if it is reporting, since that is the one that `top` and `explain` show."""
+        state = read_fresh_state(self.settings, irqs=False)
+        return (state.snapshot, state.plan) if state else (self.snapshot, self.plan)
 
     @property
     def has_pinned_guests(self) -> bool:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from vnuioa.analyzer.latency import describe_nic
 from vnuioa.doctor.facts import HostFacts
 from vnuioa.doctor.findings import Finding, Severity, command
+from vnuioa.explain.remedies import Circumstances, Remedies
+from vnuioa.explain.verdict import judge, passed_through
 from vnuioa.host.memory.nodes import node_directory
 from vnuioa.host.net.functions import physical_nics
 from vnuioa.install.paths import HOOK
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.model.squeezing import floating_cpus
-from vnuioa.planner.placement.rehoming import why_unsafe
 from vnuioa.planner.placement.view import mostly_set_aside
-from vnuioa.planner.remedies import Circumstances, for_pinned_memory, passed_through, stranded_memory, why_restart
 from vnuioa.store.calibrations import CalibrationFile
 from vnuioa.text import listed, node_names, size
 
@@ -109,43 +109,31 @@ def check_hugepages(facts: HostFacts) -> Iterator[Finding]:
             )
 
 
+def check_guests(facts: HostFacts) -> Iterator[Finding]:
+    """A guest that is only waiting for its turn, or has no better place, is no fault of the host's."""
+    snapshot, plan = facts.as_reported
+    for uuid, verdict in judge(snapshot, plan).items():
+        if verdict.misplaced and not verdict.stranded_mib:
+            message = f"{verdict.guest.name}: {verdict.summary}"
+            yield Finding("guest-misplaced", "info", message, facts.vnuioa("explain", uuid), uuid)
+
+
 def check_vf_guests(facts: HostFacts) -> Iterator[Finding]:
-    snapshot = facts.snapshot
-    for guest in snapshot.guests:
-        if away := stranded_memory(snapshot, guest):
-            devices = passed_through(snapshot, guest)
+    """Commands name the guest by UUID, which no shell or terminal acts on."""
+    (snapshot, plan), settings = facts.as_reported, facts.settings
+    host = Circumstances(
+        settings.mode, False, facts.has(HOOK), facts.config_path, facts.source.files.commands, facts.vnuioa()
+    )
+    remedies = Remedies(snapshot, settings, plan, host)
+    for uuid, verdict in judge(snapshot, plan).items():
+        if (away := verdict.stranded_mib) and (cure := remedies.of(verdict, command(uuid))):
+            devices = passed_through(snapshot, verdict.guest)
             homes = {device.node for device in devices if device.node is not None}
             nouns = dict.fromkeys("VF" if device.kind == "nic" else device.noun for device in devices)
-            severity, advice, remedy = _way_home(facts, guest, homes, sum(away.values()))
             message = (
-                f"{guest.name} has {size(sum(away.values()))} pinned on {node_names(away)}, "
-                f"but its {listed(nouns)} {'is' if len(nouns) == 1 else 'are'} on {node_names(homes)}. {advice}"
+                f"{verdict.guest.name} has {size(sum(away.values()))} pinned on {node_names(away)}, "
+                f"but its {listed(nouns)} {'is' if len(nouns) == 1 else 'are'} on {node_names(homes)}. "
+                f"{verdict.summary} In the way: {cure.blocker or 'nothing'}. {cure.advice}."
             )
-            yield Finding("vf-guest-wrong-node", severity, message, remedy, guest.uuid)
-
-
-def _way_home(facts: HostFacts, guest: Guest, homes: set[int], away_mib: int) -> tuple[Severity, str, str]:
-    """Commands name the guest by UUID, which no shell or terminal acts on."""
-    definition, uuid = guest.definition, guest.uuid
-    if definition.operator_pinned:
-        return "info", "Its operator placed it; new pins hold from its next start.", command("virsh", "edit", uuid)
-    if why := facts.settings.why_excluded(definition):
-        return "info", f"It is left alone, as {why}.", facts.edit_config
-    pools = (facts.snapshot.nodes[node].pools.get(guest.page_kib) for node in homes)
-    if sum(pool.available_mib for pool in pools if pool) < away_mib:
-        if any(link.passed_device for link in guest.links):
-            return "info", "There is no room for it there.", facts.vnuioa("explain", uuid)
-        return "info", "There is no room for it there; a VF on another node may suit it.", facts.vnuioa("rails")
-    restart = why_restart(guest)
-    if not restart and (why := why_unsafe(definition)):
-        return "warning", f"Rehoming unplugs the VF, and {why}.", facts.vnuioa("rehome", "--force", uuid)
-    host = Circumstances(
-        facts.settings.mode,
-        daemon=False,
-        hook=facts.has(HOOK),
-        config=facts.config_path,
-        program=facts.vnuioa(),
-    )
-    cure = for_pinned_memory(guest, command(uuid), host)
-    advice = f"It cannot be rehomed, as {restart}. {cure.advice}." if restart else f"{cure.advice}."
-    return "warning", advice, cure.command or facts.vnuioa("explain", uuid)
+            severity: Severity = "warning" if remedies.can_go_home(verdict) else "info"
+            yield Finding("vf-guest-wrong-node", severity, message, cure.command or facts.vnuioa("explain", uuid), uuid)

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from vnuioa import __version__
+from vnuioa.explain.contention import Contention
 from vnuioa.model.affinity import affinities, remote_events_per_s
 from vnuioa.model.definition import ORDINARY
 from vnuioa.model.plan import HOLD_KINDS
 from vnuioa.model.reading import WHOLE_HOST
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.contention import Contention
 from vnuioa.store.state import State
 from vnuioa.text import plain
 

@@ -2,10 +2,7 @@
 
 from msgspec import Struct
 
-from vnuioa.model.affinity import remote_events_per_s
 from vnuioa.model.definition import Tenancy
-from vnuioa.model.plan import Plan
-from vnuioa.model.snapshot import Snapshot
 
 
 class GuestUsage(Struct, omit_defaults=True):
@@ -23,6 +20,9 @@ class GuestUsage(Struct, omit_defaults=True):
     avoidable_events: float = 0.0  # of those too, the ones that the plan would have made local
     change: str = ""  # the reason for the latest action that was planned for it
     reason: str = ""  # the latest, while it did remote I/O
+    misplaced_s: float = 0.0
+    misplaced: bool = False  # when it was last seen
+    verdict: str = ""  # likewise
 
     def add(self, later: "GuestUsage") -> None:
         for field in self.__struct_fields__:
@@ -40,32 +40,3 @@ class Usage(Struct):
         self.modes |= later.modes
         for uuid, usage in later.guests.items():
             self.guests.setdefault(uuid, GuestUsage(usage.name)).add(usage)
-
-    def observe(self, snapshot: Snapshot, plan: Plan, seconds: float) -> None:
-        """Takes the snapshot's rates to have held for this long."""
-        self.seconds += seconds
-        targets, changing = {vm.uuid: vm for vm in plan.vms}, plan.pending()
-        for guest in snapshot.guests:
-            usage = self.guests.get(guest.uuid) or self.guests.setdefault(guest.uuid, GuestUsage(guest.name))
-            definition, target = guest.definition, targets.get(guest.uuid)
-            usage.tenancy, usage.operator_pinned = definition.tenancy, definition.operator_pinned
-            usage.memory_pinned = definition.memory_pinned
-            usage.seconds += seconds
-            usage.blind_s += seconds * any(link.events_per_s is None for link in guest.links if not link.gpu)
-            for link in guest.links:
-                usage.events += (link.events_per_s or 0) * seconds
-                if link.device is None or snapshot.devices[link.device].node is None:
-                    usage.untraced_events += (link.events_per_s or 0) * seconds
-            remote = remote_events_per_s(guest, snapshot.devices) or 0
-            usage.remote_events += remote * seconds
-            if target is None:
-                continue
-            usage.intensive_s += seconds * target.io_intensive
-            usage.intensive_remote_events += remote * seconds * target.io_intensive
-            usage.reason = target.reason if remote else usage.reason
-            if guest.uuid in changing:
-                usage.change = target.reason
-                planned = remote_events_per_s(
-                    guest, snapshot.devices, (dict.fromkeys(target.cpu_nodes, 1), target.memory_mib)
-                )
-                usage.avoidable_events += max(remote - (planned or 0), 0) * seconds * target.io_intensive

@@ -5,11 +5,11 @@ from collections import Counter
 
 import msgspec
 
+from vnuioa.explain.contention import is_saturated
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.definition import ORDINARY, Definition
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.snapshot import Device, Guest, Link, Snapshot
-from vnuioa.planner.contention import is_saturated
 from vnuioa.sim.drives import bandwidth_of
 from vnuioa.store.scenario import (
     ORDINARY_PAGES,

@@ -20,6 +20,8 @@ class GuestGone(Failure):
 class SourceFiles(Protocol):
     """What can be learned without asking the manager, which may hang, or be waiting for the hook."""
 
+    commands: Mapping[str, str]  # what an operator types, before a guest's name, to "edit" it and to "stop" it
+
     def running(self, uuid: str | None = None) -> dict[str, Definition]:
         """All, or at least this one."""
 

@@ -11,12 +11,13 @@ from textual.containers import VerticalScroll
 from textual.message import Message
 from textual.widgets import Input, Static
 
+from vnuioa.explain.verdict import Verdict
 from vnuioa.top import overview, pages
 from vnuioa.top.cells import cell
 from vnuioa.top.disks import drive_lines
 from vnuioa.top.feeds import Feed, Replay
 from vnuioa.top.frame import Frame
-from vnuioa.top.rows import ORDERS, Row, chosen, rows_of
+from vnuioa.top.rows import ORDERS, chosen, rows_of
 
 ADVICE_LINES = 3
 FAR = 1 << 30
@@ -72,8 +73,8 @@ class Top(App[None]):
         self._feed, self._overload, self._interval_s = feed, overload, interval_s
         self._order, self._wanted = order, wanted
         self._frame = Frame("reading the host…")
-        self._rows: list[Row] = []
-        self._listed: list[Row] = []
+        self._rows: list[Verdict] = []
+        self._listed: list[Verdict] = []
         self._uuid: str | None = None  # of the guest that the operator chose; until then the cursor is on the first
         self._cursor = self._first = 0
         self._room = 1

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
+from vnuioa.explain.contention import Contention, how_held
 from vnuioa.model.disks import DriveLoad
 from vnuioa.model.snapshot import Guest
-from vnuioa.planner.contention import Contention, how_held
 from vnuioa.text import byte_rate, duration
 from vnuioa.top.cells import UNKNOWN, cell, number, rate
 from vnuioa.top.frame import Frame

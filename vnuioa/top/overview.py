@@ -6,6 +6,7 @@ from typing import NamedTuple
 from rich.cells import cell_len
 from rich.text import Text
 
+from vnuioa.explain.verdict import DISK_STATUSES, Verdict
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.plan import HOLD_KINDS
 from vnuioa.model.reading import WHOLE_HOST
@@ -13,7 +14,6 @@ from vnuioa.model.snapshot import Device, Snapshot
 from vnuioa.text import counted, duration, plain
 from vnuioa.top.cells import UNKNOWN, bar, bits, cell, clock, mib, number, rate, spread, trend
 from vnuioa.top.frame import Frame, TimedOutcome
-from vnuioa.top.rows import DISK_STATUSES, Row
 
 WIDE = 110
 NAME_WIDTH = 14
@@ -31,7 +31,7 @@ def title(frame: Frame, now: float, *, frozen: bool = False) -> Text:
     return Text("  ").join([*parts, cell(frame.origin)])
 
 
-def summary(rows: Sequence[Row]) -> Text:
+def summary(rows: Sequence[Verdict]) -> Text:
     misplaced = sum(row.misplaced for row in rows)
     traced = sum(row.guest.events_per_s or 0 for row in rows if row.remote_per_s is not None)
     remote = sum(row.remote_per_s or 0 for row in rows)
@@ -85,14 +85,14 @@ def node_lines(snapshot: Snapshot, overload: float, width: int, height: int | No
 class Column(NamedTuple):
     header: str
     width: int
-    text: Callable[[Row], str]
+    text: Callable[[Verdict], str]
     right: bool = False
 
 
 class GuestTable:
     """Formats only the rows that are asked for, which keeps a thousand guests cheap."""
 
-    def __init__(self, frame: Frame, rows: Sequence[Row], width: int | None) -> None:
+    def __init__(self, frame: Frame, rows: Sequence[Verdict], width: int | None) -> None:
         """Without a width, no name is cut."""
         wide = width is None or width >= WIDE
         disks = bool(frame.busy_drives)  # their column takes its room from the trend, or else from A_m
@@ -120,7 +120,7 @@ class GuestTable:
     def header(self) -> Text:
         return cell("  ") + Text(" ").join(cell(c.header, "bold", c.width, right=c.right) for c in self._columns)
 
-    def line(self, row: Row, *, selected: bool = False) -> Text:
+    def line(self, row: Verdict, *, selected: bool = False) -> Text:
         busy = row.status in ("moving", "will move", "will pin", *DISK_STATUSES)
         alarm = "yellow" if busy else "red" if row.misplaced else ""
         styles = (
@@ -134,14 +134,14 @@ class GuestTable:
         return line
 
 
-def advice(frame: Frame, row: Row) -> Text:
+def advice(frame: Frame, row: Verdict) -> Text:
     """Why the guest is where it is, and what the operator can do that the reason does not say."""
     remedy = ""
     if row.status in ("would move", "would pin"):
         remedy = " Nothing is acting on this plan; `vnuioa apply`, or a daemon in mode active, would."
     elif row.misplaced and row.status == "own pins":
         remedy = " Change its pins, or remove them so that vNUIOA can place it."
-    elif row.misplaced and row.status in ("stays far", "stranded", "split") and frame.live:
+    elif row.misplaced and row.status in ("stays far", "stranded", "split", "CPU wait") and frame.live:
         remedy = " `vnuioa explain` says what blocks a better place."
     # The view has room for three lines, so what the status names comes first.
     parts = [row.reason + remedy, row.disk.words][:: -1 if row.status in DISK_STATUSES else 1]

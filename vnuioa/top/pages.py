@@ -5,16 +5,16 @@ from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
+from vnuioa.explain.contention import Contention
+from vnuioa.explain.verdict import Verdict
 from vnuioa.model.affinity import shares
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.snapshot import Guest, Snapshot
-from vnuioa.planner.contention import Contention
 from vnuioa.text import byte_rate, counted, size
 from vnuioa.top.cells import bar, bits, cell, number, rate, trend
 from vnuioa.top.disks import drive_details, hold_lines, traffic_lines
 from vnuioa.top.frame import TREND_POINTS, Frame
 from vnuioa.top.overview import advice, node_lines, notes, outcome_line
-from vnuioa.top.rows import Row
 
 HELP = {
     "Keys": (
@@ -23,7 +23,7 @@ HELP = {
         "a  actions, notes and nodes      ← → [ ]  step 1 or 20 states, with --at",
     ),
     "Columns": (
-        "!        over a tenth of its I/O, or of its memory, is on another node",
+        "!        its I/O or its memory is on another node, or it waits for CPUs",
         "I/O/s    I/O events a second; TREND draws them against its own peak",
         "FAR/s    how many of those cross between nodes (an estimate)",
         "DISK     MiB read and written a second, while some drive is busy",
@@ -35,7 +35,7 @@ HELP = {
         "ok, quiet        placement is not its trouble: it is near, or does little I/O",
         "will, moving     the daemon is seeing to it",
         "would            planned, but no daemon in mode active is running",
-        "stays far, split there is no better place for it now",
+        "stays far, split, CPU wait   there is no better place for it now",
         "stranded         a device pins its memory on the wrong node",
         "disk wait, held  it queues at a saturated drive; it is held back from one",
         "own pins, left alone   its operator's, or paused, excluded or resting",
@@ -70,7 +70,7 @@ def _drive_sections(contention: Contention) -> list[Text]:
     return _section("Drives", drives) * bool(drives) + _section(heading, holds) * bool(holds)
 
 
-def guest_page(frame: Frame, row: Row | None) -> list[Text]:
+def guest_page(frame: Frame, row: Verdict | None) -> list[Text]:
     if row is None or frame.state is None:
         return [cell("This guest is not running.")]
     guest, snapshot, now, vna = row.guest, frame.state.snapshot, row.now, row.guest.vna

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from vnuioa.errors import Failure
-from vnuioa.planner.contention import Contention
+from vnuioa.explain.contention import Contention
+from vnuioa.explain.verdict import Verdict
 from vnuioa.top import overview
 from vnuioa.top.disks import drive_lines
 from vnuioa.top.feeds import Feed, Replay
 from vnuioa.top.frame import Frame
-from vnuioa.top.rows import Row, rows_of
+from vnuioa.top.rows import rows_of
 
 OUTCOMES = 5
 
@@ -30,7 +31,7 @@ def frames(feed: Feed, count: int, interval_s: float) -> Iterator[Frame]:
         time.sleep(0 if isinstance(feed, Replay) else interval_s)
 
 
-def as_text(frame: Frame, rows: Sequence[Row], overload: float) -> str:
+def as_text(frame: Frame, rows: Sequence[Verdict], overload: float) -> str:
     table = overview.GuestTable(frame, rows, None)
     lines = [
         overview.title(frame, time.time()),
@@ -46,7 +47,7 @@ def as_text(frame: Frame, rows: Sequence[Row], overload: float) -> str:
     return "".join(f"{line.plain.rstrip()}\n" for line in lines)
 
 
-def as_json(frame: Frame, rows: Sequence[Row]) -> str:
+def as_json(frame: Frame, rows: Sequence[Verdict]) -> str:
     """On one line, and in ASCII, so that names cannot reach a terminal as control codes."""
     vms = [
         {
@@ -59,6 +60,7 @@ def as_json(frame: Frame, rows: Sequence[Row]) -> str:
             "memory_mib": row.guest.resident_mib,
             "now": row.now,
             "misplaced": row.misplaced,
+            "verdict": row.summary,
             "status": row.status,
             "reason": row.reason,
             "disk_bytes_per_s": row.guest.disk_bytes_per_s,

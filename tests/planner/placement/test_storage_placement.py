@@ -14,6 +14,7 @@ from testbed.waiting import wait_for
 from tests.host.net.test_uplinks import routes
 from vnuioa.analyzer.snapshot import analyze
 from vnuioa.control.loop import Controller
+from vnuioa.explain.rails import rails_of
 from vnuioa.hook.survey import starting_guest
 from vnuioa.host.block.storage_watch import StorageWatch
 from vnuioa.host.cpu.topology import read_topology
@@ -24,7 +25,6 @@ from vnuioa.model.plan import Constraints
 from vnuioa.model.settings import Settings
 from vnuioa.planner.placement.rehoming import has_other_device, next_to_rehome
 from vnuioa.planner.placement.starting import plan_start
-from vnuioa.planner.rails import rails_of
 from vnuioa.sim.export import as_toml, scenario_of
 from vnuioa.sim.host import SimHost
 from vnuioa.sim.scenario import load_scenario, snapshot_of

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from xml.etree import ElementTree
 
@@ -22,6 +22,8 @@ NETWORKS_RUN = "/run/libvirt/network"
 
 
 class LibvirtFiles:
+    commands: Mapping[str, str] = {"edit": "virsh edit", "stop": "virsh shutdown"}
+
     def __init__(self, root: str = "") -> None:
         self._root = root
         self._bound: tuple[int, dict[str, Definition]] = 0, {}

@@ -62,13 +62,32 @@ def alternatives(snapshot: Snapshot, settings: Settings, plan: Plan, guest: Gues
 
     found = [Alternative(None, priced(now, present))] if guest.process else []
     for node in (node.id for node in snapshot.topology.nodes):
-        if lack := lack_on(view, tally, free, now, node):
-            found.append(Alternative(node, None, lack))
-        else:
-            more_load = free.load * (1 - view.cpu_shares(free, now.cpu_nodes).get(node, 0))
-            more_mib = needed_mib(free) - now.memory_mib.get(node, 0) if free.page_kib == ORDINARY else 0
-            crowded = tally.overloaded(node, more_load, more_mib)
-            loads = f"{tally.cpu_share(node, more_load):.0%} of its CPUs and {tally.memory_share(node, more_mib):.0%}"
-            obstacle = f"that node would be at {loads} of its memory" if crowded else None
-            found.append(Alternative(node, priced(Placement((node,), {node: needed_mib(free)}), planned), obstacle))
+        lack = lack_on(view, tally, free, now, node)
+        price = None if lack else priced(Placement((node,), {node: needed_mib(free)}), planned)
+        found.append(Alternative(node, price, lack or crowding_on(view, tally, free, now, node)))
     return found
+
+
+def crowding_on(view: HostView, tally: Tally, guest: Guest, now: Placement, node: int) -> str | None:
+    """How the guest would overload a node that can hold it."""
+    more_load = guest.load * (1 - view.cpu_shares(guest, now.cpu_nodes).get(node, 0))
+    more_mib = needed_mib(guest) - now.memory_mib.get(node, 0) if guest.page_kib == ORDINARY else 0
+    if not tally.overloaded(node, more_load, more_mib):
+        return None
+    cpus, memory = tally.cpu_share(node, more_load), tally.memory_share(node, more_mib)
+    return f"that node would be at {cpus:.0%} of its CPUs and {memory:.0%} of its memory"
+
+
+class Obstacles:
+    """What keeps a guest from a node, with the others where the plan puts them. It is cheap to ask for many guests."""
+
+    def __init__(self, snapshot: Snapshot, settings: Settings, plan: Plan) -> None:
+        targets = {target.uuid: target for target in plan.vms if target.managed}
+        fixed = {guest.uuid: "it is not placed" for guest in snapshot.guests if guest.uuid not in targets}
+        self._view = HostView(snapshot, settings, Constraints(fixed))
+        self._spots = {guest.uuid: _planned(guest, targets[guest.uuid]) for guest in self._view.managed}
+        self._tally = Tally(self._view, self._spots)
+
+    def on(self, guest: Guest, node: int) -> str | None:
+        question = self._view, self._tally, guest, self._spots.get(guest.uuid) or self._view.present(guest), node
+        return lack_on(*question) or crowding_on(*question)

@@ -6,14 +6,13 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from vnuioa.model.disks import Bound, DiskHold, DriveLoad, Regulation
-from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.disks.bounds import BoundLearner
 from vnuioa.planner.disks.regulation import HOST_SHARE
-from vnuioa.planner.remedies import NEGLIGIBLE_SHARE, Circumstances, Remedy
 from vnuioa.text import byte_rate, duration, listed
 
 RIVALS = 3
+RIVAL_SHARE = 0.1  # of a drive's traffic
 
 
 class Rival(Struct, frozen=True):
@@ -103,7 +102,7 @@ class Contention:
 
     def _slowdown(self, guest: Guest, drive: str) -> Slowdown:
         load, heaviest = self.snapshot.drives[drive], self._users[drive][: RIVALS + 1]
-        rivals = [r for r in heaviest if r.uuid != guest.uuid and r.bytes_per_s > NEGLIGIBLE_SHARE * load.bytes_per_s]
+        rivals = [r for r in heaviest if r.uuid != guest.uuid and r.bytes_per_s > RIVAL_SHARE * load.bytes_per_s]
         # A crowd of light users has no culprit, but its heaviest are still where to begin.
         if not rivals and self._guests_rate[drive] - _rate(guest, drive) > HOST_SHARE * load.bytes_per_s:
             rivals = [r for r in heaviest if r.uuid != guest.uuid]
@@ -114,47 +113,6 @@ class Contention:
         if self.regulation.acting:
             return f"It has been {how_held(hold)} for {duration(self.held_s(hold))}: {hold.reason}"
         return f"It would be {how_held(hold)}: {hold.reason}"
-
-    def remedy(self, guest: Guest, settings: Settings, host: Circumstances) -> Remedy | None:
-        """None if no drive troubles it."""
-        holds, slowdowns, _ = self.trouble_of(guest)
-        if self.is_held(guest):
-            bound = self.regulation.bounds.get(holds[0].drive)
-            more = "hold_floor_mib_per_s" + f" or {holds[0].drive} under [disk_bounds]" * bool(
-                bound and bound.configured
-            )
-            exempt = 'set batch="no" in its metadata' if guest.definition.batch else "take it out of batch"
-            return Remedy(
-                "it is a batch guest", f"To give it more, raise {more} in {host.config}; to exempt it, {exempt}"
-            )
-        if not slowdowns:
-            return None
-        return self._relief(max(slowdowns, key=lambda slowdown: slowdown.wait_ms or 0), settings, host)
-
-    def _relief(self, slowdown: Slowdown, settings: Settings, host: Circumstances) -> Remedy:
-        drive, definitions = slowdown.drive, {guest.uuid: guest.definition for guest in self.snapshot.guests}
-        if not slowdown.rivals:
-            if slowdown.host_is_heavy:
-                return Remedy("only guests can be held back", f"Find what else on the host uses {drive}", "iotop -o")
-            return Remedy(None, f"Only a faster drive than {drive}, or less I/O, would help")
-        heaviest = definitions[slowdown.rivals[0].uuid]
-        if why := settings.why_excluded(heaviest):
-            return Remedy(f"{heaviest.name} is left alone, as {why}", "Only a managed batch guest can be held back")
-        unmarked = [rival.name for rival in slowdown.rivals if not settings.is_batch(definitions[rival.uuid])]
-        mark = f"add {listed(unmarked, 'or')} to batch"
-        if settings.regulate_disks == "off":
-            advice = f'Set regulate_disks = "throttle"{f" and {mark}" * bool(unmarked)} in {host.config}'
-            return Remedy("disk regulation is off", advice)
-        if len(unmarked) == len(slowdown.rivals):
-            return Remedy("only batch guests are held back", f"If they can wait, {mark} in {host.config}")
-        if host.mode != "active":
-            return Remedy(f"mode {host.mode} holds nobody back", f'Set mode = "active" in {host.config}')
-        if not host.daemon:
-            return Remedy("no daemon is running", "Start it", "systemctl enable --now vnuioa")
-        if host.host_paused:
-            return Remedy("vNUIOA is paused on this host", "Resume it", "vnuioa resume")
-        advice = f"If this lasts, give {drive} a lower bound under [disk_bounds], or lower hold_floor_mib_per_s"
-        return Remedy(None, f"{advice}{f', or {mark}' * bool(unmarked)}, in {host.config}")
 
 
 def _rate(guest: Guest, drive: str) -> float:

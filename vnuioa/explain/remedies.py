@@ -1,0 +1,139 @@
+"""What blocks a better place for a guest, and what the operator can do about it."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from vnuioa.explain.alternatives import Obstacles, alternatives
+from vnuioa.explain.verdict import Verdict
+from vnuioa.model.plan import Plan
+from vnuioa.model.reading import SETTLED_STATES, WHOLE_HOST
+from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Device, Guest, Snapshot
+from vnuioa.planner.placement.rehoming import OTHER_DEVICE, has_other_device, why_impossible, why_unsafe
+
+
+class Circumstances(Struct, frozen=True):
+    """What a snapshot does not hold."""
+
+    mode: str
+    daemon: bool
+    hook: bool
+    config: str  # its path
+    commands: Mapping[str, str]  # the manager's, by which to "edit" and to "stop" a guest
+    program: str = "vnuioa"  # as it must be typed to read the same configuration
+
+
+class Remedy(Struct, frozen=True):
+    blocker: str | None
+    advice: str
+    command: str | None = None
+
+
+class Remedies:
+    def __init__(self, snapshot: Snapshot, settings: Settings, plan: Plan, host: Circumstances) -> None:
+        self._snapshot, self._settings, self._plan, self._host = snapshot, settings, plan, host
+        self._obstacles = Obstacles(snapshot, settings, plan)
+
+    def can_go_home(self, verdict: Verdict) -> bool:
+        """Whether only its pinned memory keeps it from its device."""
+        return self._settings.is_ours(verdict.guest.definition) and not self._obstacle(verdict)
+
+    def of(self, verdict: Verdict, name: str) -> Remedy | None:
+        """None if there is nothing to put right. Commands call the guest by this name."""
+        snapshot, host, guest, device = self._snapshot, self._host, verdict.guest, verdict.device
+        if not (verdict.pending or verdict.stranded_mib) and (unknown := _unknown(snapshot, guest, host)):
+            return unknown
+        if not (verdict.pending or verdict.misplaced):
+            return None
+        if theirs := _not_ours(snapshot, self._settings, guest, name, host):
+            return theirs
+        if verdict.target and verdict.target.cpu_shortage:
+            advice = "Set fewer CPUs aside with reserved_cpus, nohz_full or pins, or give it fewer vCPUs"
+            return Remedy(verdict.target.cpu_shortage, advice)
+        there = guest.resident_mib.get(device.node or 0, 0) if device else None
+        astray = verdict.stranded_mib or (there is not None and there < sum(guest.resident_mib.values()) / 2)
+        obstacle = self._obstacle(verdict) if astray else None
+        if astray and guest.memory_pinned and not obstacle:
+            return _for_pinned_memory(guest, name, host)
+        if verdict.pending:
+            return _for_pending(host)
+        if device and obstacle:
+            return _for_obstacle(guest, device, obstacle, host)
+        priced = [each.cost.total for each in alternatives(snapshot, self._settings, self._plan, guest) if each.cost]
+        if priced and min(priced) < priced[0] / 2:
+            blocker = "vNUIOA is backing off, for the reason above, or the other guests would lose more than it gains"
+            command = f"{host.program} pause {name} && sleep 3 && {host.program} resume {name}"
+            return Remedy(blocker, "To end a rest after a move", command)
+        return Remedy("no node would be clearly better", "Only less load on this host, or a smaller guest, would help")
+
+    def _obstacle(self, verdict: Verdict) -> str | None:
+        device = verdict.device
+        return self._obstacles.on(verdict.guest, device.node) if device and device.node is not None else None
+
+
+def _for_obstacle(guest: Guest, device: Device, obstacle: str, host: Circumstances) -> Remedy:
+    by_interface = any(link.network and link.device == device.name for link in guest.links)
+    instead = (
+        "attach the guest to" if by_interface else "give the guest" if device.kind == "gpu" else "serve its disks from"
+    )
+    advice = f"Make room on node {device.node}, or {instead} a {device.noun} on its own node"
+    blocker = f"node {device.node} cannot take it, since {obstacle}"
+    return Remedy(blocker, advice, f"{host.program} rails" if device.kind == "nic" else None)
+
+
+def _unknown(snapshot: Snapshot, guest: Guest, host: Circumstances) -> Remedy | None:
+    for link in guest.links:
+        if link.events_per_s != 0 and (link.doubt or link.device is None):
+            return Remedy(link.doubt or "its NIC is not known", f"Name its NIC under [uplinks] in {host.config}")
+        if link.device and snapshot.devices[link.device].node is None:
+            device = snapshot.devices[link.device]
+            blocker, advice = f"the node of {device.label} is not known", f"Name it under [nic_nodes] in {host.config}"
+            if device.kind != "nic":
+                return Remedy(blocker, advice)
+            return Remedy(blocker, f"{advice}, or measure it", f"{host.program} calibrate")
+    return None
+
+
+def _not_ours(snapshot: Snapshot, settings: Settings, guest: Guest, name: str, host: Circumstances) -> Remedy | None:
+    definition = guest.definition
+    if definition.operator_pinned and definition.cloud_manager:
+        return Remedy(f"{definition.cloud_manager} pinned it", f"Change its pinning in {definition.cloud_manager}")
+    if definition.operator_pinned:
+        advice = "Change or remove its <cputune> pins and <numatune>, then restart it"
+        return Remedy("its operator pinned it", advice, f"{host.commands['edit']} {name}")
+    if why := settings.why_excluded(definition):
+        return Remedy(why, f"Include it in {host.config} or in its metadata")
+    if pause := snapshot.pause_of(guest.uuid):
+        whom = "" if WHOLE_HOST in snapshot.pauses else f" {name}"
+        return Remedy(pause, "Hand it back", f"{host.program} resume{whom}")
+    if guest.state not in SETTLED_STATES and guest.process:
+        return Remedy(f"it is {guest.state}", "It is placed once that is over")
+    return None
+
+
+def _for_pinned_memory(guest: Guest, name: str, host: Circumstances) -> Remedy:
+    blocker = "a device pins its RAM, and Linux cannot move pinned memory"
+    impossible = why_impossible(guest.definition) or (OTHER_DEVICE if has_other_device(guest) else None)
+    unsafe = why_unsafe(guest.definition)
+    if not (impossible or unsafe):
+        return Remedy(blocker, "Its standby can carry the traffic while the VF is out", f"{host.program} rehome {name}")
+    blocker += f"; it cannot be rehomed, as {impossible}" if impossible else f"; `rehome --force` could, but {unsafe}"
+    if not host.hook:
+        return Remedy(blocker, "Install the hook, then stop and start the guest", f"{host.program} setup")
+    if host.mode not in ("active", "start-only"):
+        return Remedy(blocker, f'Set mode = "start-only" or "active" in {host.config}, then stop and start the guest')
+    if manager := guest.definition.cloud_manager:
+        return Remedy(blocker, f"Stop and start it through {manager}, and the hook places it")
+    return Remedy(
+        blocker, "Stop it, and the hook places it when it is started again", f"{host.commands['stop']} {name}"
+    )
+
+
+def _for_pending(host: Circumstances) -> Remedy:
+    if host.mode != "active":
+        then = "systemctl reload vnuioa" if host.daemon else f"{host.program} apply"
+        return Remedy(f"the mode is {host.mode}", f'Set mode = "active" in {host.config}, and then', then)
+    if host.daemon:
+        return Remedy(None, "The daemon is about to put it right")
+    return Remedy("no daemon is running", "Carry out the plan", f"{host.program} apply")
