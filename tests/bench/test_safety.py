@@ -23,12 +23,19 @@ from vnuioa.bench.rails import Request, find_rail
 from vnuioa.bench.workloads import NETSERVER
 from vnuioa.daemon.service import Stop
 from vnuioa.errors import Failure
+from vnuioa.host.cpu.processes import read_boot_id
 from vnuioa.host.cpu.topology import read_topology
 from vnuioa.host.irq.affinity import read_affinity
 from vnuioa.host.sampler import Sampler
+from vnuioa.managers.irq.limits import IrqLimitReader
+from vnuioa.managers.irq.masks import IrqManager
 from vnuioa.model.definition import Definition, Interface
+from vnuioa.model.irqs import Irq
+from vnuioa.model.plan import IrqTarget
 from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Snapshot
 from vnuioa.sources.libvirt.files import LibvirtFiles
+from vnuioa.store.irq_journal import IrqJournal
 
 PF, VF = "0000:02:00.0", "0000:02:10.0"
 ALL, NEAR = frozenset(range(8)), frozenset(range(4, 8))
@@ -154,7 +161,7 @@ def test_masks_are_restored_after_a_kill_unless_someone_else_has_changed_them(tr
     changes.unlock()  # all that a killed process does
     assert restore_abandoned(settings, root=tree.root, dry_run=True)[0].ok
     assert read_affinity(tree.root, 40) == NEAR
-    assert "restored 1 IRQ" in restore_abandoned(settings, root=tree.root)[0].detail
+    assert "restored the masks of 1 interrupt" in restore_abandoned(settings, root=tree.root)[0].detail
     assert (read_affinity(tree.root, 40), read_affinity(tree.root, 41)) == (ALL, {2})
     assert os.listdir(settings.state_dir) == []
 
@@ -163,7 +170,8 @@ def test_a_record_from_an_earlier_boot_changes_nothing(tree, settings):
     changes = HostChanges(settings, tree.root)
     changes.steer({PF: NEAR})
     changes.unlock()
-    tree.write("proc/sys/kernel/random/boot_id", "second\n")
+    path = Path(IrqJournal(settings).path)
+    path.write_text(path.read_text().replace(read_boot_id(), "earlier"))
     restore_abandoned(settings, root=tree.root)
     assert read_affinity(tree.root, 40) == NEAR
 
@@ -224,3 +232,20 @@ def test_the_planner_places_the_excluded_guest_beside_its_nic(tree):
     tree.run_guest(100, 1)
     guest, target = plan_alone(analyze(before, sampler.read(2, tree.domains), settings), settings, uuid)
     assert (guest.uuid, target.managed, target.cpu_nodes, set(target.memory_mib)) == (uuid, True, (1,), {1})
+
+
+def test_the_daemon_leaves_borrowed_masks_and_gets_its_own_back(tree, settings):
+    tree.write("sys/kernel/irq/40/actions", "pf1-TxRx-0\n")
+    irqs = (Irq(40, "pf1-TxRx-0", PF, "queue", "pf1", "0-7"),)
+    snapshot, daemons = Snapshot(0, read_topology(tree.root), {}, {}, (), irqs=irqs), IrqManager(settings, tree.root)
+    targets = [IrqTarget("pf1", "", allowed="4-7", cpus={40: "4"}, moves=(40,))]
+    daemons.apply(snapshot, targets)
+    (changes := HostChanges(settings, tree.root)).steer({PF: ALL - NEAR})
+    assert "vnuioa bench has it" in IrqLimitReader(settings, tree.root).read(irqs, {}).stuck[40]
+    for wanted in (targets, []):
+        daemons.apply(snapshot, wanted)
+        assert read_affinity(tree.root, 40) == ALL - NEAR
+    changes.restore()
+    assert read_affinity(tree.root, 40) == {4}
+    daemons.undo()
+    assert read_affinity(tree.root, 40) == ALL

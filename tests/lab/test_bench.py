@@ -30,7 +30,7 @@ def servers(lab):
 def untouched(lab, vnuioa, servers):
     """Says whether the guests, the forwarding entries and the IRQ masks are as they were before the test."""
     before = lab.out(TRACES)
-    yield lambda: lab.out(TRACES) == before and not lab.out("ls /var/lib/vnuioa")
+    yield lambda: lab.out(TRACES) == before and not lab.out("find /var/lib/vnuioa -type f -not -path '*/last-good/*'")
     lab.run(f"rm -f {OUT}.*")
 
 

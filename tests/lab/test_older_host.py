@@ -116,8 +116,9 @@ class TestSELinux:
 # Prints the shares of a process's pages that the kernel's query misses, that ours finds, and that the mover moves.
 MARKED = """
 import ctypes, mmap, os, time
-from vnuioa.host import libnuma, page_query, processes
-from vnuioa.managers.memory.page_mover import Job, Transfer, carry_out
+from vnuioa.host.cpu import processes
+from vnuioa.host.memory import libnuma, page_query
+from vnuioa.managers.memory.page_mover import MoveRequest, Transfer, carry_out
 
 size = 32 << 20
 memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
@@ -137,7 +138,8 @@ try:
         time.sleep(0.5)
     print(share(libnuma.locate_pages(pid, pages), lambda node: node < 0))
     print(share(page_query.locate_pages(pid, pages), lambda node: node == 0))
-    carry_out(Job(0, processes.identify("", pid), [Transfer(1, 1024, {0: None})], mmap.PAGESIZE, 1000, False))
+    transfers = [Transfer(1, 1024, {0: None})]
+    carry_out(MoveRequest(0, processes.identify("", pid), transfers, mmap.PAGESIZE, 1000, False))
     line = next(line for line in open(f"/proc/{pid}/numa_maps") if line.startswith(f"{start:x}"))
     print(int(dict(word.split("=") for word in line.split() if "=" in word).get("N1", 0)) / len(pages))
 finally:

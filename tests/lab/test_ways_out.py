@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from testbed.lab.product import CONFIG
+from testbed.released import released_source
 from testbed.waiting import wait_for
 
 EVERYWHERE = {0, 1, 2, 3}
@@ -137,3 +138,18 @@ def test_a_held_guest_is_let_go_though_its_record_is_lost(lab, vnuioa, web, mish
     assert "no longer held" in vnuioa("release-holds").stdout
     assert (lab.out(held), lab.out("ls /run/vnuioa/held")) == ("0", "")
     assert vnuioa("release-holds").stdout == ""
+
+
+def test_what_the_first_release_placed_is_undone_by_this_one(lab, vnuioa, web, no_balancing):
+    masks = "grep . /proc/irq/*/smp_affinity_list"
+    before = lab.out(masks)
+    lab.put("/tmp/released.tar", released_source())
+    vnuioa.configure(io_threshold=5, pin_via="libvirt", manage_irqs=True)
+    with web.pings():
+        lab.run(
+            "mkdir -p /tmp/released; cd /tmp/released; tar xf ../released.tar; /opt/vnuioa/bin/python -m vnuioa apply"
+        )
+    assert (web.is_on(1), lab.out(masks) != before, bool(lab.out(RECORDS))) == (True, True, True)
+    assert "pin" in [action["kind"] for action in vnuioa.json("history")["actions"]]
+    vnuioa("undo")
+    assert (web.runs_on(EVERYWHERE), lab.out(masks), lab.out(RECORDS)) == (True, before, "")

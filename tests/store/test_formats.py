@@ -1,27 +1,35 @@
 """Files that earlier releases wrote must go on opening. Never rewrite the samples: add a directory for a new format."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
 import msgspec
 import pytest
 
+from testbed.fake_tree import FakeTree
+from testbed.hosts import host, vm
+from vnuioa.bench.host_changes import restore_abandoned
+from vnuioa.control.loop import Controller
 from vnuioa.files import read_toml, tomllib
 from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.managers.memory.unplugging import VfManager
 from vnuioa.model.calibration import Calibration, Latency
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
+from vnuioa.sim.host import SimHost
 from vnuioa.sim.scenario import load_scenario
 from vnuioa.store.calibrations import CalibrationFile
+from vnuioa.store.checkpoint import CheckpointFile
 from vnuioa.store.config import load_settings
 from vnuioa.store.disk_holds import DiskHoldRecord, Limit
 from vnuioa.store.irq_journal import IrqEntry, IrqJournal, IrqOwner, IrqRecord
 from vnuioa.store.journal import Entry, Journal
-from vnuioa.store.ledger import Ledger, Scope, Start
+from vnuioa.store.ledger import Ledger, Start, SystemdScope
 from vnuioa.store.pauses import HOST, Pause, PauseFile, Pauses
 from vnuioa.store.scenario import Scenario
+from vnuioa.store.state import read_state
 from vnuioa.store.unplugged import Unplugged, Vf
 
 FORMAT_1 = Path(__file__).parents[1] / "stored" / "1"
@@ -35,7 +43,7 @@ START = Start(
     **GUEST,
     at=90.5,
     started=True,
-    limit=Scope("machine-qemu\\x2d1\\x2dweb.scope"),
+    limit=SystemdScope("machine-qemu\\x2d1\\x2dweb.scope"),
     cpus="8-15",
     groups={"vcpu0": "8-11"},
     page_kib=2048,
@@ -132,3 +140,40 @@ def test_a_scenario_in_format_1_opens_whole():
         "db": ({0: 4096, 1: 4096}, ["nvme0n1", "eth0"]),
         "ml": ({}, ["0000:82:00.0", "0000:03:00.0"]),
     }
+
+
+def test_a_checkpoint_in_format_1_keeps_its_guest_resting(monkeypatch):
+    monkeypatch.setattr("vnuioa.store.checkpoint.read_boot_id", lambda: BOOT)
+    checkpoint = CheckpointFile(STORED).load()
+    assert as_written(checkpoint).items() >= json.loads((FORMAT_1 / "lessons.json").read_text())["lessons"].items()
+    simulated = SimHost(host(vm("web", io=9000, mib=1024), cpus=4, mib=8192), Settings())
+    simulated.sleep(checkpoint.at)
+    controller = Controller(simulated, Settings(settle_s=0), checkpoint=checkpoint)
+    for _ in range(10):
+        simulated.sleep(1)
+        controller.tick()
+    assert "migrate_memory" not in [outcome.kind for outcome in controller.recent]
+    assert "moved lately" in controller.plan.vms[0].reason
+
+
+def test_a_published_state_in_format_1_opens_whole():
+    def holds(new, old):
+        if isinstance(old, dict):
+            return all(key in new and holds(new[key], value) for key, value in old.items())
+        if isinstance(old, list):
+            return len(new) == len(old) and all(map(holds, new, old))
+        return new == old
+
+    assert holds(as_written(read_state(STORED)), json.loads((FORMAT_1 / "state.json").read_text()))
+
+
+def test_what_a_killed_bench_left_in_format_1_is_restored(tmp_path, settings, monkeypatch):
+    tree, removed = FakeTree(tmp_path / "host"), []
+    tree.add_irqs("0000:02:00.0", 40, ["pf1-TxRx-0"])
+    tree.set_irq_cpus(40, "4-5")
+    os.mkdir(settings.state_dir)
+    shutil.copy(FORMAT_1 / "bench.json", settings.state_dir)
+    monkeypatch.setattr("vnuioa.host.net.forwarding.stop_accepting", lambda *entry: removed.append(entry))
+    assert [outcome.ok for outcome in restore_abandoned(settings, root=tree.root)] == [True]
+    assert (tree.irq_cpus(40), removed) == ("0-7", [("pf1", MAC)])
+    assert list(Path(settings.state_dir).rglob("*.json")) == []

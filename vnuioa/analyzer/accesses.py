@@ -53,7 +53,7 @@ def _node_loads(
 ) -> Iterator[Access]:
     """The counters tell only local from remote, so remote loads are shared out by residency."""
     earlier = {vcpu.index: vcpu.node_loads for vcpu in before.vcpus if vcpu.node_loads} if before else {}
-    for vcpu in after.vcpus if earlier else ():
+    for vcpu in after.vcpus:
         old, new = earlier.get(vcpu.index), vcpu.node_loads
         if old and new and new >= old and vcpu.cpu is not None and vcpu.cpu in node_of:
             here = node_of[vcpu.cpu]

@@ -91,8 +91,9 @@ def drive_loads(
     """The kernel keeps pressure by cgroup, not by drive, so a guest's counts for each drive that it is using."""
     pressures: dict[str, float] = {}
     for guest in guests:
-        for use in guest.disks if guest.io_pressure is not None else ():
-            pressures[use.drive] = max(pressures.get(use.drive, 0), (guest.io_pressure or 0) * bool(use.requests_per_s))
+        if guest.io_pressure is not None:
+            for use in guest.disks:
+                pressures[use.drive] = max(pressures.get(use.drive, 0), guest.io_pressure if use.requests_per_s else 0)
     earlier = {counters.drive: counters for counters in before}
     return {
         now.drive.name: drive_load(earlier[now.drive], now, seconds, pressures.get(now.drive.name))

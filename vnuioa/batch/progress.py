@@ -18,7 +18,7 @@ class Progress:
     def event(self, text: str) -> None:
         text = plain(text)
         shown = text if len(text) <= LONGEST_EVENT else f"{text[:LONGEST_EVENT]}..."
-        self._write(f"{_CLEAR * self._live}{shown}\n")
+        self._write(f"{_CLEAR}{shown}\n" if self._live else f"{shown}\n")
 
     def status(self, text: str) -> None:
         if self._live:

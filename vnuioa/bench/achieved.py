@@ -51,8 +51,9 @@ def count_interrupts(root: str, rail: Attachment, topology: Topology) -> Counter
     numbers = _irqs(root, rail)
     counts: Counter[int] = Counter()
     for irq in parse_interrupts(read_text(f"{root}/proc/interrupts") or ""):
-        for cpu in irq.counts.keys() & topology.cpus if irq.number in numbers else ():
-            counts[topology.node_of[cpu]] += irq.counts[cpu]
+        if irq.number in numbers:
+            for cpu in irq.counts.keys() & topology.cpus:
+                counts[topology.node_of[cpu]] += irq.counts[cpu]
     return counts
 
 

@@ -43,7 +43,7 @@ def _bar(row: CaseResult, y: float, full: float) -> str:
     change = row.change
     style = "baseline" if row.baseline else change.verdict if change and change.is_measurable else "same"
     parts = [
-        _text(LEFT - 8, y + 4, row.case + " *" * bool(row.misplaced), "end"),
+        _text(LEFT - 8, y + 4, f"{row.case} *" if row.misplaced else row.case, "end"),
         f'<rect class="{style}" x="{LEFT}" y="{y - 8}" width="{x(row.mean) - LEFT:.1f}" height="16"/>',
     ]
     form = ",.0f" if row.mean >= 100 else ".1f" if row.mean >= 10 else ".2f"

@@ -1,39 +1,23 @@
-"""What the benchmark changes outside its guests, journalled first so that it can be put back after kill -9."""
+"""What the benchmark changes outside its guests. The managers journal it, so it can be put back after kill -9."""
 
 import os
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
-
-import msgspec
-from msgspec import Struct
 
 from vnuioa.errors import Failure
 from vnuioa.files import open_lock, try_lock
-from vnuioa.host.cpu.processes import read_boot_id
-from vnuioa.host.irq.affinity import function_irqs, read_affinity, write_affinity
-from vnuioa.host.net import forwarding
+from vnuioa.managers.irq.masks import IrqManager
+from vnuioa.managers.memory.unplugging import VfManager
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.plan import Outcome
+from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
-from vnuioa.store.lasting import LastingFile
-
-VERSION = 1
-OWNER = "vnuioa bench"
-
-
-class Mask(Struct):
-    function: str  # a number can pass to another device
-    before: CpuSet
-    ours: list[CpuSet]  # what we wrote, or were about to
-
-
-class Record(Struct):
-    boot_id: str
-    version: int = VERSION
-    masks: dict[int, Mask] = {}
-    forwarding: list[tuple[str, str]] = []  # NICs, and the addresses that they were told to accept
+from vnuioa.sources.connect import open_source
+from vnuioa.store import bench_journal
+from vnuioa.store.holds import this_process
+from vnuioa.store.irq_journal import IrqJournal
+from vnuioa.store.journal import Entry, Journal
 
 
 class Busy(Failure):
@@ -44,101 +28,68 @@ class HostChanges:
     """There is one at a time. The kernel drops its lock when the process ends, however it ends."""
 
     def __init__(self, settings: Settings, root: str = "") -> None:
-        self._root, self._file = root, _record_file(settings)
-        self._path = self._file.path
+        self._settings, self._irqs = settings, IrqManager(settings, root)
+        self._journal, self._vfs = Journal(settings), VfManager(settings, open_source(settings, root))
         self.scratch = _scratch(settings)
         self._lock = open_lock(f"{settings.runtime_dir}/bench.lock")
-        try:
-            if not try_lock(self._lock):
-                raise Busy("another `vnuioa bench` is running on this host")
-            self.record = self._load()
-        except Failure:
+        if not try_lock(self._lock):
             self.unlock()
-            raise
+            raise Busy("another `vnuioa bench` is running on this host")
 
     def unlock(self) -> None:
         os.close(self._lock)
 
-    def _load(self) -> Record:
-        blank = Record(read_boot_id(self._root))
-        try:
-            fields = msgspec.json.decode(Path(self._path).read_bytes(), type=dict)
-            if fields.get("boot_id") != blank.boot_id:
-                return blank
-            if fields.get("version") != VERSION:
-                raise Failure(f"{self._path} is from a newer vNUIOA; use that release")
-            return msgspec.convert(fields, Record, str_keys=True)
-        except FileNotFoundError:
-            return blank
-        except msgspec.DecodeError as error:
-            raise Failure(f"{self._path} is damaged; check the NICs' IRQ masks, then delete it") from error
+    def claim(self, uuid: str, name: str, process: Process) -> None:
+        """A guest of the benchmark's own, whose pins the daemon would otherwise take back."""
+        with self._journal.lock():
+            self._journal.write(
+                Entry(boot_id=self._journal.boot_id, uuid=uuid, name=name, process=process, owner=this_process())
+            )
 
-    def steer(self, targets: Mapping[str, CpuSet]) -> None:
-        """Gives these functions' interrupts these CPUs, and all others their own back."""
-        self._restore_masks()
-        wanted = {}
-        for function, cpus in targets.items():
-            for irq in function_irqs(self._root, function):
-                if (now := read_affinity(self._root, irq)) and now != cpus:
-                    self.record.masks.setdefault(irq, Mask(function, now, [])).ours.append(cpus)
-                    wanted[irq] = cpus
-        self._file.store(self.record)
-        for irq, cpus in wanted.items():
-            with suppress(OSError):  # the kernel manages it, which the read-back will show
-                write_affinity(self._root, irq, cpus)
+    def forget(self, uuid: str) -> None:
+        with self._journal.lock():
+            self._journal.remove(uuid)
+
+    def steer(self, targets: Mapping[str, CpuSet]) -> list[Outcome]:
+        return self._irqs.borrow(bench_journal.OWNER, targets)
 
     def accept(self, nic: str, mac: str) -> None:
-        if not forwarding.is_accepted(nic, mac):
-            self.record.forwarding.append((nic, mac))
-            self._file.store(self.record)
-        forwarding.accept(nic, mac)
+        self._vfs.forward(bench_journal.forwarding_hold(self._vfs, this_process()), nic, mac)
 
-    def restore(self) -> int:
-        """Returns how many masks were put back. The record stays if one could not be."""
-        restored = self._restore_masks()
-        while self.record.forwarding:
-            forwarding.stop_accepting(*self.record.forwarding.pop())
+    def restore(self) -> str:
+        """Says what became of the masks. One that could not be put back stays in the journal."""
+        bench_journal.migrate(self._settings)
+        outcomes = self.steer({})
+        self._vfs.give_back(bench_journal.UUID)
         shutil.rmtree(self.scratch, ignore_errors=True)
-        if self.record.masks:
-            self._file.store(self.record, anyhow=True)
-            raise Failure(f"the mask of IRQ {min(self.record.masks)} could not be restored; `vnuioa undo` tries again")
-        self._file.remove()
-        return restored
-
-    def _restore_masks(self) -> int:
-        restored = 0
-        for irq, mask in list(self.record.masks.items()):
-            if irq in function_irqs(self._root, mask.function) and read_affinity(self._root, irq) in mask.ours:
-                try:
-                    write_affinity(self._root, irq, mask.before)
-                except OSError:
-                    continue
-                restored += 1
-            del self.record.masks[irq]
-        return restored
-
-
-def _record_file(settings: Settings) -> LastingFile:
-    return LastingFile(f"{settings.state_dir}/bench.json", f"{settings.runtime_dir}/unwritten/bench.json")
+        if failed := [outcome.detail for outcome in outcomes if not outcome.ok]:
+            raise Failure(f"{failed[0]}; `vnuioa undo` tries again")
+        return outcomes[0].detail if outcomes else "cleared up"
 
 
 def _scratch(settings: Settings) -> str:
     return f"{settings.state_dir}/bench"
 
 
+def _has_left_anything(settings: Settings) -> bool:
+    with suppress(Failure):  # undoing the interrupts reports that
+        if IrqJournal(settings).read().borrowed:
+            return True
+    return os.path.exists(bench_journal.old_file(settings).path) or os.path.exists(_scratch(settings))
+
+
 def restore_abandoned(settings: Settings, *, dry_run: bool = False, root: str = "") -> list[Outcome]:
     """Puts back what a benchmark that was killed left behind. One that still runs is left alone."""
-    if not any(map(os.path.exists, (_record_file(settings).path, _scratch(settings)))):
+    if not _has_left_anything(settings):
         return []
     try:
         changes = HostChanges(settings, root)
         try:
-            count = len(changes.record.masks) if dry_run else changes.restore()
+            detail = "would clear up" if dry_run else changes.restore()
         finally:
             changes.unlock()
     except Busy:
         return []
     except (Failure, OSError) as error:
-        return [Outcome("release", OWNER, "", False, str(error))]
-    detail = f"would restore up to {count} IRQ masks" if dry_run else f"restored {count} IRQ masks"
-    return [Outcome("release", OWNER, "", True, f"{detail} after a run that was killed")]
+        return [Outcome("release", bench_journal.OWNER.name, "", False, str(error))]
+    return [Outcome("release", bench_journal.OWNER.name, "", True, f"{detail} after a run that was killed")]

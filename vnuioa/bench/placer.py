@@ -35,9 +35,8 @@ def plan_alone(snapshot: Snapshot, settings: Settings, uuid: str) -> tuple[Guest
 
 
 class Placer:
-    def __init__(self, settings: Settings, private: Settings, config: str | None, source: Source) -> None:
-        """`private` has a journal of its own. In the shared one, the daemon would find our pins and take them back."""
-        self._settings, self._private, self._config, self._source = settings, private, config, source
+    def __init__(self, settings: Settings, config: str | None, source: Source) -> None:
+        self._settings, self._config, self._source = settings, config, source
 
     @cached_property
     def _host(self) -> Host:
@@ -56,17 +55,17 @@ class Placer:
         # The target of a guest that stays also lists the nodes that hold only a few of QEMU's own pages.
         moves = target.memory_mib.keys() not in (guest.own_memory.keys(), guest.resident_mib.keys())
         if moves and guest.memory_pinned:
-            rehoming = Rehoming(self._private, self._config, self._source, lambda _: None)
+            rehoming = Rehoming(self._settings, self._config, self._source, lambda _: None)
             detail = rehoming.run(guest, target, snapshot.topology, UNPLUG_S).detail
             ours.join_network([NETSERVER])
         else:
-            threads = ThreadManager(self._private, self._source.pins)
+            threads = ThreadManager(self._settings, self._source.pins)
             detail = threads.pin(guest.uuid, guest.definition, ours.process, target.cpus, snapshot.topology)
             detail += f"; {self._move(guest, target).detail}" if moves else ""
         return f"{target.reason} Result: {detail}."
 
     def _move(self, guest: Guest, target: GuestPlan) -> Outcome:
-        move = PageMove(self._private, guest, target)
+        move = PageMove(self._settings, guest, target)
         try:
             while (outcome := move.poll()) is None:
                 time.sleep(POLL_S)

@@ -9,7 +9,7 @@ from vnuioa.bench.chart import bar_chart
 from vnuioa.bench.results import Measurement, Results
 from vnuioa.bench.schedule import EXPERIMENTS
 from vnuioa.bench.workloads import WORKLOADS
-from vnuioa.text import listed, node_names, plain, size
+from vnuioa.text import counted, listed, node_names, plain, size
 
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 960px; margin: 2em auto;
@@ -98,7 +98,7 @@ def _setup(results: Results) -> str:
             f"node {rail.node}, to {rail.peer}"
             for index, rail in enumerate(results.rails, 1)
         },
-        "Guest": f"{options.vcpus} vCPU{'s' * (options.vcpus > 1)}, {size(options.memory_mib)}",
+        "Guest": f"{counted(options.vcpus, 'vCPU')}, {size(options.memory_mib)}",
         "Repeats": f"{options.repeats} of {options.duration_s} s each, interleaved, with new guests for each repeat",
     }
     return _table(_tag("th", name) + _tag("td", fact) for name, fact in facts.items())

@@ -48,10 +48,9 @@ class Runner:
     ) -> None:
         self._plan, self._options, self._settings = bench_plan, bench_plan.options, settings
         self._hypervisor, self._changes, self._interruption = hypervisor, changes, interruption
-        private = replace(settings, state_dir=changes.scratch, runtime_dir=changes.scratch)
         self._threads, self._placer = (
-            ThreadManager(private, None),
-            Placer(settings, private, config, open_source(settings)),
+            ThreadManager(settings, None),
+            Placer(settings, config, open_source(settings)),
         )
         # One address per rail for the whole run, so that the peer's ARP entry stays true from guest to guest.
         self._macs = [f"52:54:00:{os.urandom(3).hex(':')}" for _ in bench_plan.rails]
@@ -85,6 +84,7 @@ class Runner:
         finally:
             with self._interruption.deferred(), ExitStack() as every:  # one that fails must not spare the others
                 for guest in guests.values():
+                    every.callback(self._changes.forget, guest.uuid)
                     every.callback(guest.destroy)
                 self._changes.steer({})
 
@@ -94,11 +94,13 @@ class Runner:
             self._make_room(node)
         bridged = rail.nics if rail.attach == "bridge" else ()
         with_vfs = [nic for nic in bridged if read_int(f"/sys/class/net/{nic}/device/sriov_numvfs")]
-        for nic in () if index in self._proven else with_vfs:
-            self._changes.accept(nic, mac)  # or it would drop the guest's frames
+        if index not in self._proven:
+            for nic in with_vfs:
+                self._changes.accept(nic, mac)  # or it would drop the guest's frames
         name, cmdline = f"vnuioa-bench-{guest.uuid[:8]}", kernel_options(read_text("/proc/cmdline") or "")
         with self._interruption.deferred():  # a guest that libvirt is still starting could not be found to destroy
             guest.start(domain_xml(name, guest.uuid, mac, rail, node, self._options, files, cmdline))
+        self._changes.claim(guest.uuid, name, guest.process)
         if with_vfs:
             guest.add_forwarding_entry()
 
@@ -117,6 +119,7 @@ class Runner:
                 progress(f"The guest stopped while it booted (see {log}), so it is started again")
             with suppress(Failure):  # libvirt may be removing it at this moment
                 guest.destroy()
+            self._changes.forget(guest.uuid)
             guest.uuid = str(uuid4())
             self._start(index, guest, node, files)
 

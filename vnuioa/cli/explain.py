@@ -105,7 +105,7 @@ def _print_place(snapshot: Snapshot, guest: Guest) -> None:
         if cpus
         else "vCPUs: unknown"
     )
-    say(f"Memory: {by_node(guest.resident_mib) or 'unknown'}{', pinned' * guest.memory_pinned}")
+    say(f"Memory: {by_node(guest.resident_mib) or 'unknown'}{', pinned' if guest.memory_pinned else ''}")
     say(f"Affinities: {', '.join(scores)}")
 
 

@@ -129,14 +129,14 @@ def report(
 
 
 def _print_guests(guests: list[GuestUsage]) -> None:
-    nova = any(guest.tenancy for guest in guests)
+    nova = {"INSTANCE": "instance", "PROJECT": "project"} if any(guest.tenancy for guest in guests) else {}
     print_table(
         "Guests: events are measured, and how many were remote is estimated from where each guest was",
-        ("GUEST", *("INSTANCE", "PROJECT") * nova, "EVENTS/S", "REMOTE EVENTS", "REMOTE", "AVOIDABLE", "PINNED BY"),
+        ("GUEST", *nova, "EVENTS/S", "REMOTE EVENTS", "REMOTE", "AVOIDABLE", "PINNED BY"),
         (
             (
                 guest.name,
-                *(guest.tenancy and guest.tenancy.instance, guest.tenancy and guest.tenancy.project) * nova,
+                *(getattr(guest.tenancy, key, None) for key in nova.values()),
                 None if guest.blind_s and not guest.events else number(guest.events / guest.seconds, ",.0f"),
                 number(guest.remote_events, ",.0f"),
                 *(number(part / guest.events, ".0%") if guest.events else None for part in _remote_parts(guest)),

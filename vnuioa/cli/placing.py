@@ -166,12 +166,13 @@ def apply(
     outcomes: list[Outcome] = []
     stop_on_signals()
     try:
-        for outcome in () if dry_run else carry_out(host, settings, snapshot, result):
-            outcomes.append(outcome)
-            reasons = (target.reason for target in result.vms if target.uuid == outcome.uuid)
-            Recording(settings).add_outcomes(time.time(), [replace(outcome, reason=next(reasons, ""))], "apply")
-            if not json:
-                say(f"{outcome.vm}: {outcome.detail}")
+        if not dry_run:
+            for outcome in carry_out(host, settings, snapshot, result):
+                outcomes.append(outcome)
+                reason = target.reason if (target := result.target(outcome.uuid)) else ""
+                Recording(settings).add_outcomes(time.time(), [replace(outcome, reason=reason)], "apply")
+                if not json:
+                    say(f"{outcome.vm}: {outcome.detail}")
     except Stop:
         raise Failure("interrupted; pages that have moved stay where they are") from None
     if left := sorted({action.kind.replace("_", " ") for action in result.actions if action.kind in DAEMONS_ALONE}):

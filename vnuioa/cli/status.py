@@ -151,7 +151,7 @@ def print_reasons(plan: Plan) -> None:
 
 def path_of(link: Link) -> str:
     remark = link.doubt or (None if link.device else "no NIC found")
-    remark = ", ".join(filter(None, ["storage" * link.storage, "GPU" * link.gpu, remark]))
+    remark = ", ".join(filter(None, ["storage" if link.storage else "GPU" if link.gpu else None, remark]))
     # A scenario's disk has a path that stops short of its device.
     end = [link.device] if not link.path or (link.storage and link.device not in link.path) else []
     return " > ".join(filter(None, [*link.path, *end])) + (f" ({remark})" if remark else "")

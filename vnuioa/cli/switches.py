@@ -67,9 +67,9 @@ def undo(
     settings, _ = settings_anyhow(context, config)
     require_root("undo placements")
     uuid = None if guest is None else _to_undo(settings, guest)
-    outcomes = list(Undoing(settings, open_source(settings), uuid, dry_run=dry_run).run())
-    if guest is None:
-        outcomes += restore_abandoned(settings, dry_run=dry_run)
+    # First, since a benchmark changes masks on top of the daemon's.
+    outcomes = restore_abandoned(settings, dry_run=dry_run) if guest is None else []
+    outcomes += Undoing(settings, open_source(settings), uuid, dry_run=dry_run).run()
     if not dry_run:
         Recording(settings).add_outcomes(time.time(), outcomes, "undo")
     if json:

@@ -98,7 +98,7 @@ class LiveHost:
         marked = (
             g.uuid for g in reading.guests if g.definition.our_pins and narrow_pins(g.definition, reading.topology)
         )
-        return frozenset({*self._journal.uuids(), *marked} - self._journal.being_undone())
+        return frozenset({*self._journal.uuids(), *marked} - self._journal.not_the_daemons())
 
     def let_go(self) -> None:
         self._sampler.let_go()

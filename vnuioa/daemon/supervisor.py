@@ -135,8 +135,10 @@ class Daemon:
             log.error("%s: %s", REFUSED, error)
         else:
             self._refusal = ""
-            log.info("Reloaded the configuration%s", ", which has not changed" * (settings == self._settings))
-            if settings != self._settings:
+            if settings == self._settings:
+                log.info("Reloaded the configuration, which has not changed")
+            else:
+                log.info("Reloaded the configuration")
                 self._adopt(settings)
         if self._controller:
             self._controller.remark(f"{REFUSED}: {self._refusal}" if self._refusal else "")

@@ -121,8 +121,9 @@ def _rate(guest: Guest, drive: str) -> float:
 
 def _slowdown_words(slowdown: Slowdown) -> str:
     lead = f"{slowdown.drive} is saturated, and requests wait {slowdown.wait_ms or 0:.0f} ms"
-    others = [f"{r.name} ({byte_rate(r.bytes_per_s)}{', held' * r.held})" for r in slowdown.rivals]
-    others += [f"the host ({byte_rate(slowdown.host_bytes_per_s)})"] * slowdown.host_is_heavy
+    others = [f"{r.name} ({byte_rate(r.bytes_per_s)}{', held' if r.held else ''})" for r in slowdown.rivals]
+    if slowdown.host_is_heavy:
+        others.append(f"the host ({byte_rate(slowdown.host_bytes_per_s)})")
     if others:
         return f"{lead}. It sends {byte_rate(slowdown.own_bytes_per_s)}, and competes with {listed(others)}."
     return f"{lead}: the load is mostly its own ({byte_rate(slowdown.own_bytes_per_s)})."

@@ -13,7 +13,9 @@ def disk_remedy(contention: Contention, guest: Guest, settings: Settings, host: 
     holds, slowdowns, _ = contention.trouble_of(guest)
     if contention.is_held(guest):
         bound = contention.regulation.bounds.get(holds[0].drive)
-        more = "hold_floor_mib_per_s" + f" or {holds[0].drive} under [disk_bounds]" * bool(bound and bound.configured)
+        more = "hold_floor_mib_per_s"
+        if bound and bound.configured:
+            more += f" or {holds[0].drive} under [disk_bounds]"
         exempt = 'set batch="no" in its metadata' if guest.definition.batch else "take it out of batch"
         return Remedy("it is a batch guest", f"To give it more, raise {more} in {host.config}; to exempt it, {exempt}")
     if not slowdowns:
@@ -33,7 +35,7 @@ def _relief(snapshot: Snapshot, slowdown: Slowdown, settings: Settings, host: Ci
     unmarked = [rival.name for rival in slowdown.rivals if not settings.is_batch(definitions[rival.uuid])]
     mark = f"add {listed(unmarked, 'or')} to batch"
     if settings.regulate_disks == "off":
-        advice = f'Set regulate_disks = "throttle"{f" and {mark}" * bool(unmarked)} in {host.config}'
+        advice = f'Set regulate_disks = "throttle"{f" and {mark}" if unmarked else ""} in {host.config}'
         return Remedy("disk regulation is off", advice)
     if len(unmarked) == len(slowdown.rivals):
         return Remedy("only batch guests are held back", f"If they can wait, {mark} in {host.config}")
@@ -44,4 +46,4 @@ def _relief(snapshot: Snapshot, slowdown: Slowdown, settings: Settings, host: Ci
     if WHOLE_HOST in snapshot.pauses:
         return Remedy("vNUIOA is paused on this host", "Resume it", "vnuioa resume")
     advice = f"If this lasts, give {drive} a lower bound under [disk_bounds], or lower hold_floor_mib_per_s"
-    return Remedy(None, f"{advice}{f', or {mark}' * bool(unmarked)}, in {host.config}")
+    return Remedy(None, f"{advice}{f', or {mark}' if unmarked else ''}, in {host.config}")

@@ -36,7 +36,8 @@ def _linked(name: str, prefix: str, root: str) -> list[str]:
 def interface_irqs(name: str, root: str = "") -> list[int]:
     """Of the interface's own device. A virtio device lies one level below its PCI function."""
     device = f"{root}{NET}/{name}/device"
-    for directory in (device, f"{device}/..") if has_device(name, root) else ():
-        if irqs := numbered(f"{directory}/msi_irqs") or list(filter(None, [read_int(f"{directory}/irq")])):
-            return irqs
+    if has_device(name, root):
+        for directory in (device, f"{device}/.."):
+            if irqs := numbered(f"{directory}/msi_irqs") or list(filter(None, [read_int(f"{directory}/irq")])):
+                return irqs
     return []

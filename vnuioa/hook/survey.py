@@ -10,6 +10,7 @@ from vnuioa.host.cpu import processes
 from vnuioa.host.memory.nodes import read_pools
 from vnuioa.host.memory.residency import read_residency
 from vnuioa.host.net.ovs import OpenVSwitch
+from vnuioa.host.net.uplink import Uplink
 from vnuioa.host.net.uplinks import UplinkFinder
 from vnuioa.host.passthrough import read_passed_devices
 from vnuioa.model.bindings import with_bindings
@@ -80,10 +81,10 @@ def starting_guest(
     calibrations, _ = CalibrationFile(settings).read()
     links, devices = [], {}
     for interface in definition.interfaces:
-        uplink = finder.find(interface)
-        for nic in uplink.nics if uplink else ():
+        nics = (finder.find(interface) or Uplink()).nics
+        for nic in nics:
             devices[nic.name] = describe_nic(nic, topology, settings, calibrations.get(nic.pci or ""))
-            links.append(Link(nic.name, interface.attach, weight=interface.weight / len(uplink.nics if uplink else ())))
+            links.append(Link(nic.name, interface.attach, weight=interface.weight / len(nics)))
     # A server that is given by name is left out, since a start must not wait for DNS.
     remote = [disk for disk in StorageFinder(root, finder).of_disks(definition.disks) if disk.nics]
     for nic in (nic for disk in remote for nic in disk.nics):

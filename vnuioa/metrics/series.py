@@ -185,9 +185,10 @@ def disk_samples(state: State, tallies: dict[str, ActionCounts]) -> Iterator[Ser
         if guest.disks_measured or contention.is_held(guest):
             yield "guest_disk_held", labels, contention.is_held(guest)
             yield "guest_disk_holds_total", labels, tallies.get(guest.uuid, NOTHING_DONE).actions["hold", "ok"]
-    for hold in state.regulation.holds if state.regulation.acting else ():
-        of_hold = (plain(hold.name), hold.key, plain(hold.drive), hold.means)
-        yield "guest_disk_allowed_bytes_per_second", of_hold, hold.bytes_per_s
+    if state.regulation.acting:
+        for hold in state.regulation.holds:
+            of_hold = (plain(hold.name), hold.key, plain(hold.drive), hold.means)
+            yield "guest_disk_allowed_bytes_per_second", of_hold, hold.bytes_per_s
 
 
 def _drive_samples(contention: Contention) -> Iterator[SeriesSample]:

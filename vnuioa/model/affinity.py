@@ -84,7 +84,7 @@ def device_weights(guest: Guest, devices: Mapping[str, Device]) -> dict[str, flo
     weights: dict[str, float] = defaultdict(float)
     for name, link in links:
         if link.events_per_s is not None and (measured or (link.storage and link.attach == "virtio")):
-            weights[name] += link.events_per_s * (link.weight > 0)
+            weights[name] += link.events_per_s if link.weight else 0
         else:
             prior = UNMEASURED_VF_WEIGHT if link.attach != "virtio" else UNMEASURED_DISK_WEIGHT if link.storage else 1
             weights[name] += link.weight * prior * UNMEASURED_EVENTS_PER_S
@@ -105,8 +105,10 @@ def remote_events_per_s(
     `place` is other vCPU time and memory by node to judge. None if no rate and node are known.
     """
     parts = [shares(part) for part in place or (guest.cpu_share, guest.resident_mib) if any(part.values())]
+    if not parts:
+        return None
     remote = None
-    for link in guest.links if parts else ():
+    for link in guest.links:
         node = devices[link.device].node if link.device else None
         if node is not None and link.events_per_s is not None:
             remote = (remote or 0) + link.events_per_s * (1 - sum(part.get(node, 0) for part in parts) / len(parts))

@@ -41,7 +41,8 @@ def with_promises(
                 if node in result and (pool := result[node].pools.get(page)):
                     pool = replace(pool, promised_mib=pool.promised_mib + round(share * mib))
                     result[node] = replace(result[node], pools=result[node].pools | {page: pool})
-        for node, load in () if promise.uuid in counted else promise.cpu_load.items():
-            if node in result:
-                result[node] = replace(result[node], promised_cpu=result[node].promised_cpu + load)
+        if promise.uuid not in counted:
+            for node, load in promise.cpu_load.items():
+                if node in result:
+                    result[node] = replace(result[node], promised_cpu=result[node].promised_cpu + load)
     return result

@@ -85,7 +85,7 @@ class Topology(Struct, frozen=True, dict=True):
     def capacity(self, cpus: CpuSet) -> float:
         """What these CPUs are worth, in whole cores."""
         cores = {self._core_of.get(cpu) or frozenset((cpu,)) for cpu in cpus}
-        return sum(1 + SIBLING_WORTH * (len(core & cpus) > 1) for core in cores)
+        return sum(1 + SIBLING_WORTH if len(core & cpus) > 1 else 1 for core in cores)
 
     def distance(self, first: int, second: int) -> int:
         """The firmware's distance, or the kernel's default where there is none."""

@@ -120,6 +120,6 @@ def throughput(topology: Topology, guests: list[GuestDemand], model: Parameters)
             away = sum(share * hops(home, node) for part in (time, guest.memory) for node, share in part.items()) / 2
             speed /= 1 + amount / gbps * away * (model.hop_delay + (dma[home] / model.interconnect_gbps) ** 2)
             local_gbps += amount * guest.memory.get(home, 0)
-        done += guest.demand * speed * (1 - model.moving_loss * (guest.moving_gb_per_s > 0))
+        done += guest.demand * speed * (1 - model.moving_loss if guest.moving_gb_per_s else 1)
     total_gbps = sum(amount for guest in guests for _, amount in guest.traffic)
     return Throughput(done, sum(guest.demand for guest in guests), local_gbps, total_gbps)

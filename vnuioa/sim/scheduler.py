@@ -32,7 +32,7 @@ def _groups(
     ordered, used = sorted(masks, key=sorted), union(masks)
     worth: dict[int, float] = {}
     for threads in (core & used for core in cores):
-        worth |= {cpu: (1 + sibling_yield * (len(threads) > 1)) / len(threads) for cpu in threads}
+        worth |= {cpu: (1 + sibling_yield if len(threads) > 1 else 1) / len(threads) for cpu in threads}
     capacity: dict[tuple[int, tuple[bool, ...]], float] = defaultdict(float)
     for node, cpus in nodes:
         for cpu in sorted(cpus & used):

@@ -9,14 +9,11 @@ from vnuioa.host import cgroup_controls as controls
 from vnuioa.host.cgroups import guest_cgroup, machine_cgroups
 from vnuioa.host.cpu.processes import is_alive
 from vnuioa.model.definition import Definition
-from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 from vnuioa.sources.offline import source_files
-from vnuioa.store.holds import Holds, Owned
+from vnuioa.store.holds import NOBODY, Holds, Owned
 from vnuioa.store.records import VERSION
 from vnuioa.store.versions import Damaged
-
-NOBODY = Process(0, 0)
 
 
 class Limit(Struct):

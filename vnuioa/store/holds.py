@@ -7,6 +7,8 @@ from vnuioa.host.cpu.processes import identify, is_alive
 from vnuioa.model.reading import Process
 from vnuioa.store.records import Header, Records
 
+NOBODY = Process(0, 0)
+
 
 class Owned(Header, kw_only=True):
     owner: Process

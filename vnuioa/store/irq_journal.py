@@ -48,6 +48,7 @@ class IrqRecord(_Header, kw_only=True):
     bans: dict[int, IrqOwner] = {}  # ours in that process, or about to be
     undone: bool = False  # until `resume`
     damaged: bool = False  # an earlier record was lost
+    borrowed: dict[int, IrqEntry] = {}  # a hold: masks that `bench` has changed for as long as it runs
 
     def bans_in(self, irqbalance: Process | None) -> dict[int, IrqOwner]:
         """A restart forgets them, so whatever a new process has is the operator's."""
@@ -76,7 +77,7 @@ class IrqJournal:
         return record or IrqRecord(boot_id=self._boot_id)
 
     def write(self, record: IrqRecord, *, anyhow: bool = False) -> None:
-        if record.irqs or record.bans or record.undone or record.damaged:
+        if record.irqs or record.borrowed or record.bans or record.undone or record.damaged:
             self._file.store(record, anyhow=anyhow)
         else:
             self._file.remove()

@@ -14,6 +14,7 @@ class Entry(Header, kw_only=True):
     damaged: bool = False  # the earlier record was lost, so undo can only widen
     online: str = ""  # the host's CPUs before the first pin
     pinning: Process | None = None  # who is at it right now
+    owner: Process | None = None  # the `bench` whose own guest this is. Pauses and the daemon then have no say
     waits_for: str = ""  # it was undone but for these CPUs, which could not be had
 
 
@@ -27,9 +28,9 @@ class Journal(Records[Entry]):
         except Damaged:
             return None
 
-    def being_undone(self) -> set[str]:
-        """It is cheap enough for every tick."""
-        return {entry.uuid for entry in self.recent() if entry.waits_for}
+    def not_the_daemons(self) -> set[str]:
+        """The guests whose undo has begun, and those of `bench`. It is cheap enough for every tick."""
+        return {entry.uuid for entry in self.recent() if entry.waits_for or entry.owner}
 
     def entry_for(self, uuid: str, name: str, process: Process) -> Entry:
         """The guest's entry, or a new one."""

@@ -14,7 +14,7 @@ NO_EFFECT = "RAM that was allocated as it started was not placed"
 UNITS = "/run/systemd/system"
 
 
-class Scope(Struct, frozen=True):
+class SystemdScope(Struct, frozen=True):
     """A guest's systemd scope."""
 
     scope: str
@@ -27,7 +27,7 @@ class Start(Header, kw_only=True):
 
     at: float  # on the monotonic clock
     started: bool = False
-    limit: Scope | None = None  # a hold
+    limit: SystemdScope | None = None  # a hold
     cpus: str = ""  # empty for a guest that is only counted, not placed
     groups: dict[str, str] = {}  # the thread groups that have CPUs of their own
     page_kib: int

@@ -228,7 +228,9 @@ class Top(App[None]):
         why = [*overview.advice(frame, listed[self._cursor]).wrap(self.console, width)] if listed else []
         if len(why) > ADVICE_LINES:
             why[ADVICE_LINES - 1 :] = [Text(" ").join(why[ADVICE_LINES - 1 :])]  # cut by the screen's edge
-        place = f"{self._cursor + bool(listed)} of {len(listed)}" + f" matching '{self._wanted}'" * bool(self._wanted)
+        place = f"{self._cursor + bool(listed)} of {len(listed)}"
+        if self._wanted:
+            place += f" matching '{self._wanted}'"
         rule = cell(f"── {place} ".ljust(width, "─"), "dim")
         return [*head, *_padded(body, room), rule, *_padded(why, ADVICE_LINES), *news]
 

@@ -72,5 +72,5 @@ def spread(resident: Mapping[int, int], width: int) -> str:
     if len(parts) < 2:
         return str(parts[0][1]) if parts else UNKNOWN
     words = [f"{node}:{share:.0%}" for share, node in parts]
-    forms = (" ".join(words[:count]) + "+" * (count < len(words)) for count in range(len(words), 0, -1))
+    forms = (" ".join(words[:count]) + ("+" if count < len(words) else "") for count in range(len(words), 0, -1))
     return next((form for form in forms if len(form) <= width), words[0])

@@ -32,8 +32,11 @@ def drive_lines(frame: Frame, most: int | None = None) -> list[Text]:
         load, held = loads[name], sum(hold.drive == name for hold in regulation.holds)
         line = cell(_where(load), "bold")
         line += cell(f"  {byte_rate(load.bytes_per_s)}  wait {_wait(load)}  busy {load.busy:.0%}", "cyan")
-        line += cell(f"  {state}", "red") if (state := contention.state_of(name)) else cell("")
-        lines.append(line + cell(f"  {held} {'held' if regulation.acting else 'to hold'}" * bool(held), "yellow"))
+        if state := contention.state_of(name):
+            line += cell(f"  {state}", "red")
+        if held:
+            line += cell(f"  {held} {'held' if regulation.acting else 'to hold'}", "yellow")
+        lines.append(line)
     if len(names) > len(lines):
         lines[-1] += cell(f"  +{len(names) - len(lines)} more", "dim")
     return lines
@@ -46,10 +49,10 @@ def drive_details(contention: Contention, name: str) -> Iterator[str]:
         f"{_where(load)}: {byte_rate(load.bytes_per_s)}, {rate(load.requests_per_s)} requests/s, "
         f"wait {_wait(load)}, busy {load.busy:.0%}"
     )
-    parts = [state] * bool(state) + [f"pressure {number(load.pressure, '.0%')}"]
+    parts = [state, f"pressure {number(load.pressure, '.0%')}"]
     if bound:
         parts.append(f"bound {bound_words(bound)}")
-    yield f"  {', '.join(parts)}"
+    yield f"  {', '.join(filter(None, parts))}"
 
 
 def hold_lines(contention: Contention) -> Iterator[str]:

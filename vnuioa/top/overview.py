@@ -79,7 +79,7 @@ def node_lines(snapshot: Snapshot, overload: float, width: int, height: int | No
         across = max((width + 2) // 20, 1)
         lines = [Text("  ").join(boxes[start : start + across]) for start in range(0, len(boxes), across)]
         rest = [f"{traffic(device)} on {'?' if device.node is None else device.node}" for device in devices]
-    return lines + [cell(", ".join(rest), "cyan")] * bool(rest)
+    return [*lines, cell(", ".join(rest), "cyan")] if rest else lines
 
 
 class Column(NamedTuple):
@@ -101,17 +101,19 @@ class GuestTable:
             Column("I/O/s", 5, lambda row: rate(row.guest.events_per_s), True),
             Column("TREND", points, lambda row: trend(frame.trends.get(row.guest.uuid, ()), points)),
             Column("FAR/s", 5, lambda row: rate(row.remote_per_s), True),
-            *[Column("DISK", 4, lambda row: mib(row.guest.disk_bytes_per_s), True)] * disks,
-            *[Column("LOAD", 4, lambda row: number(row.guest.cpu_load, ".1f"), True)] * wide,
-            *[Column("DEVICE", 10, lambda row: row.device.name if row.device else UNKNOWN)] * wide,
+            Column("DISK", 4, lambda row: mib(row.guest.disk_bytes_per_s), True),
+            Column("LOAD", 4, lambda row: number(row.guest.cpu_load, ".1f"), True),
+            Column("DEVICE", 10, lambda row: row.device.name if row.device else UNKNOWN),
             Column("DEV", 3, lambda row: str(row.device.node) if row.device else UNKNOWN),
             Column("VCPU", 8 if wide else 4, lambda row: format_list(row.cpu_nodes) or UNKNOWN),
             Column("MEMORY", memory, lambda row: spread(row.guest.resident_mib, memory)),
-            *[Column("A_m", 4, lambda row: number(row.now.a_m), True)] * (wide or not disks),
+            Column("A_m", 4, lambda row: number(row.now.a_m), True),
             Column("A_n", 4, lambda row: number(row.now.a_n), True),
             Column("A_b", 4, lambda row: number(row.now.a_b), True),
             Column("STATUS", 12, lambda row: row.status),
         ]
+        shown = {"DISK": disks, "LOAD": wide, "DEVICE": wide, "A_m": wide or not disks}
+        columns = [column for column in columns if shown.get(column.header, True)]
         name = max([NAME_WIDTH, *(cell_len(plain(row.guest.name)) for row in rows)])
         if width is not None:
             name = max(min(name, width - 2 - sum(column.width + 1 for column in columns)), 6)
@@ -124,7 +126,9 @@ class GuestTable:
         busy = row.status in ("moving", "will move", "will pin", *DISK_STATUSES)
         alarm = "yellow" if busy else "red" if row.misplaced else ""
         styles = (
-            {} if selected else {"TREND": "cyan", "FAR/s": alarm, "STATUS": alarm or "green" * (row.status == "ok")}
+            {}
+            if selected
+            else {"TREND": "cyan", "FAR/s": alarm, "STATUS": alarm or ("green" if row.status == "ok" else "")}
         )
         line = cell(">" if selected else " ") + cell("!" if row.misplaced else " ", styles.get("STATUS", ""))
         line += Text(" ").join(
@@ -144,7 +148,9 @@ def advice(frame: Frame, row: Verdict) -> Text:
     elif row.misplaced and row.status in ("stays far", "stranded", "split", "CPU wait") and frame.live:
         remedy = " `vnuioa explain` says what blocks a better place."
     # The view has room for three lines, so what the status names comes first.
-    parts = [row.reason + remedy, row.disk.words][:: -1 if row.status in DISK_STATUSES else 1]
+    parts = [row.reason + remedy, row.disk.words]
+    if row.status in DISK_STATUSES:
+        parts.reverse()
     return cell(f"{row.guest.name}: ", "bold") + cell(" ".join(filter(None, parts)))
 
 
@@ -163,4 +169,6 @@ def outcome_line(timed: TimedOutcome, *, why: bool = False) -> Text:
 
 def notes(frame: Frame) -> list[Text]:
     lines = [cell(frame.trouble, "bold red")] if frame.trouble else []
-    return lines + [cell(f"Note: {note}", "yellow") for note in (frame.state.snapshot.notes if frame.state else ())]
+    if frame.state:
+        lines += [cell(f"Note: {note}", "yellow") for note in frame.state.snapshot.notes]
+    return lines

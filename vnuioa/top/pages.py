@@ -49,6 +49,10 @@ def _section(heading: str, lines: Iterable[str | Text]) -> list[Text]:
     return [cell(heading, "bold cyan"), *(body or [cell("  none", "dim")])]
 
 
+def _section_if_any(heading: str, lines: list[str]) -> list[Text]:
+    return _section(heading, lines) if lines else []
+
+
 def help_page() -> list[Text]:
     return [line for heading, lines in HELP.items() for line in _section(heading, lines)]
 
@@ -67,7 +71,7 @@ def host_page(frame: Frame, overload: float, width: int) -> list[Text]:
 def _drive_sections(contention: Contention) -> list[Text]:
     drives = [line for name in contention.snapshot.drives for line in drive_details(contention, name)]
     holds, heading = list(hold_lines(contention)), "Held back" if contention.regulation.acting else "Would be held back"
-    return _section("Drives", drives) * bool(drives) + _section(heading, holds) * bool(holds)
+    return _section_if_any("Drives", drives) + _section_if_any(heading, holds)
 
 
 def guest_page(frame: Frame, row: Verdict | None) -> list[Text]:
@@ -92,7 +96,7 @@ def guest_page(frame: Frame, row: Verdict | None) -> list[Text]:
         *_section(
             f"VIOR: I/O  {trend(frame.trends.get(guest.uuid, ()), TREND_POINTS).strip()}", _links(snapshot, guest)
         ),
-        *_section("Disks (cgroup and block counters, measured)", disks) * bool(disks),
+        *_section_if_any("Disks (cgroup and block counters, measured)", disks),
         *_section(f"VMD: memory{_source(guest.resident_source, guest.resident_measured)}", memory),
         *_section(f"VNA: accesses{_source(vna.source, vna.measured) if vna else ''}", _flows(guest)),
         *_section("Threads", _threads(snapshot, guest)),
@@ -124,9 +128,10 @@ def _links(snapshot: Snapshot, guest: Guest) -> Iterator[str]:
 
 
 def _flows(guest: Guest) -> Iterator[str]:
-    for (cpu, memory), share in guest.vna.flows().items() if guest.vna else ():
-        if share >= 0.005:
-            yield f"vCPUs on {cpu} to memory on {memory}: {share:4.0%}{'' if cpu == memory else '  remote'}"
+    if guest.vna:
+        for (cpu, memory), share in guest.vna.flows().items():
+            if share >= 0.005:
+                yield f"vCPUs on {cpu} to memory on {memory}: {share:4.0%}{'' if cpu == memory else '  remote'}"
 
 
 def _threads(snapshot: Snapshot, guest: Guest) -> Iterator[str]:

@@ -52,6 +52,8 @@ def load(state_dir: str) -> list[Pin]:
         journal = json.loads(text)
         if journal["version"] != VERSION:
             raise Failure(f"{path} has format {journal['version']!r}; undo it with the agent that wrote it")
+        if journal["boot"] != _boot():
+            return []
         return [
             Pin(
                 int(row["pid"]),
@@ -61,7 +63,7 @@ def load(state_dir: str) -> list[Pin]:
                 tuple(map(parse_list, row["given"])),
                 int(row["since"]),
             )
-            for row in (journal["pins"] if journal["boot"] == _boot() else ())
+            for row in journal["pins"]
         ]
     except (ValueError, KeyError, TypeError, AttributeError):
         log.warning("%s is damaged, so no masks are restored from it", path)

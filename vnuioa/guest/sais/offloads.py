@@ -20,7 +20,7 @@ def is_wanted(interface: str, offload: str) -> bool:
 
 def want(interface: str, offload: str, on: bool) -> None:
     word, bit, words = _locate(interface, offload)
-    blocks = (struct.pack("II", bit * (each == word), bit * (each == word and on)) for each in range(words))
+    blocks = (struct.pack("II", bit, bit if on else 0) if each == word else bytes(8) for each in range(words))
     _ethtool(interface, struct.pack("II", _SFEATURES, words) + b"".join(blocks), 0)
 
 

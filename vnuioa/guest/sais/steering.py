@@ -27,15 +27,16 @@ class Steering:
         self._method: Xdp | Rfs | None = None
         self._told_of_sendmsg = False
         self.mode = "off"
-        for attempt in _ATTEMPTS.get(mode, ()) if scope.ports else ():
-            try:
-                self._start(attempt, asked_for=attempt == mode)
-            except (Failure, OSError) as error:
-                log.warning("Cannot steer in mode %s: %s", attempt, plain(str(error)))
-                self.close()
-            else:
-                self.mode = attempt
-                break
+        if scope.ports:
+            for attempt in _ATTEMPTS.get(mode, ()):
+                try:
+                    self._start(attempt, asked_for=attempt == mode)
+                except (Failure, OSError) as error:
+                    log.warning("Cannot steer in mode %s: %s", attempt, plain(str(error)))
+                    self.close()
+                else:
+                    self.mode = attempt
+                    break
         log.info("Steering mode: %s%s", self.mode, "" if scope.ports else ", since no --ports were given")
 
     def requests(self) -> Mapping[str, int]:

@@ -60,8 +60,9 @@ class AccessProbe:
             support.tracepoint = None
             support.notes.append(f"VNA: no perf samples of kvm:kvm_page_fault ({error.strerror})")
         try:
-            for event in (perf.NODE_LOADS, perf.NODE_LOAD_MISSES) if support.node_loads else ():
-                self._counters.setdefault(index, []).append(perf.EventCounter(tid, perf.TYPE_HW_CACHE, event))
+            if support.node_loads:
+                for event in (perf.NODE_LOADS, perf.NODE_LOAD_MISSES):
+                    self._counters.setdefault(index, []).append(perf.EventCounter(tid, perf.TYPE_HW_CACHE, event))
         except ProcessLookupError:
             raise
         except OSError as error:

@@ -41,8 +41,9 @@ class OvsPaths:
             return self._kernel.as_named(bridge, seen).behind(bridge)
         ports = [port for port in self.switches.bridges.get(bridge, ()) if port.active and not port.guests]
         bonds: dict[str, list[Uplink]] = {}
-        for port in () if tunnelled else ports:
-            bonds.setdefault(port.bond or port.name, []).append(self._wire(port, seen))
+        if not tunnelled:
+            for port in ports:
+                bonds.setdefault(port.bond or port.name, []).append(self._wire(port, seen))
         wires = [merge_branches(bridge, members, bonded=True) for members in bonds.values()]
         if any(wire.nics for wire in wires):
             return merge_branches(bridge, wires)

@@ -9,7 +9,7 @@ from vnuioa.files import remove_file, replace_file
 from vnuioa.host import cgroups
 from vnuioa.host.kernel_files import entries, read_text
 from vnuioa.model.cpusets import CpuSet, format_list
-from vnuioa.store.ledger import Scope
+from vnuioa.store.ledger import SystemdScope
 
 # The hook's shell script knows these names too.
 DROP_INS = ("50-vnuioa.conf", "zz-vnuioa.conf")
@@ -18,7 +18,7 @@ SYSTEMCTL_S = 30
 _ALLOWED = re.compile(r"^[ \t]*(AllowedCPUs|AllowedMemoryNodes)[ \t]*=(.*)", re.MULTILINE)
 
 
-class ScopeLimit(Scope, frozen=True):
+class ScopeLimit(SystemdScope, frozen=True):
     @property
     def _directory(self) -> str:
         return f"{self.units}/{self.scope}.d"
@@ -51,7 +51,7 @@ class ScopeLimit(Scope, frozen=True):
             replace_file(f"{self._directory}/{OWNER}", f"{self.fence}\n{guest}\n".encode())
             # systemd adds up what drop-ins allow, so beside the operator's ours must come last, and start afresh.
             drop_in = f"{self._directory}/{DROP_INS[bool(self.fence)]}"
-            replace_file(drop_in, f"[Scope]\nAllowedCPUs=\nAllowedCPUs={format_list(cpus)}\n".encode())
+            replace_file(drop_in, f"[SystemdScope]\nAllowedCPUs=\nAllowedCPUs={format_list(cpus)}\n".encode())
             # For a new scope, systemd consults a cached list of drop-ins. Looking up an unknown unit renews it.
             if os.path.isdir(self._transient):
                 with suppress(Failure):  # whether the limit held is checked once the guest has started

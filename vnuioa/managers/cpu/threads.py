@@ -46,9 +46,9 @@ class ThreadManager:
         manager = self._manager if self._wants_libvirt(definition, target) else None
         wanted = {format_list(cpus) for cpus in (target.default, *target.groups.values())}
         with self._journal.lock():
-            if why := self._pauses.read().why(uuid, process):
-                raise Withdrawn(why)
             entry = self._journal.entry_for(uuid, definition.name, process)
+            if not entry.owner and (why := self._pauses.read().why(uuid, process)):
+                raise Withdrawn(why)
             if not entry.before:
                 # What we find may be our own doing: by the hook, on the guest's last host, or under a lost entry.
                 ours = just_started or entry.damaged or bool(definition.our_pins)

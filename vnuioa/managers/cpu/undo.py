@@ -94,7 +94,7 @@ class Undoer:
             if entry is None:
                 self.drop_if_stale(guest.uuid)
                 return None
-            if not parse_list(entry.waits_for) <= available_cpus(entry.process, self._topology):
+            if entry.owner or not parse_list(entry.waits_for) <= available_cpus(entry.process, self._topology):
                 return None
             definition, state = source.refresh(guest.uuid) or (None, None)
             if definition is None or state not in SETTLED_STATES:

@@ -46,7 +46,8 @@ class Unpinning:
         free = (thread for thread in after if thread.group not in theirs)
         if stuck := [t for t in free if t.cpus in self._ours and t.cpus < masks[t.tid] & self._available]:
             raise Failure(f"{len(stuck)} threads are still confined; a cgroup's cpuset may be holding them")
-        entry.waits_for = format_list(self._missing({*masks.values(), *[self._widest] * entry.via_libvirt}))
+        wanted = {*masks.values(), self._widest} if entry.via_libvirt else {*masks.values()}
+        entry.waits_for = format_list(self._missing(wanted))
         if entry.waits_for:
             raise Failure(
                 f"CPUs {entry.waits_for} are offline or outside its slice, so it has only the others for now; "

@@ -37,6 +37,7 @@ class IrqLimitReader:
             return IrqLimits("they were undone; `vnuioa resume` hands them back")
         entries = ((irq, record.irqs.get(irq.number)) for irq in irqs)
         stuck = {irq.number: IMMOVABLE for irq, entry in entries if entry and entry.immovable and entry.describes(irq)}
+        stuck |= {number: f"{entry.owner.name} has it" for number, entry in record.borrowed.items()}
         if irqbalance is None:
             return IrqLimits(stuck=stuck)
         bans = read_bans(self._root, irqbalance)

@@ -3,13 +3,14 @@
 import errno
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import msgspec
 
 from vnuioa.errors import Failure
 from vnuioa.host.cpu.topology import read_online
-from vnuioa.host.irq.affinity import read_affinity, write_affinity
+from vnuioa.host.irq.affinity import function_irqs, read_affinity, write_affinity
 from vnuioa.host.irq.reader import belongs_to, read_irq_name
 from vnuioa.managers.irq.bans import set_bans
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list
@@ -62,8 +63,8 @@ class IrqManager:
             held = record.bans | {number: entry.owner for number, entry in record.irqs.items()}
             owners |= {n: o for n, o in held.items() if o.uuid in paused and n in irqs and irqs[n].owner == o.uuid}
             stored = msgspec.json.encode(record)
-            gone = [n for n, entry in record.irqs.items() if n not in owners or not entry.describes(irqs[n])]
-            done.outcomes += self._give_back(record, gone, "release")
+            gone = {n for n, entry in record.irqs.items() if n not in owners or not entry.describes(irqs[n])}
+            done.outcomes += self._give_back(record.irqs, sorted(gone - record.borrowed.keys()), "release")
             active = [target for target in targets if target.uuid not in paused]
             # First, or irqbalance could move an interrupt between our write and its ban.
             self._ban(record, active, owners, irqs, done)
@@ -75,6 +76,24 @@ class IrqManager:
                     self._move(record, target, moving, done)
                     self._journal.write(record)
         return done
+
+    def borrow(self, owner: IrqOwner, targets: Mapping[str, CpuSet]) -> list[Outcome]:
+        """Gives these functions' interrupts these CPUs, and all others that were borrowed their own back."""
+        with self._journal.lock():
+            record = self._journal.read()
+            outcomes = self._give_back(record.borrowed, list(record.borrowed), "release")
+            wanted = {}
+            for function, cpus in targets.items():
+                for number in function_irqs(self._root, function):
+                    if (now := read_affinity(self._root, number)) and now != cpus:
+                        blank = IrqEntry(owner, function, "", format_list(now))
+                        record.borrowed.setdefault(number, blank).ours.append(format_list(cpus))
+                        wanted[number] = cpus
+            self._journal.write(record, anyhow=not wanted)
+            for number, cpus in wanted.items():
+                with suppress(OSError):  # the kernel manages it, which the borrower's own read-back shows
+                    write_affinity(self._root, number, cpus)
+        return outcomes
 
     def undo(self, uuid: str | None = None, *, dry_run: bool = False) -> list[Outcome]:
         """One guest's, whom the caller has paused, or all."""
@@ -92,7 +111,9 @@ class IrqManager:
             return [irq_outcome("undo", ALL, False, str(error))]
 
     def _undo(self, record: IrqRecord, uuid: str | None) -> list[Outcome]:
-        outcomes = self._give_back(record, [n for n, e in record.irqs.items() if uuid in (None, e.owner.uuid)], "undo")
+        outcomes = self._give_back(
+            record.irqs, [n for n, e in record.irqs.items() if uuid in (None, e.owner.uuid)], "undo"
+        )
         if uuid is None:
             if record.damaged:
                 lost = f"{self._journal.path} was damaged, so earlier masks stay; restart irqbalance to end its bans"
@@ -135,7 +156,7 @@ class IrqManager:
     def _note_moves(self, record: IrqRecord, target: IrqTarget, irqs: Mapping[int, Irq], done: IrqRound) -> list[Irq]:
         """The snapshot may be some seconds old, so each interrupt is looked at again."""
         moving = []
-        for irq in (irqs[number] for number in target.moves if number not in done.unbanned):
+        for irq in (irqs[number] for number in target.moves if number not in done.unbanned | record.borrowed.keys()):
             now = self._mask_if_same(irq.number, irq.pci, (irq.name,))
             if now is not None and now != target.cpus[irq.number]:
                 blank = IrqEntry(IrqOwner(target.name, target.uuid), irq.pci, irq.name, now)
@@ -200,25 +221,25 @@ class IrqManager:
         if not after or not after <= cpus:
             raise Failure("the kernel kept another mask")
 
-    def _mask_if_same(self, number: int, pci: str, names: tuple[str, ...]) -> str | None:
-        same = read_irq_name(self._root, number) in names and belongs_to(self._root, number, pci)
+    def _mask_if_same(self, number: int, pci: str, names: tuple[str, ...] | None) -> str | None:
+        same = (names is None or read_irq_name(self._root, number) in names) and belongs_to(self._root, number, pci)
         cpus = read_affinity(self._root, number) if same else None
         return format_list(cpus) if cpus else None
 
-    def _give_back(self, record: IrqRecord, numbers: list[int], kind: str) -> list[Outcome]:
+    def _give_back(self, entries: dict[int, IrqEntry], numbers: list[int], kind: str) -> list[Outcome]:
         """An entry goes only once its mask is restored, or is no longer ours."""
         restored: Counter[IrqOwner] = Counter()
         failed: dict[IrqOwner, list[str]] = defaultdict(list)
         for number in numbers:
-            entry = record.irqs[number]
+            entry = entries[number]
             # An interface that is down keeps its masks, but not their names.
-            now = self._mask_if_same(number, entry.pci, (entry.name, ""))
+            now = self._mask_if_same(number, entry.pci, (entry.name, "") if entry.name else None)
             try:
                 if now in entry.ours and now != entry.before:
                     before, online = parse_list(entry.before), read_online(self._root)
                     self._write(number, online if online and online.isdisjoint(before) else before)
                     restored[entry.owner] += 1
-                del record.irqs[number]
+                del entries[number]
             except (OSError, Failure) as error:
                 failed[entry.owner].append(getattr(error, "strerror", None) or str(error))
         said = [(owner, True, f"restored the masks of {counted(n, 'interrupt')}") for owner, n in restored.items()]

@@ -110,9 +110,9 @@ class PageMove:
     def _journal(self, settings: Settings) -> None:
         journal, guest = Journal(settings), self._guest
         with journal.lock():
-            if why := PauseFile(settings).read().why(guest.uuid, self._process):
-                raise Withdrawn(why)
             entry = journal.entry_for(guest.uuid, guest.name, self._process)
+            if not entry.owner and (why := PauseFile(settings).read().why(guest.uuid, self._process)):
+                raise Withdrawn(why)
             entry.memory_target = self._target
             journal.write(entry)
 

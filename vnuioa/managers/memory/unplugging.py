@@ -78,10 +78,9 @@ class VfManager(UnpluggedRecords):
     def unplug(self, hold: Unplugged, definition: Definition, seconds: float) -> None:
         finder = UplinkFinder("", self._settings.uplinks, self._source.files.networks)
         for standby in (interface for interface in definition.interfaces if interface.standby):
-            uplink = finder.find(standby)
-            for nic in uplink.nics if uplink else ():
-                if standby.mac:
-                    self._forward(hold, nic.name, standby.mac)
+            if standby.mac and (uplink := finder.find(standby)):
+                for nic in uplink.nics:
+                    self.forward(hold, nic.name, standby.mac)
         for vf in hold.vfs:
             vf.requested = True
         self.write(hold)
@@ -90,7 +89,7 @@ class VfManager(UnpluggedRecords):
         if not _wait(lambda: not self._present(hold), seconds):
             raise Failure(f"the guest did not release its VF within {seconds:.0f} s")
 
-    def _forward(self, hold: Unplugged, nic: str, mac: str) -> None:
+    def forward(self, hold: Unplugged, nic: str, mac: str) -> None:
         if not forwarding.is_accepted(nic, mac):  # an entry that is there already is the operator's
             hold.forwarding.append((nic, mac))
             self.write(hold)
@@ -101,7 +100,7 @@ class VfManager(UnpluggedRecords):
         with locked(f"{self._settings.runtime_dir}/replug-{uuid}.lock", wait_s=0):
             hold = self.load(uuid)
             try:
-                plugged = self._plug_missing(hold) if hold else 0
+                plugged = self._plug_missing(hold) if hold and hold.vfs else 0
             except GuestGone:
                 hold = None
             if hold is None or not any(vf.requested for vf in hold.vfs) or time.monotonic() > hold.at + LATE_UNPLUG_S:
@@ -137,6 +136,7 @@ class VfManager(UnpluggedRecords):
 
     def _close(self, uuid: str) -> None:
         hold = self.load(uuid, even_void=True)
-        for nic, mac in hold.forwarding if hold and hold.boot_id == self.boot_id else ():
-            forwarding.stop_accepting(nic, mac)
+        if hold and hold.boot_id == self.boot_id:
+            for nic, mac in hold.forwarding:
+                forwarding.stop_accepting(nic, mac)
         self.remove(uuid)

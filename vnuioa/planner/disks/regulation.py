@@ -139,7 +139,7 @@ class _DriveRegulator:
             self._due[user.key] = now + longest
             reason = f"{self._why(load)}, and it was sending {byte_rate(rate)} of that."
             self.holds[user.key] = DiskHold(user.key, user.name, self._name, rules.means, now, 0, reason)
-            excess -= rate - rules.floor_bytes_per_s * (rules.means == "throttle")
+            excess -= rate - rules.floor_bytes_per_s if rules.means == "throttle" else rate
             if excess <= 0:
                 return
 

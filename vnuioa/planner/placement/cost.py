@@ -79,11 +79,12 @@ class GuestCost:
         pull = REMOTE_IO * io_intensity(view, guest) * max(guest.load, 1)
         self._remote_io: dict[int, float] = {}
         devices = view.snapshot.devices
-        for name, weight in device_weights(guest, devices).items() if pull else ():
-            acl = devices[name].acl
-            nearest = min(acl.values())
-            before, scale = self._remote_io, pull * weight
-            self._remote_io = {n: before.get(n, 0) + scale * (latency / nearest - 1) for n, latency in acl.items()}
+        if pull:
+            for name, weight in device_weights(guest, devices).items():
+                acl = devices[name].acl
+                nearest = min(acl.values())
+                before, scale = self._remote_io, pull * weight
+                self._remote_io = {n: before.get(n, 0) + scale * (latency / nearest - 1) for n, latency in acl.items()}
 
     def staying(self, spot: Placement) -> float:
         return sum(self.remote(spot))
@@ -109,7 +110,10 @@ class GuestCost:
         if spot.shuffles(self._guest):
             cells = zip(self._guest.own_cells, spot.cell_nodes, strict=True)
             moved = sum(sum(memory.values()) - memory.get(node, 0) for memory, node in cells)
-        return PIN_PRICE * (spot.cpu_nodes != self._cpu_nodes) + _move_price(moved)
+        return self._pin_price(spot.cpu_nodes) + _move_price(moved)
+
+    def _pin_price(self, cpu_nodes: tuple[int, ...]) -> float:
+        return 0.0 if cpu_nodes == self._cpu_nodes else PIN_PRICE
 
     def of(self, spot: Placement) -> float:
         return self.staying(spot) + self.getting_there(spot)
@@ -121,7 +125,7 @@ class GuestCost:
             return [remote_io.get(node, 0.0) for node in nodes]
         elsewhere = PIN_PRICE + _move_price(mib)
         prices = {
-            node: PIN_PRICE * (self._cpu_nodes != (node,)) + _move_price(mib - self._memory.get(node, 0))
+            node: self._pin_price((node,)) + _move_price(mib - self._memory.get(node, 0))
             for node in (*self._memory, *self._cpu_nodes[:1])
         }
         return [remote_io.get(node, 0.0) + prices.get(node, elsewhere) for node in nodes]

@@ -61,7 +61,9 @@ def _reach_further(view: HostView, spots: dict[str, Placement]) -> dict[str, Pla
     """Lends a neighbouring node's CPUs to guests whose own are past capacity and whose memory cannot follow."""
     tally = Tally(view, spots)
     lenders = [node for node, cpus in view.capacity.items() if tally.load[node] < cpus * view.settings.overload]
-    for guest in sorted(view.managed, key=lambda guest: -guest.load) if lenders else ():
+    if not lenders:
+        return spots
+    for guest in sorted(view.managed, key=lambda guest: -guest.load):
         spot = spots[guest.uuid]
         if spot.untouched:
             continue
@@ -69,7 +71,9 @@ def _reach_further(view: HostView, spots: dict[str, Placement]) -> dict[str, Pla
         slack = 2 * view.constraints.tolerance if {*spot.cpu_nodes} < {*view.cpu_nodes_now(guest)} else 0
         excess = sum(tally.load[node] - view.capacity[node] * (1 - slack) for node in spot.cpu_nodes)
         excess, nodes = min(excess, guest.load), [*spot.cpu_nodes]
-        for node in _by_nearness(view, guest, spot) if excess > WORTH_REACHING else ():
+        if excess <= WORTH_REACHING:
+            continue
+        for node in _by_nearness(view, guest, spot):
             lent = min(excess, view.capacity[node] * view.settings.overload - tally.load[node])
             could_follow = not view.why_memory_stays(guest) and tally.room(node, guest) >= sum(spot.memory_mib.values())
             if lent > WORTH_REACHING and not could_follow:

@@ -57,7 +57,9 @@ def rehome_target(snapshot: Snapshot, settings: Settings, guest: Guest, constrai
 
 def next_to_rehome(snapshot: Snapshot, settings: Settings, constraints: Constraints) -> tuple[Guest, GuestPlan] | None:
     """A guest that the daemon may rehome unasked, and that would gain from it."""
-    for guest in snapshot.guests if settings.rehome else ():
+    if not settings.rehome:
+        return None
+    for guest in snapshot.guests:
         definition, device = guest.definition, main_device(guest, snapshot.devices)
         allowed = any(fnmatchcase(guest.name, pattern) for pattern in settings.rehome) and not definition.cloud_manager
         astray = device and guest.io_intensive(settings.io_threshold) and guest.own_memory.keys() != {device.node}

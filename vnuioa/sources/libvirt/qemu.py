@@ -28,10 +28,11 @@ def find_qemu(root: str, name: str, uuid: str, *, search: bool = True, hwuuid: s
     recorded = (read_text(f"{root}{LIBVIRT_RUN}/{name.translate(_XML_ESCAPES)}.pid") or "").strip()
     if recorded.isdecimal():
         return identify(root, int(recorded)) if runs_guest(int(recorded)) else None
-    for pid in numbered(f"{root}/proc") if search else ():
-        # Any user can fake a command line, but cannot join a machine's cgroup.
-        if "/machine" in (read_text(f"{root}/proc/{pid}/cgroup") or "") and runs_guest(pid):
-            return identify(root, pid)
+    if search:
+        for pid in numbered(f"{root}/proc"):
+            # Any user can fake a command line, but cannot join a machine's cgroup.
+            if "/machine" in (read_text(f"{root}/proc/{pid}/cgroup") or "") and runs_guest(pid):
+                return identify(root, pid)
     return None
 
 

@@ -1,0 +1,27 @@
+"""Conventions of the source that no linter holds."""
+
+import ast
+from collections import Counter
+from pathlib import Path
+
+import vnuioa
+
+
+def nodes(kind):
+    trees = {path: ast.parse(path.read_text()) for path in Path(vnuioa.__file__).parent.rglob("*.py")}
+    return [(path, node) for path, tree in trees.items() for node in ast.walk(tree) if isinstance(node, kind)]
+
+
+def test_no_two_classes_share_a_name():
+    names = Counter(node.name for _, node in nodes(ast.ClassDef))
+    assert len(names) > 100
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def test_no_loop_hides_a_condition_in_what_it_runs_over():
+    choices = [
+        (path, loop.iter) for path, loop in nodes(ast.For | ast.comprehension) if isinstance(loop.iter, ast.IfExp)
+    ]
+    assert [
+        f"{path}:{each.lineno}" for path, each in choices if "()" in map(ast.unparse, (each.body, each.orelse))
+    ] == []
