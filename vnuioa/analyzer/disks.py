@@ -22,6 +22,9 @@ def uses_of(
         now.volume.number: _rates(earlier.get(now.volume.number) or VolumeCounters(now.volume, 0, 0, 0), now, seconds)
         for now in after
     }
+    if len(after) == 1 and len((volume := after[0].volume).drives) == 1:  # the usual guest, at a third of the cost
+        used = rates[volume.number][0] or after[0].requests >= LEAST_REQUESTS
+        return (DiskUse(volume.drives[0].name, volume.name, volume.number, *rates[volume.number]),) if used else ()
     moving = {number for number, (requests, *_) in rates.items() if requests}
     covered = {
         lower
@@ -31,8 +34,8 @@ def uses_of(
     }
     # Where the layer passes the charge on, a drive's own row tells how a mirror or a concatenation spread the traffic.
     own = {now.volume.name: rates[now.volume.number] for now in after if not now.volume.beneath}
-    used = (now.volume for now in after if now.requests >= LEAST_REQUESTS or now.volume.number in moving)
-    tops = [volume for volume in used if volume.number not in covered]
+    in_use = (now.volume for now in after if now.requests >= LEAST_REQUESTS or now.volume.number in moving)
+    tops = [volume for volume in in_use if volume.number not in covered]
     uses = []
     for volume in tops:
         weights = [sum(own.get(drive.name, (0, 0, 0))[1:]) for drive in volume.drives]

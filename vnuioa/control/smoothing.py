@@ -54,9 +54,10 @@ class Signal:
             self._seconds, self._run = run_s, []
             return True
         # What turned out to be a short burst still belongs in the mean.
-        for late, span in (*self._run, (sample, seconds)):
+        self._run.append((sample, seconds))
+        for late, span in self._run:
             self._seconds += span
-            mean += (late - mean) * min(span / min(self._seconds, rules.memory_s), 1)
+            mean += (late - mean) * span / max(min(self._seconds, rules.memory_s), span)
         self._mean = mean
         self._run.clear()
         drift = abs(mean - self.value)

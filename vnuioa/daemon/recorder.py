@@ -15,7 +15,7 @@ from vnuioa.store.state import State
 STATE_S = 30.0
 EVENTFUL_STATE_S = 2.0  # after an action
 FIRST_USAGE_S, USAGE_S = 10.0, 300.0  # short at first, for an operator who is trying it out
-USAGE_SAMPLE_S = 3.0  # odd, since some PFs refresh their counters every 2 s
+USAGE_SAMPLE_S = 5.0  # odd, since some PFs refresh their counters every 2 s
 _MOVES = ("pin", "migrate_memory", "rehome")
 
 

@@ -168,6 +168,9 @@ class HostView:
 
     def room(self, guest: Guest, node: int, used: Mapping[PoolKey, int]) -> int:
         """How much of this guest the node has room for, in whichever of its pools is scarcest."""
+        if not guest.definition.page_mib:
+            pool = node, guest.page_kib
+            return self._limits.get(pool, 0) - used.get(pool, 0)
         pools = (((node, page), share) for page, share in guest.definition.page_shares.items())
         return min(round((self._limits.get(pool, 0) - used.get(pool, 0)) / share) for pool, share in pools)
 
