@@ -142,6 +142,9 @@ def test_doctor_finds_regulation_that_can_do_nothing(tmp_path, cli, monkeypatch)
     sick.settings |= {"batch": ["w*"], 'disk_bounds."/dev/sda"': 100}
     sick.write("sys/fs/cgroup/cgroup.controllers", "cpuset io\n")
     assert not ids & sick.findings().keys()
+    sick.remove("sys/fs/cgroup/cgroup.controllers")  # cgroup v1, whose freezer we do not use
+    sick.settings["regulate_disks"] = "suspend"
+    assert sick.severities("regulation-no-io-controller") == ["warning"]
 
 
 def test_a_recorded_hold_is_replayed_with_its_age_at_the_time(ask, settings):

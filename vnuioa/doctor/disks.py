@@ -24,10 +24,10 @@ def check_regulation(facts: HostFacts) -> Iterator[Finding]:
 
 def _check_controller(facts: HostFacts) -> Iterator[Finding]:
     controllers = facts.read(f"{MOUNT}/cgroup.controllers")
-    if controllers is None and facts.settings.regulate_disks == "throttle":
-        message = "Throttling needs cgroup v2, which this host does not use. "
+    if controllers is None:
+        message = "Throttling and suspending need cgroup v2, which this host does not use. "
         message += "Boot it with systemd.unified_cgroup_hierarchy=1."
-    elif controllers is not None and "io" not in controllers.split():
+    elif "io" not in controllers.split():
         message = "cgroup v2 has no io controller here, so guests' disk traffic is neither counted nor regulated. "
         message += "Boot without cgroup_disable=io."
     else:

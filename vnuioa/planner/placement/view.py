@@ -212,7 +212,7 @@ class HostView:
         if why := self.settings.why_excluded(definition):
             return why
         if guest.state not in SETTLED_STATES and not guest.is_new:
-            return "libvirt does not answer for it" if guest.state == "unresponsive" else f"it is {guest.state}"
+            return "its manager does not answer for it" if guest.state == "unresponsive" else f"it is {guest.state}"
         if why := self.snapshot.why_off_limits(guest.uuid) or self.constraints.hands_off.get(guest.uuid):
             return why
         if len(self.topology.nodes) < 2 and not guest.is_new:
