@@ -107,6 +107,12 @@ def test_scope_names(name, machine):
     assert scope_name(7, name) == "machine-" + machine.replace("-", r"\x2d") + ".scope"
 
 
+def test_the_drop_in_is_in_systemds_own_words(shim):
+    shim.limit.impose(frozenset({2, 3}), NAME)
+    drop_in = Path(shim.limit.units, f"{shim.limit.scope}.d/50-vnuioa.conf")
+    assert drop_in.read_text() == "[Scope]\nAllowedCPUs=\nAllowedCPUs=2-3\n"
+
+
 @pytest.mark.parametrize("operation", ["start begin", "started begin", "release end", "reconnect begin"])
 def test_a_failing_hook_lifts_only_its_own_limit_and_only_to_the_operators_fence(shim, operation):
     others = ScopeLimit(scope_name(8, "g"), shim.limit.units)

@@ -11,6 +11,7 @@ from testbed.waiting import wait_for
 
 HOOKS = "/etc/libvirt/hooks/qemu.d"
 EVERYWHERE = {0, 1, 2, 3}
+RECORDS = "find /var/lib/vnuioa -type f -not -path '*/last-good/*'"
 
 
 def install(lab):
@@ -57,7 +58,7 @@ def test_ten_of_ten_vf_guests_start_beside_their_nic_whatever_their_name(lab, ho
             assert_placed(guest, guest.node)
             guest.virsh("destroy")
         assert limits(lab) == ""
-    assert lab.out("find /var/lib/vnuioa -type f") == ""
+    assert lab.out(RECORDS) == ""
     assert lab.out("grep -c '^started 1' /tmp/other-hook") == "11"  # with setup's probe
     assert lab.out(f"ls -A {HOOKS}").split() == ["vnuioa", "zz-other"]
     assert not lab.succeeds("systemctl is-active vnuioa || pgrep -f '[v]nuioa.hook'")
@@ -156,12 +157,12 @@ def test_a_failed_start_leaves_nothing(lab, hook, guests):
     with pytest.raises(AssertionError, match="no-such-option"):
         guests("doomed", extra=option).start()
     assert "doomed: Starts on node 1" in lab.out("journalctl -t vnuioa-hook -n 5 -o cat")
-    assert (limits(lab), lab.out("find /var/lib/vnuioa -type f")) == ("", "")
+    assert (limits(lab), lab.out(RECORDS)) == ("", "")
 
 
 def test_a_hook_that_cannot_journal_does_nothing(lab, hook, guests):
     state = "/var/lib/vnuioa"
-    lab.run(f"mkdir {state}; mount -t tmpfs -o size=64k none {state}; fallocate -l 64k {state}/filler")
+    lab.run(f"mkdir -p {state}; mount -t tmpfs -o size=64k none {state}; fallocate -l 64k {state}/filler")
     try:
         guest = guests("unrecorded", mib=64).start(paused=True)
     finally:

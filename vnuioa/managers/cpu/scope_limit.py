@@ -51,7 +51,7 @@ class ScopeLimit(SystemdScope, frozen=True):
             replace_file(f"{self._directory}/{OWNER}", f"{self.fence}\n{guest}\n".encode())
             # systemd adds up what drop-ins allow, so beside the operator's ours must come last, and start afresh.
             drop_in = f"{self._directory}/{DROP_INS[bool(self.fence)]}"
-            replace_file(drop_in, f"[SystemdScope]\nAllowedCPUs=\nAllowedCPUs={format_list(cpus)}\n".encode())
+            replace_file(drop_in, f"[Scope]\nAllowedCPUs=\nAllowedCPUs={format_list(cpus)}\n".encode())
             # For a new scope, systemd consults a cached list of drop-ins. Looking up an unknown unit renews it.
             if os.path.isdir(self._transient):
                 with suppress(Failure):  # whether the limit held is checked once the guest has started
