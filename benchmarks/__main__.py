@@ -4,10 +4,10 @@ import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks import calm, charts, footprint, quality, throughput
+from benchmarks import boot_storm, calm, charts, footprint, quality, throughput
 from benchmarks.report import show
 
-PARTS = ("speed", "quality", "throughput", "calm", "memory")
+PARTS = ("speed", "quality", "throughput", "calm", "storm", "memory")
 
 
 def main(parts: list[str]) -> None:
@@ -30,6 +30,8 @@ def main(parts: list[str]) -> None:
                 draw(data)
         if "calm" in parts:
             show(calm.run(pool))
+        if "storm" in parts:
+            show(boot_storm.run(pool))
     if long_run:
         rows, samples = footprint.memory(long_run)
         show(rows)

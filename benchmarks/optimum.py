@@ -41,4 +41,4 @@ def solve(problem: Problem, seconds: float, gap: float = 1e-4) -> tuple[list[int
 def policy(view: HostView) -> dict[str, Placement]:
     problem = Problem(view)
     choice, _ = solve(problem, seconds=1, gap=0.005)
-    return {guest.uuid: problem.spot(index, choice[index]) for index, guest in enumerate(problem.guests)}
+    return problem.spots(choice)

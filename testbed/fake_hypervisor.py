@@ -30,6 +30,11 @@ class Hypervisor:
         monkeypatch.setattr("vnuioa.cli.switches.require_root", lambda _: None)
         monkeypatch.setattr(LiveHost, "now", lambda _: self.time)
 
+    def configure(self, text):
+        """Adds to the file, before the daemon has started."""
+        self.config.write_text(self.config.read_text() + text)
+        self.settings = load_settings(str(self.config), keep=True)
+
     def start(self, name="web", **shape):
         return self.libvirt.start(self.libvirt.define(Domain(name, **shape)))
 
@@ -72,6 +77,12 @@ class Hypervisor:
         self._source.rescan()
         self.daemon.tick()
         self.outcomes += self.daemon.outcomes
+
+    def live_host(self):
+        """For a command that looks at the host."""
+        source = LibvirtSource("fake")
+        source.rescan()
+        return LiveHost(self.settings, source, root=self.kernel.root)
 
     def stop_daemon(self):
         if self._host:

@@ -39,6 +39,7 @@ def test_every_command_is_documented():
 
 def test_the_examples_load(tmp_path):
     assert load_settings(example("configuration.md", tmp_path)).acl == {"eth0": {0: 620, 1: 910}}
+    assert len(load_settings(example("rules.md", tmp_path)).rule) == 2
     assert [guest.name for guest in load_scenario(example("scenarios.md", tmp_path), Settings()).guests] == ["proxy"]
 
 

@@ -22,6 +22,7 @@ from testbed.fake_libvirt import Domain, StartFailed
 from vnuioa.host.cpu.processes import identify
 from vnuioa.model.cpusets import format_list
 from vnuioa.sources.libvirt.domain_xml import PINS_NAMESPACE
+from vnuioa.store.orders import OrderFile
 from vnuioa.store.pauses import PauseFile
 
 CRASH = st.none() | st.none() | st.integers(0, 12)  # after so many changes to the host
@@ -36,8 +37,10 @@ GUEST = st.fixed_dictionaries(
         "load": st.sampled_from((0, 0.5, 2)),
         "packets_per_s": st.sampled_from((0, 50_000)),
         "cpuset": st.none() | st.none() | CPUS,
+        "pins": st.none() | st.none() | st.tuples(st.sampled_from(("vcpu", "emulator")), CPUS),
     }
 )
+RULES = ("nodes = [1]", "priority = 'high'", "together = true", "apart = true", "dedicated = true")
 SURVEY_TICKS = 12  # masks and cgroups are read every tenth
 
 
@@ -67,14 +70,18 @@ class HostLife(RuleBasedStateMachine):
         reserved=st.none() | CPUS,
         tickless=st.sampled_from((False, False, False, True)),
         scope_cpus=st.none() | st.none() | CPUS,
+        within_pins=st.booleans(),
+        rules=st.lists(st.tuples(st.sampled_from(("g0", "g[01]", "*")), st.sampled_from(RULES)), max_size=2),
         guests=st.lists(st.tuples(GUEST, st.booleans()), min_size=2, max_size=4),
     )
-    def a_host(self, shape, pin_via, policy, reserved, tickless, scope_cpus, guests):
+    def a_host(self, shape, pin_via, policy, reserved, tickless, scope_cpus, within_pins, rules, guests):
         self.every = shape[0] * shape[1]
         reserved = format_list(sorted(self.cpus(reserved))[:2]) if reserved else ""
         self.host = Hypervisor(
             self.directory, self.patches, *shape, pin_via=pin_via, policy=policy, reserved_cpus=reserved
         )
+        tables = "".join(f"[[rule]]\nguests = ['{names}']\n{key}\n" for names, key in rules)
+        self.host.configure(f"within_pins = {['*'] * within_pins}\n{tables}")
         self.kernel, self.libvirt, self.tickless = self.host.kernel, self.host.libvirt, tickless
         if tickless:
             self.kernel.write("sys/devices/system/cpu/nohz_full", f"1-{self.every - 1}")
@@ -82,7 +89,11 @@ class HostLife(RuleBasedStateMachine):
             self.libvirt.limit_scopes(self.cpus(scope_cpus))
         for index, (keys, hooked) in enumerate(guests):
             cpuset = self.cpus(keys["cpuset"]) if keys["cpuset"] else frozenset()
-            domain = self.libvirt.define(Domain(f"g{index}", **keys | {"cpuset": cpuset}))
+            pins, shape = {}, {key: value for key, value in keys.items() if key != "pins"}
+            if keys["pins"]:
+                groups = ["emulator"] if keys["pins"][0] == "emulator" else [f"vcpu{n}" for n in range(keys["vcpus"])]
+                pins = dict.fromkeys(groups, self.cpus(keys["pins"][1]))
+            domain = self.libvirt.define(Domain(f"g{index}", **shape | {"cpuset": cpuset, "defined_pins": pins}))
             self.libvirt.hooked = hooked
             self.launch(domain)
         self.libvirt.hooked = True
@@ -177,6 +188,12 @@ class HostLife(RuleBasedStateMachine):
     def limit_the_slice(self, span):
         self.kernel.set_slice(self.cpus(span) if span else self.kernel.every)
 
+    @precondition(lambda self: not self.kernel.read_only)
+    @rule(nodes=st.sets(st.integers(0, 1), max_size=1))
+    def drain(self, nodes):
+        with OrderFile(self.host.settings).changing() as stored:
+            stored.drained = nodes
+
     @rule(read_only=st.booleans())
     def remount_the_state_directory(self, read_only):
         self.kernel.read_only = read_only
@@ -218,8 +235,12 @@ class HostLife(RuleBasedStateMachine):
         for domain in self.guests("running", "migrating"):
             assert domain.theirs.items() <= domain.pins.items()
             assert domain.scope_cpus == (self.libvirt.operators_scope_cpus or self.kernel.every)
-            if "vcpu0" in domain.theirs:
-                assert domain.masks[domain.pid + 2] == domain.theirs["vcpu0"]
+            if (pin := domain.theirs.get("vcpu0")) and domain.masks[domain.pid + 2] != pin:
+                assert self.host.settings.within_pins
+                assert (
+                    domain.cpus_of(domain.pid + 2) <= pin or pin.isdisjoint(domain.allowed),
+                    domain.uuid in self.host.journalled(),
+                ) == (True, True)
 
     @invariant()
     def no_limit_outlives_a_start(self):

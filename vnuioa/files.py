@@ -50,11 +50,26 @@ def parse_toml(text: str, path: str) -> dict[str, Any]:
 
 def read_toml(path: str, shape: type[T], text: str | None = None) -> T:
     """`text` stands in for what the file holds."""
-    table = parse_toml(read_input(path) if text is None else text, path)
+    text = read_input(path) if text is None else text
+    table = parse_toml(text, path)
     try:
         return msgspec.convert(table, shape, str_keys=True)
     except msgspec.ValidationError as error:
-        raise BadInput(f"{path}: {_explain(str(error), shape)}") from error
+        raise BadInput(f"{path}: {_explain(str(error), shape)}{_place(str(error), text)}") from error
+
+
+def _place(message: str, text: str) -> str:
+    """Where a mistake in one of an array of tables is. The parser keeps no lines, so the header is looked for."""
+    at = re.search(r"at `\$\.(\w+)\[(\d+)\](?:\.(\w+))?[^`]*`$", message)
+    headers = list(re.finditer(rf"^[ \t]*\[\[[ \t]*{at[1]}[ \t]*\]\]", text, re.MULTILINE)) if at else []
+    if not at or int(at[2]) >= len(headers):
+        return ""
+    header, unknown = headers[int(at[2])], re.match(r"Object contains unknown field `(\w+)`", message)
+    body = re.split(r"\n[ \t]*\[", text[header.end() :], maxsplit=1)[0]
+    key = at[3] or (unknown and unknown[1])
+    line = re.search(rf"^[ \t]*{key}[ \t]*=", body, re.MULTILINE) if key else None
+    number = text.count("\n", 0, header.end() + (line.end() if line else 0)) + 1
+    return f" (line {number}, in {at[1]} {int(at[2]) + 1})"
 
 
 def _explain(message: str, shape: type) -> str:
@@ -68,9 +83,13 @@ def _explain(message: str, shape: type) -> str:
         close = difflib.get_close_matches(unknown[1], sorted(keys.keys() - {unknown[1]}), 1)
         return f"unknown key `{unknown[1]}`{unknown[2]}" + (f"; did you mean `{close[0]}`?" if close else "")
     choice = re.fullmatch(r"Invalid enum (value .*?(\w+)`)", message, re.DOTALL)
-    if choice and (allowed := keys.get(choice[2], {}).get("enum")):
+    if choice and (allowed := _choices(keys.get(choice[2], {}))):
         return f"unknown {choice[1]}; it may be {listed(map(repr, allowed), 'or')}"
     return message
+
+
+def _choices(rule: dict[str, Any]) -> list[str]:
+    return [choice for each in rule.get("anyOf", [rule]) for choice in each.get("enum", ())]
 
 
 def replace_file(path: str, data: bytes, *, mode: int = 0o644, draft_in: str | None = None) -> None:

@@ -130,3 +130,38 @@ def test_durations(text, seconds):
 def test_bad_durations(text):
     with pytest.raises(BadInput, match="not a duration"):
         parse_duration(text)
+
+
+RULES = """mode = "observe"
+[[rule]]
+guests = ["a"]
+
+  [[rule]]  # the second
+guests = [
+  "b",
+]
+"""
+
+
+@pytest.mark.parametrize(
+    ("rest", "cause", "line"),
+    [
+        ("nodes = [-1]", "Expected `int` >= 0", 9),
+        ("\npriority = 'top'", "it may be 'high' or 'low'", 10),
+        ("togther = true", "did you mean `together`?", 9),
+        ("together = true\napart = true", "cannot be both together and apart", 5),
+    ],
+)
+def test_a_bad_rule_is_named_with_its_line(cli, file, rest, cause, line):
+    ran = cli("plan", "--scenario", "demo", "--config", file((RULES + rest).replace("\n", "\r\n")))
+    assert_one_message(ran, 2, cause)
+    assert f"(line {line}, in rule 2)" in ran.err
+
+
+def test_explain_names_the_rule_behind_a_placement_and_one_that_is_not_kept(cli, file):
+    config = file("[[rule]]\nguests = ['proxy']\nnodes = [0]\n[[rule]]\nguests = ['firewall']\nnodes = [1]")
+    proxy, firewall = (
+        cli("explain", name, "--scenario", "demo", "--config", config).out for name in ("proxy", "firewall")
+    )
+    assert "In the way: rule 1 (proxy) asks for node 0." in proxy
+    assert "Rule 2 (firewall) asks for node 1, which is not kept: its VF pins its RAM" in firewall

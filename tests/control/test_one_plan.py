@@ -34,7 +34,7 @@ def troubled():
     """The NIC's queues are on the wrong node, and a batch guest saturates the drive."""
     asks = {"backup": 900, "db": 20}
     described = scenario(*(vm(n, 1, disks=[{"name": "nvme0n1", "mib_per_s": mib}]) for n, mib in asks.items()))
-    described.nics[0].irqs, described.drives = ["0", "0-31"], [DriveTable("nvme0n1", 1, 200)]
+    described.nics[0].irqs, described.drives = ["0", "0-31"], [DriveTable("nvme0n1", 1, mib_per_s=200)]
     return described
 
 

@@ -16,7 +16,9 @@ from vnuioa.files import read_toml, tomllib
 from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.managers.memory.unplugging import VfManager
 from vnuioa.model.calibration import Calibration, Latency
+from vnuioa.model.profiles import Profile, UsualRate
 from vnuioa.model.reading import Process
+from vnuioa.model.rules import Orders
 from vnuioa.model.settings import Settings
 from vnuioa.sim.host import SimHost
 from vnuioa.sim.scenario import load_scenario
@@ -27,7 +29,9 @@ from vnuioa.store.disk_holds import DiskHoldRecord, Limit
 from vnuioa.store.irq_journal import IrqEntry, IrqJournal, IrqOwner, IrqRecord
 from vnuioa.store.journal import Entry, Journal
 from vnuioa.store.ledger import Ledger, Start, SystemdScope
+from vnuioa.store.orders import OrderFile
 from vnuioa.store.pauses import HOST, Pause, PauseFile, Pauses
+from vnuioa.store.profiles import ProfileFile
 from vnuioa.store.scenario import Scenario
 from vnuioa.store.state import read_state
 from vnuioa.store.unplugged import Unplugged, Vf
@@ -78,6 +82,7 @@ IRQS = IrqRecord(
     undone=True,
     damaged=True,
 )
+PROFILE = Profile("web", BOOT, 1.79e9, 600.0, 4, 4096, None, True, 1.5, {"eth0": UsualRate(1, 9000.0)})
 PAUSES = {HOST: Pause(HOST, until=1e11), UUID: Pause("web", undone=QEMU)}
 CALIBRATIONS = {
     "0000:81:00.0": Calibration(
@@ -104,6 +109,8 @@ def same_boot(monkeypatch):
         pytest.param(lambda: IrqJournal(STORED).read(), IRQS, id="irqs"),
         pytest.param(lambda: PauseFile(STORED).read(), Pauses(paused=PAUSES), id="pauses"),
         pytest.param(lambda: CalibrationFile(STORED).load(), CALIBRATIONS, id="calibration"),
+        pytest.param(lambda: OrderFile(STORED).read({UUID: QEMU}), (Orders({UUID: 1}, (0,)), ()), id="orders"),
+        pytest.param(lambda: ProfileFile(STORED).load(), {UUID: PROFILE}, id="profiles"),
     ],
 )
 def test_state_in_format_1_opens_whole(load, expected):

@@ -27,7 +27,7 @@ def links_of(before: InterfaceReading | None, after: InterfaceReading, seconds: 
         link = replace(link, events_per_s=events, bytes_per_s=octets, drops_per_s=drops, source=new.source)
     elif reported:
         link = replace(link, events_per_s=reported.packets, bytes_per_s=reported.bytes, source=AGENT)
-    return [replace(link, device=name) for name in names]
+    return [replace(link, device=name, cell=after.cell) for name in names]
 
 
 def _believable(interface: InterfaceReading, parts: int) -> Reported | None:

@@ -69,6 +69,7 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
         placed=after.placed,
         irq_limits=after.irq_limits,
         drive_bounds=after.drive_bounds,
+        orders=after.orders,
     )
 
 

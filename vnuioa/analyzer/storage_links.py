@@ -30,6 +30,6 @@ def remote_links(disks: Iterable[RemoteDisk], uses: Sequence[DiskUse] | None = N
 def passed_links(devices: Iterable[PassedDevice]) -> list[Link]:
     """The host sees none of their traffic, so they have no rates."""
     return [
-        Link(device.name, "vf", path=(device.name,), storage=device.kind == "disk", gpu=device.kind == "gpu")
-        for device in devices
+        Link(each.name, "vf", path=(each.name,), storage=each.kind == "disk", gpu=each.kind == "gpu", cell=each.cell)
+        for each in devices
     ]

@@ -61,7 +61,7 @@ def explain(
         print_json(
             {"name": found.name, "uuid": found.uuid, "verdict": summary, "links": found.links, **place}
             | {"now": affinities(found, snapshot.devices), "reason": reason, "alternatives": options, "remedy": cure}
-            | {"disk": disk, "misplaced": verdict.misplaced}
+            | {"disk": disk, "misplaced": verdict.misplaced, "rules": verdict.rules, "wrong_pins": verdict.wrong_pins}
         )
         return
     say(f"{found.name}: {summary}")
@@ -74,6 +74,9 @@ def explain(
     _print_place(snapshot, found)
     say(f"Why: {reason}")
     say()
+    if verdict.rules:
+        rows = ((each.rule, each.asks, "yes" if each.kept else f"no: {each.why}") for each in verdict.rules)
+        print_table("What is asked for it", ("BY", "FOR", "KEPT"), rows)
     if options:
         _print_alternatives(options)
     cures = [each for each in (cure, relief) if each]

@@ -91,7 +91,7 @@ def _show_plan(result: Plan, *, json: bool) -> None:
 
 
 def _plan_json(result: Plan) -> dict[str, object]:
-    keys = ("name", "uuid", "io_intensive", "now", "cpu_nodes", "memory_mib", "reason")
+    keys = ("name", "uuid", "io_intensive", "now", "cpu_nodes", "memory_mib", "reason", "rules", "wrong_pins")
     vms = [{key: getattr(vm, key) for key in keys} | {"cpus": format_list(vm.cpus.default)} for vm in result.vms]
     irqs = [
         {"vm" if t.uuid else "device": t.name, "cpus": t.cpus, "moves": t.moves, "reason": t.reason}

@@ -95,7 +95,11 @@ class Executor:
             return "the guest has stopped"
         if now.state not in SETTLED_STATES:
             return f"the guest is {now.state}"
-        if now.definition.operator_pinned or now.memory_pinned > guest.memory_pinned:
+        pins = {
+            (each.operator_binding, each.bindings, *each.operator_pins.items())
+            for each in (now.definition, guest.definition)
+        }
+        if len(pins) > 1 or now.memory_pinned > guest.memory_pinned:
             return "the guest was pinned meanwhile"
         why = snapshot.why_off_limits(guest.uuid)
         return (None if why == REHOMING and guest.memory_pinned else why) or why_no_moves(snapshot)

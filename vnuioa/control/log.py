@@ -34,6 +34,10 @@ class Announcer:
             for target, pin, move, _, rehome in steps_of(plan):
                 verb = "rehome" if rehome else "pin and move" if pin and move else "pin" if pin else "move"
                 lines[target.uuid, target.cpu_nodes] = f"{target.name}: would {verb}. {target.reason}"
+        for target in plan.vms:
+            for rule in target.rules:
+                if not rule.kept and target.managed:
+                    lines[target.uuid, rule.rule, rule.asks] = f"{target.name}: {rule.sentence}"
         for irqs in plan.irqs:
             if irqs.moves and not acts:
                 lines["irqs", irqs.uuid or irqs.name, irqs.allowed] = (

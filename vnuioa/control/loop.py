@@ -126,9 +126,10 @@ class Controller:
         if self._placement.over_budget:
             notes.append(f"A move waits, as it would pass move_gib_per_hour ({settings.move_gib_per_hour:g})")
         self.snapshot = replace(snapshot, notes=(*snapshot.notes, *notes))
-        # Only the operator's `resume` forgives. The end of a hold of ours does not.
+        # Only the operator's `resume` or order forgives. The end of a hold of ours does not.
         for guest in snapshot.guests:
-            if earlier.pause_of(guest.uuid) and not snapshot.pause_of(guest.uuid):
+            resumed = earlier.pause_of(guest.uuid) and not snapshot.pause_of(guest.uuid)
+            if resumed or earlier.orders.of(guest.uuid) != snapshot.orders.of(guest.uuid):
                 self.past.backoff.forgive(guest)
         seconds = max(self._reading.time - before.time, 1e-3)
         self._planning.note(*self.past.smoother.observe(snapshot, seconds))

@@ -39,7 +39,7 @@ class PlacementControl:
             return []
         guest = self.moving.guest
         unwanted = guest.memory_pinned and settings.rehome != old.rehome
-        if unwanted or not acts or settings.why_excluded(guest.definition):
+        if unwanted or not acts or not settings.is_ours(guest.definition):
             return self.stop("the configuration has changed")
         return []
 

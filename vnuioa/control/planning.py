@@ -36,7 +36,7 @@ class Planning:
     ) -> tuple[Plan, bool]:
         """With whether its placement is new."""
         guests = [(g.definition, g.state, g.threads, g.fence, [*g.own_memory]) for g in snapshot.guests]
-        past = constraints.hands_off, constraints.keep_memory, constraints.reverts
+        past = constraints.hands_off, constraints.keep_memory, constraints.reverts, snapshot.orders
         inputs = (past, snapshot.pauses, snapshot.busy, snapshot.topology, snapshot.devices, snapshot.notes, guests)
         due = snapshot.time - self._placed_at >= (DRIFT_REPLAN_S if self._drifted else REPLAN_S)
         if anew := due or inputs != self._placed_for:

@@ -24,6 +24,7 @@ from vnuioa.managers.irq.masks import ALL, IrqManager, IrqRound, irq_outcome
 from vnuioa.managers.memory.page_move import PageMove
 from vnuioa.managers.recovery import Recovery
 from vnuioa.model.definition import Definition
+from vnuioa.model.durations import Period
 from vnuioa.model.irqs import IrqLimits
 from vnuioa.model.plan import GuestPlan, IrqTarget, Outcome
 from vnuioa.model.reading import SETTLED_STATES, Process, Reading
@@ -32,8 +33,11 @@ from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.sources.protocol import Source
 from vnuioa.store.calibrations import CalibrationFile
 from vnuioa.store.journal import Journal
-from vnuioa.store.ledger import Ledger
+from vnuioa.store.ledger import Ledger, Start
+from vnuioa.store.orders import OrderFile
 from vnuioa.store.pauses import PauseFile
+from vnuioa.store.profiles import ProfileFile
+from vnuioa.store.records import REREAD_S
 from vnuioa.store.unplugged import UnpluggedRecords
 
 T = TypeVar("T")
@@ -50,6 +54,9 @@ class LiveHost:
         self._irqs, self._irq_limits = IrqManager(settings, root), IrqLimitReader(settings, root)
         self._disk_holds, self._recovery = DiskHolds(settings, root), Recovery(settings, source)
         self._guardian: Guardian | None = None
+        self._orders = OrderFile(settings)
+        self._due: list[Definition] = []
+        self._due_period = Period(REREAD_S)
         self._warm = False
 
     def reconfigure(self, settings: Settings) -> None:
@@ -75,23 +82,37 @@ class LiveHost:
             self._warm = True
             self._sampler.warm_up(self.now(), self._source.guests)
         reading = self._sampler.read(self.now(), self._source.guests, (*notes, *unusable))
+        running = {guest.uuid: guest.process for guest in reading.guests}
+        orders, unreadable = self._orders.read(running)
         guests, settings = self._source.guests, self._settings
         starts = [start for start in self._ledger.recent() if start.uuid in guests or not start.started]
-        pauses = self._pauses.read().reasons({guest.uuid: guest.process for guest in reading.guests})
+        pauses = self._pauses.read().reasons(running)
         busy = {hold.uuid: REHOMING for hold in self._vfs.current()}
         # Until the hook has finished with a guest, its scope's limit would pass for a fence.
         busy |= {start.uuid: "it is starting" for start in starts if is_limited(start)}
         return replace(
             reading,
+            notes=(*reading.notes, *unreadable),
             calibrations=calibrations,
             promises=tuple(start.promise() for start in starts),
-            stopped=tuple(guest for uuid, guest in self._source.files.bound().items() if uuid not in guests),
+            stopped=self._stopped(starts),
+            orders=orders,
             pauses=pauses,
             busy=busy,
             placed=self._placed(reading),
             irq_limits=self._irq_limits.read(reading.irqs, pauses) if settings.manage_irqs else IrqLimits(),
             drive_bounds=BlockDevices(self._root).bounds(settings.disk_bounds),  # a drive may come back by another name
         )
+
+    def _stopped(self, starts: list[Start]) -> tuple[Definition, ...]:
+        """The guests that room is kept for."""
+        files, guests = self._source.files, self._source.guests
+        if self._due_period.is_due(self.now()):
+            due = ProfileFile(self._settings).due_to_start(files, starts)
+            busy = self._settings.io_threshold
+            self._due = [profile.as_bound(uuid) for uuid, profile in due.items() if profile.events_per_s > busy]
+        stopped = {guest.uuid: guest for guest in self._due} | files.bound()
+        return tuple(guest for uuid, guest in stopped.items() if uuid not in guests)
 
     def _placed(self, reading: Reading) -> frozenset[str]:
         """Pins of ours that came with a restore or a migration have no entry in the journal."""
@@ -123,7 +144,7 @@ class LiveHost:
         """Asks the guest's manager once more, since the plan rests on a list that may be a moment old."""
         try:
             definition, process = self._confirm(guest)
-            if not self._settings.is_ours(definition):
+            if not self._settings.is_ours(definition) or definition.operator_pins != guest.definition.operator_pins:
                 raise Withdrawn("its operator has taken it over meanwhile")
             return action(definition, process)
         except (Failure, OSError) as error:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from vnuioa.control.log import REMIND_S, log
 from vnuioa.control.loop import Controller
+from vnuioa.daemon.profiler import Profiler
 from vnuioa.daemon.recorder import Recorder
 from vnuioa.errors import Failure
 from vnuioa.files import remove_file, store_json
@@ -83,7 +84,12 @@ class Publisher:
     def __init__(self, settings: Settings, controller: Controller) -> None:
         self._settings, self._controller = settings, controller
         self._state_files = StateFiles(settings)
-        self._observers: list[Observer] = [self._state_files, Recorder(settings), *metrics_observers(settings)]
+        self._observers: list[Observer] = [
+            self._state_files,
+            Recorder(settings),
+            Profiler(settings),
+            *metrics_observers(settings),
+        ]
         self._warned_at: dict[Observer, float] = {}
 
     def __call__(self, controller: Controller) -> bool:
@@ -96,7 +102,7 @@ class Publisher:
         self._observers.remove(self._state_files)
         self._tell_each(lambda observer: observer.close())
         self._settings, self._warned_at = settings, {}
-        self._observers = [self._state_files, Recorder(settings), *metrics_observers(settings)]
+        self._observers = [self._state_files, Recorder(settings), Profiler(settings), *metrics_observers(settings)]
 
     def close(self) -> None:
         if self._controller.outcomes:  # a move that was cut short

@@ -12,7 +12,7 @@ from vnuioa.host.net.functions import physical_nics
 from vnuioa.install.paths import HOOK
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.model.squeezing import floating_cpus
-from vnuioa.planner.placement.view import mostly_set_aside
+from vnuioa.planner.placement.allotment import mostly_set_aside
 from vnuioa.store.calibrations import CalibrationFile
 from vnuioa.text import listed, node_names, size
 
@@ -112,8 +112,17 @@ def check_hugepages(facts: HostFacts) -> Iterator[Finding]:
 def check_guests(facts: HostFacts) -> Iterator[Finding]:
     """A guest that is only waiting for its turn, or has no better place, is no fault of the host's."""
     snapshot, plan = facts.as_reported
+    for node in snapshot.orders.drained:
+        message = f"Node {node} is drained, so it gets no guests."
+        yield Finding("node-drained", "warning", message, facts.vnuioa("drain", str(node), "--undo"), f"node{node}")
     for uuid, verdict in judge(snapshot, plan).items():
-        if verdict.misplaced and not verdict.stranded_mib:
+        if broken := [rule.sentence for rule in verdict.rules if not rule.kept]:
+            message = f"{verdict.guest.name}: {' '.join(broken)}"
+            yield Finding("rule-not-kept", "warning", message, facts.vnuioa("explain", uuid), uuid)
+        if verdict.wrong_pins:
+            message = f"{verdict.guest.name}: {verdict.wrong_pins.sentence}"
+            yield Finding("pins-on-wrong-node", "info", message, facts.vnuioa("explain", uuid), uuid)
+        elif verdict.misplaced and not verdict.stranded_mib:
             message = f"{verdict.guest.name}: {verdict.summary}"
             yield Finding("guest-misplaced", "info", message, facts.vnuioa("explain", uuid), uuid)
 

@@ -7,7 +7,7 @@ from vnuioa.doctor.findings import Finding, Severity
 from vnuioa.host.kernel_files import entries
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.settings import LOOPBACK
-from vnuioa.planner.placement.view import mostly_set_aside
+from vnuioa.planner.placement.allotment import mostly_set_aside
 from vnuioa.text import listed
 
 Doubt = tuple[str, Severity, str]  # the key, how grave it is, and the rest of the sentence
@@ -32,6 +32,7 @@ def _about_the_host(facts: HostFacts) -> Iterator[Doubt]:
         left = len(topology.cpus - settings.reserved)
         yield "reserved_cpus", "warning", f"leaves {left} of {len(topology.cpus)} CPUs, too few to place guests on"
     named = {"nic_nodes": {*settings.nic_nodes.values()}, "acl": {n for row in settings.acl.values() for n in row}}
+    named["rule"] = {node for rule in settings.rule for node in rule.nodes or ()}
     for key, nodes in named.items():
         if absent := frozenset(nodes - topology.node_by_id.keys()):
             yield key, "warning", f"names node {min(absent)}, which this host does not have"

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from vnuioa.model.definition import ORDINARY
 from vnuioa.model.plan import Constraints, GuestPlan, Placement, Plan
+from vnuioa.model.rules import Orders
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.planner.placement.candidates import needed_mib
@@ -39,12 +40,12 @@ def alternatives(snapshot: Snapshot, settings: Settings, plan: Plan, guest: Gues
     """As if the guest were free to move, so that the operator sees what freeing it would gain."""
     unbound = replace(guest.definition, operator_pins={}, operator_binding=None, manage=True, memory_pinned=False)
     free = replace(guest, definition=unbound, state="running" if guest.process else guest.state)
-    snapshot = replace(snapshot.with_guest(free), pauses={}, busy={})
+    snapshot = replace(snapshot.with_guest(free), pauses={}, busy={}, orders=Orders())
     targets = {target.uuid: target for target in plan.vms if target.managed and target.uuid != guest.uuid}
     fixed = {
         other.uuid: "it is not placed" for other in snapshot.guests if other is not free and other.uuid not in targets
     }
-    view = HostView(snapshot, replace(settings, include=None, exclude=()), Constraints(fixed))
+    view = HostView(snapshot, replace(settings, include=None, exclude=(), rule=()), Constraints(fixed))
     if guest.uuid in view.left_alone:
         return []
     problem, cost, now = Problem(view), GuestCost(view, free), view.present(free)

@@ -11,6 +11,7 @@ from vnuioa.model.reading import SETTLED_STATES, WHOLE_HOST
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Guest, Snapshot
 from vnuioa.planner.placement.rehoming import OTHER_DEVICE, has_other_device, why_impossible, why_unsafe
+from vnuioa.planner.placement.wishes import DRAIN, PLACE
 
 
 class Circumstances(Struct, frozen=True):
@@ -44,7 +45,14 @@ class Remedies:
         snapshot, host, guest, device = self._snapshot, self._host, verdict.guest, verdict.device
         if not (verdict.pending or verdict.stranded_mib) and (unknown := _unknown(snapshot, guest, host)):
             return unknown
-        if not (verdict.pending or verdict.misplaced):
+        if (pins := verdict.wrong_pins) and not guest.definition.cloud_manager:
+            advice = "Put the right pins in its definition, then restart it"
+            return Remedy(
+                f"its operator pinned it away from {pins.device}", advice, f"{host.program} tune {name} --diff"
+            )
+        if not verdict.pending and (ruled := _for_rules(verdict, name, host)):
+            return ruled
+        if not (verdict.pending or verdict.misplaced or pins):
             return None
         if theirs := _not_ours(snapshot, self._settings, guest, name, host):
             return theirs
@@ -70,6 +78,26 @@ class Remedies:
     def _obstacle(self, verdict: Verdict) -> str | None:
         device = verdict.device
         return self._obstacles.on(verdict.guest, device.node) if device and device.node is not None else None
+
+
+def _for_rules(verdict: Verdict, name: str, host: Circumstances) -> Remedy | None:
+    """For a rule that is not kept, or that is what keeps the guest from its device."""
+    if broken := next((rule for rule in verdict.rules if not rule.kept), None):
+        blocker = f"{broken.rule} is not kept, since {broken.why}"
+        if verdict.guest.memory_pinned:
+            return Remedy(blocker, "The hook follows rules and drains at a guest's next start, and so does `rehome`")
+        return Remedy(blocker, f"Remove that obstacle, or change what is asked in {host.config}")
+    device, target = verdict.device, verdict.target
+    far = verdict.misplaced and device and target and device.node not in target.memory_mib
+    binding = next((rule for rule in verdict.rules if rule.binds), None)
+    if not (far and binding):
+        return None
+    blocker = f"{binding.rule} asks for {binding.asks}"
+    if binding.rule == PLACE:
+        return Remedy(blocker, "Take the order back", f"{host.program} place {name} --undo")
+    return Remedy(
+        blocker, "End the drain once its work is done" if binding.rule == DRAIN else f"Change it in {host.config}"
+    )
 
 
 def _for_obstacle(guest: Guest, device: Device, obstacle: str, host: Circumstances) -> Remedy:
@@ -99,8 +127,8 @@ def _not_ours(snapshot: Snapshot, settings: Settings, guest: Guest, name: str, h
     definition = guest.definition
     if definition.operator_pinned and definition.cloud_manager:
         return Remedy(f"{definition.cloud_manager} pinned it", f"Change its pinning in {definition.cloud_manager}")
-    if definition.operator_pinned:
-        advice = "Change or remove its <cputune> pins and <numatune>, then restart it"
+    if settings.defers_to_pins(definition):
+        advice = "Name it in within_pins, or change or remove its <cputune> pins and <numatune> and restart it"
         return Remedy("its operator pinned it", advice, f"{host.commands['edit']} {name}")
     if why := settings.why_excluded(definition):
         return Remedy(why, f"Include it in {host.config} or in its metadata")

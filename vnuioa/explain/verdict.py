@@ -8,8 +8,10 @@ from vnuioa.model.affinity import Affinities, affinities, local_share, main_devi
 from vnuioa.model.disks import Regulation
 from vnuioa.model.plan import ActionKind, GuestPlan, Plan
 from vnuioa.model.reading import SETTLED_STATES
+from vnuioa.model.rules import RuleResult
 from vnuioa.model.snapshot import Device, Guest, Snapshot
 from vnuioa.model.squeezing import WAIT_CPUS, WAIT_SHARE
+from vnuioa.model.wrong_pins import WrongPins
 from vnuioa.planner.placement.view import QUIET_LOAD
 from vnuioa.text import listed
 
@@ -49,6 +51,14 @@ class Verdict(NamedTuple):
             return "It has just appeared, and is not in the plan yet."
         reason = self.target.reason
         return reason.replace("Left alone:", "Under way:", 1) if self.status == "moving" else reason
+
+    @property
+    def rules(self) -> tuple[RuleResult, ...]:
+        return self.target.rules if self.target else ()
+
+    @property
+    def wrong_pins(self) -> WrongPins | None:
+        return self.target.wrong_pins if self.target else None
 
     @property
     def device(self) -> Device | None:

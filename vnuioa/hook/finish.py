@@ -25,24 +25,30 @@ def on_started(settings: Settings, files: SourceFiles, uuid: str, definition: De
     process = files.process_of(uuid, definition)
     if process is None:
         raise Failure(f"the QEMU process of {definition.name} was not found")
-    if start.cpus:
-        _hand_over(settings, start, definition, process)
-    start.process, start.started, start.limit = process, True, None
+    landing = _hand_over(settings, start, definition, process) if start.cpus else ""
+    start.process, start.started, start.limit, start.follower = process, True, None, None
     with ledger.lock():
         ledger.write(start, anyhow=True)
-    return f"{NO_EFFECT}: {start.trouble}." if start.trouble else None
+    return f"{NO_EFFECT}: {start.trouble}." if start.trouble else landing or None
 
 
-def _hand_over(settings: Settings, start: Start, definition: Definition, process: Process) -> None:
+def _hand_over(settings: Settings, start: Start, definition: Definition, process: Process) -> str:
     """Much of its RAM may still be untouched, so its threads must stay put when the limit goes."""
     target = CpuTarget(parse_list(start.cpus), {group: parse_list(cpus) for group, cpus in start.groups.items()})
+    topology, landing = read_topology(devices=False), ""
+    if start.cell_nodes:
+        from vnuioa.hook.landing import after_landing
+        from vnuioa.managers.cpu.first_touch import dismiss
+
+        dismiss(start.follower)
+        target, landing = after_landing(start, definition, process, target, topology)
+        start.reason = f"{start.reason} {landing}".strip()
 
     def pin() -> None:
-        topology = read_topology(devices=False)
         ThreadManager(settings, None).pin(start.uuid, definition, process, target, topology, just_started=True)
 
     limit = limit_of(start)
-    if limit and (why := limit.why_ineffective(process.pid, target.default)):
+    if limit and (why := limit.why_ineffective(process.pid, target.every)):
         start.trouble, start.reason = why, f"{start.reason} {NO_EFFECT}: {why}."
     try:
         pin()
@@ -52,6 +58,7 @@ def _hand_over(settings: Settings, start: Start, definition: Definition, process
     # Before Linux 6.2, a change of its cpuset resets every thread's affinity.
     if any(thread.cpus != target.of(thread.group) for thread in threads_of(process)):
         pin()
+    return landing
 
 
 def on_release(settings: Settings, files: SourceFiles, uuid: str, definition: Definition) -> str | None:

@@ -3,20 +3,22 @@
 import itertools
 import os
 import time
+from functools import partial
 
 from msgspec.structs import replace
 
 from vnuioa.errors import Failure
-from vnuioa.hook.survey import starting_guest, survey
+from vnuioa.hook.survey import starting_guest, survey, with_starts
 from vnuioa.host.cpu.processes import identify
 from vnuioa.host.cpu.topology import read_topology
 from vnuioa.host.memory.nodes import read_pools
 from vnuioa.install.paths import answer_probe
+from vnuioa.managers.cpu.masks import widest
 from vnuioa.managers.cpu.scope_limit import ScopeLimit
 from vnuioa.managers.cpu.starts import Starts, is_limited
 from vnuioa.model.affinity import shares
 from vnuioa.model.cpusets import format_list, parse_list
-from vnuioa.model.definition import ORDINARY, Definition
+from vnuioa.model.definition import EMULATOR, ORDINARY, Definition
 from vnuioa.model.plan import GuestPlan
 from vnuioa.model.promises import with_promises
 from vnuioa.model.reading import Pool, Process
@@ -63,8 +65,10 @@ def on_start(
     for attempt in itertools.count(1):
         unseen = set(ledger.uuids()) - seen
         seen |= unseen
-        promises = [start.promise() for start in ledger.sweep(unseen)]
+        entered = ledger.sweep(unseen)
+        promises = [start.promise() for start in entered]
         snapshot = replace(snapshot, nodes=with_promises(snapshot.nodes, promises, {}, counted=()))
+        snapshot = with_starts(snapshot, settings, entered)
         target = plan_start(snapshot, settings, daemons_plan=daemons_plan, why_not=why_not)
         if settings.mode == "observe":
             return f"not placed in mode observe. {target.reason}"
@@ -72,8 +76,8 @@ def on_start(
         if ledger.enter(start, seen if time.monotonic() < patience else None):
             break
         time.sleep(os.urandom(1)[0] / 256 * min(BACK_OFF_S * 2**attempt, LONGEST_BACK_OFF_S))
-    if target.managed:
-        limit.impose(target.cpus.default, definition.name)
+    if start.limit:
+        limit.impose(target.cpus.every, definition.name)
     if (
         target.managed
         and ORDINARY in definition.page_shares
@@ -81,7 +85,20 @@ def on_start(
     ):
         start.reason += f" {trouble}"
         ledger.enter(start, None)
+    if start.limit and start.cell_nodes:
+        start.follower = _steer(files, snapshot, target, limit)
+        ledger.enter(start, None)
     return start.reason
+
+
+def _steer(files: SourceFiles, snapshot: Snapshot, target: GuestPlan, limit: ScopeLimit) -> Process | None:
+    from vnuioa.managers.cpu.first_touch import follow_in_background
+
+    guest, topology = snapshot.guests[0], snapshot.topology
+    wide = guest.definition.operator_pins.get(EMULATOR) or widest(guest.definition, topology)
+    cpus = [target.cpus.of(EMULATOR) & topology.node_by_id[node].cpus for node in target.cell_nodes]
+    find = partial(files.process_of, guest.uuid, guest.definition, search=False)
+    return follow_in_background(find, guest.definition, cpus, wide, limit) if all(cpus) else None
 
 
 def _place_probe(
@@ -124,13 +141,17 @@ def _within_operators_limit(limit: ScopeLimit) -> tuple[ScopeLimit, str | None]:
 def _start(snapshot: Snapshot, target: GuestPlan, boot_id: str, manager: Process, limit: ScopeLimit) -> Start:
     guest, nodes = snapshot.guests[0], snapshot.topology.node_by_id
     cpu_shares = shares({node: len(nodes[node].cpus) for node in target.cpu_nodes})
+    # QEMU runs on a bound node's CPUs to allocate there, and fails if the scope has none of them.
+    bound = (binding.nodes for binding in guest.definition.bindings)
+    reaches_bindings = all(not each.isdisjoint(snapshot.topology.nodes_of(target.cpus.every)) for each in bound)
+    spread = len({*target.cell_nodes}) > 1 and guest.definition.allocates_at_once
     return Start(
         boot_id=boot_id,
         uuid=guest.uuid,
         name=guest.name,
         process=manager,
         at=time.monotonic(),
-        limit=limit if target.managed else None,
+        limit=limit if target.managed and reaches_bindings else None,
         cpus=format_list(target.cpus.default) if target.managed else "",
         groups={group: format_list(cpus) for group, cpus in target.cpus.groups.items()},
         page_kib=guest.page_kib,
@@ -139,6 +160,8 @@ def _start(snapshot: Snapshot, target: GuestPlan, boot_id: str, manager: Process
         reason=target.reason,
         page_shares=guest.definition.page_shares if guest.definition.page_mib else {},
         file_backed=guest.definition.file_backed,
+        vcpus=guest.definition.vcpus,
+        cell_nodes=target.cell_nodes if spread else (),
     )
 
 

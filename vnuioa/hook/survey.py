@@ -14,17 +14,20 @@ from vnuioa.host.net.uplink import Uplink
 from vnuioa.host.net.uplinks import UplinkFinder
 from vnuioa.host.passthrough import read_passed_devices
 from vnuioa.model.bindings import with_bindings
-from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
+from vnuioa.model.cpusets import NO_CPUS, CpuSet, parse_list, union
 from vnuioa.model.definition import Definition, vcpu_group
+from vnuioa.model.profiles import STORM_S
 from vnuioa.model.promises import PROMISE_S, promised_uuids, with_promises
 from vnuioa.model.reading import Process, Thread
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Guest, Link, NodeLoad, Snapshot
 from vnuioa.model.squeezing import floating_cpus
-from vnuioa.model.topology import Topology
+from vnuioa.model.topology import Nic, Topology
 from vnuioa.sources.protocol import SourceFiles
 from vnuioa.store.calibrations import CalibrationFile
 from vnuioa.store.ledger import Start
+from vnuioa.store.orders import OrderFile
+from vnuioa.store.profiles import ProfileFile
 from vnuioa.store.state import State
 
 BOOTING_S = 60.0  # until then, what a guest has used says little about what it will
@@ -42,11 +45,15 @@ def survey(
 ) -> Snapshot:
     """A snapshot with the starting guest first. `scope_cpus` is the operator's limit on its scope."""
     guest, devices = starting_guest(settings, files, topology, uuid, definition, scope_cpus=scope_cpus)
-    promises = [start.promise() for start in starts]
+    promises, profiles = [start.promise() for start in starts], ProfileFile(settings).read()
+    guest = profiles[uuid].recall(guest) if uuid in profiles else guest
     booting = {
         start.uuid for start, p in zip(starts, promises, strict=True) if p.age_s < BOOTING_S or not start.started
     }
     others = list(state.snapshot.guests) if state else _without_daemon(files, starts)
+    # A guest that has just come up is not yet as busy as it will be.
+    usual = {p.uuid: profiles[p.uuid].cpu_load for p in promises if p.age_s < STORM_S and p.uuid in profiles}
+    others = [replace(g, cpu_load=max(g.cpu_load or 0, usual[g.uuid])) if g.uuid in usual else g for g in others]
     # A booting guest's load is in its promise, but its pins count all the same.
     others = [replace(g, cpu_load=0) if g.uuid in booting else g for g in others if g.uuid != uuid]
     # Read before the pools, so that a page allocated meanwhile is counted twice rather than not at all.
@@ -65,7 +72,27 @@ def survey(
     ]
     nodes = with_bindings(nodes, bound, stopped)
     reserved = settings.reserved | topology.with_siblings(OpenVSwitch("").polling_cpus())
-    return Snapshot(0.0, topology, nodes, devices, (guest, *others), reserved)
+    due = ProfileFile(settings).due_to_start(files, starts) if profiles else {}
+    due.pop(uuid, None)
+    for name, traffic in (item for profile in due.values() for item in profile.traffic.items()):
+        devices.setdefault(name, describe_nic(Nic(name, None, traffic.node), topology, settings))
+    others = [*(profile.as_starting(key) for key, profile in due.items()), *(g for g in others if g.uuid not in due)]
+    orders, _ = OrderFile(settings).read({})
+    snapshot = Snapshot(0.0, topology, nodes, devices, (guest, *others), reserved, orders=orders)
+    return with_starts(snapshot, settings, starts)
+
+
+def with_starts(snapshot: Snapshot, settings: Settings, starts: list[Start]) -> Snapshot:
+    """A guest that has begun to start is no longer due. Rules must know where it goes; its load is in its promise."""
+    begun = {start.uuid for start in starts}
+    guests = {guest.uuid: guest for guest in snapshot.guests if not (guest.uuid in begun and guest.is_recalled)}
+    for start in starts:
+        known = guests.get(start.uuid)
+        if start.cpus and not (known and start.started) and any(rule.names(start.name) for rule in settings.rule):
+            cpus = parse_list(start.cpus)
+            definition = Definition(start.name, start.uuid, start.vcpus, 0)
+            guests[start.uuid] = Guest(start.uuid, definition, "running", start.process, _as_threads(cpus), cpus, 0)
+    return replace(snapshot, guests=tuple(guests.values()))
 
 
 def starting_guest(
@@ -84,7 +111,7 @@ def starting_guest(
         nics = (finder.find(interface) or Uplink()).nics
         for nic in nics:
             devices[nic.name] = describe_nic(nic, topology, settings, calibrations.get(nic.pci or ""))
-            links.append(Link(nic.name, interface.attach, weight=interface.weight / len(nics)))
+            links.append(Link(nic.name, interface.attach, weight=interface.weight / len(nics), cell=interface.cell))
     # A server that is given by name is left out, since a start must not wait for DNS.
     remote = [disk for disk in StorageFinder(root, finder).of_disks(definition.disks) if disk.nics]
     for nic in (nic for disk in remote for nic in disk.nics):
@@ -106,7 +133,9 @@ def _as_threads(cpus: CpuSet) -> tuple[Thread, ...]:
 def _without_daemon(files: SourceFiles, starts: list[Start]) -> list[Guest]:
     """Only the guests that are tied to some CPUs or nodes matter: the rest float out of the way."""
     running: dict[str, tuple[Definition, Process | None]] = {
-        start.uuid: (Definition(start.name, start.uuid, 1, 0), start.process) for start in starts if start.started
+        start.uuid: (Definition(start.name, start.uuid, start.vcpus, 0), start.process)
+        for start in starts
+        if start.started
     }
     for uuid, definition in files.confined().items():
         running[uuid] = definition, files.process_of(uuid, definition, search=False)

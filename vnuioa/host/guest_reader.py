@@ -154,9 +154,10 @@ class GuestReader:
         interfaces = []
         for interface, up in self._uplinks:
             own = tuple(self._windows.widen(up.path, now, counter) for counter in counters.of(interface, up))
+            claim = self._claim(interface, heard)
             interfaces.append(
                 InterfaceReading(
-                    interface.attach, up.nics, up.path, own, interface.weight, up.doubt, self._claim(interface, heard)
+                    interface.attach, up.nics, up.path, own, interface.weight, up.doubt, claim, interface.cell
                 )
             )
         return tuple(interfaces)

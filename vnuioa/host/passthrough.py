@@ -18,9 +18,9 @@ def read_passed_devices(root: str, definition: Definition) -> tuple[PassedDevice
         *definition.nvme_drives,
         *(pci.function_above(os.path.realpath(f"{root}/sys/bus/mdev/devices/{name}")) for name in definition.mdevs),
     ]
-    devices = []
+    devices, cells = [], {interface.pci: interface.cell for interface in definition.interfaces}
     for address in dict.fromkeys(filter(None, addresses)):
         code = f"{pci.read_class(root, address):06x}"
         if kind := _KINDS.get(code[:4]) or _KINDS.get(code[:2]):
-            devices.append(PassedDevice(address, pci.node_of(root, address), kind))
+            devices.append(PassedDevice(address, pci.node_of(root, address), kind, cells.get(address)))
     return tuple(devices)

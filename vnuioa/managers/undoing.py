@@ -10,6 +10,7 @@ from vnuioa.managers.cpu.undo import Undoer
 from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.managers.irq.masks import IrqManager
 from vnuioa.managers.memory.unplugging import VfManager
+from vnuioa.managers.orders import withdraw
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import Outcome
 from vnuioa.model.settings import Settings
@@ -30,6 +31,7 @@ class Undoing:
     def run(self) -> Iterator[Outcome]:
         steps: dict[str, Callable[[], Iterable[Outcome]]] = {
             "the pause": self._keep_off,
+            "orders": self._orders,
             "holds": self._holds,
             "pins": self._pins,
             "saved guests": lambda: self._source.files.unpin_saved(self._uuid, dry_run=self._dry_run),
@@ -50,6 +52,10 @@ class Undoing:
         if uuid and definition and not self._dry_run and (process := self._source.files.process_of(uuid, definition)):
             self._pauses.pause(uuid, Pause(definition.name, undone=process))
         return ()
+
+    def _orders(self) -> Iterable[Outcome]:
+        guests, nodes = ([self._uuid], ()) if self._uuid else (None, None)
+        return withdraw(self._settings, guests, nodes, dry_run=self._dry_run)
 
     def _holds(self) -> Iterator[Outcome]:
         manager = DiskHolds(self._settings)

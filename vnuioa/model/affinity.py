@@ -111,7 +111,9 @@ def remote_events_per_s(
     for link in guest.links:
         node = devices[link.device].node if link.device else None
         if node is not None and link.events_per_s is not None:
-            remote = (remote or 0) + link.events_per_s * (1 - sum(part.get(node, 0) for part in parts) / len(parts))
+            # A guest that knows where its device is keeps the device's buffers and interrupts on that cell.
+            near = 1 if not place and guest.is_beside(link, node) else sum(p.get(node, 0) for p in parts) / len(parts)
+            remote = (remote or 0) + link.events_per_s * (1 - near)
     return remote
 
 

@@ -35,6 +35,12 @@ class Interface(Struct, frozen=True):
     weight: float = 1.0  # from the guest's metadata
     migratable: bool = False  # a function whose VFIO variant driver can save its state
     backend: str | None = None  # such as passt
+    cell: int | None = None  # the id of the guest's own node that the guest sees it on
+
+    @property
+    def host_side(self) -> str:
+        """What tells where on the host it leads."""
+        return self.pci or self.source or self.mac or ""
 
 
 class Disk(Struct, frozen=True):
@@ -60,6 +66,7 @@ class Binding(Struct, frozen=True):
     nodes: frozenset[int]
     memory_mib: int
     strict: bool = True  # it cannot spill
+    interleaved: bool = False
 
 
 class Tenancy(Struct, frozen=True):
@@ -120,6 +127,16 @@ class Definition(Struct, frozen=True):
     @property
     def operator_pinned(self) -> bool:
         return bool(self.operator_pins or self.operator_binding)
+
+    @property
+    def pins_are_known(self) -> bool:
+        """Not if numad chooses them, say."""
+        return self.operator_binding is None or (self.operator_binding == "numatune" and bool(self.bindings))
+
+    @property
+    def allocates_at_once(self) -> bool:
+        """Whether QEMU's own threads touch its RAM as it starts, rather than its vCPUs as they need it."""
+        return bool(self.memory_pinned or self.hugepage_kib or self.preallocated)
 
     @property
     def can_migrate(self) -> bool:

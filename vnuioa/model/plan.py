@@ -8,7 +8,9 @@ from vnuioa.model.affinity import Affinities
 from vnuioa.model.cpusets import NO_CPUS, CpuSet
 from vnuioa.model.disks import Regulation
 from vnuioa.model.irqs import IrqLimits
+from vnuioa.model.rules import RuleResult
 from vnuioa.model.snapshot import Guest
+from vnuioa.model.wrong_pins import WrongPins
 
 ActionKind = Literal["release_hold", "hold", "release", "pin", "migrate_memory", "place", "rehome", "pin_irqs"]
 HOLD_KINDS = ("hold", "release_hold")
@@ -22,6 +24,10 @@ class CpuTarget(Struct, frozen=True):
 
     def of(self, group: str) -> CpuSet:
         return self.groups.get(group, self.default)
+
+    @property
+    def every(self) -> CpuSet:
+        return self.default.union(*self.groups.values())
 
 
 class Placement(Struct, frozen=True):
@@ -52,6 +58,8 @@ class GuestPlan(Placement, frozen=True, kw_only=True):
     managed: bool = True  # False if it is left alone
     cpu_shortage: str = ""  # why no placement would leave it enough CPUs
     squeezed: bool = False  # it has too few now, so any placement of ours is taken back
+    rules: tuple[RuleResult, ...] = ()
+    wrong_pins: WrongPins | None = None
 
 
 class IrqTarget(Struct, frozen=True):

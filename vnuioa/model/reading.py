@@ -10,6 +10,7 @@ from vnuioa.model.definition import ORDINARY as ORDINARY
 from vnuioa.model.definition import Attach, Definition
 from vnuioa.model.disks import DriveCounters, VolumeCounters
 from vnuioa.model.irqs import Irq, IrqLimits
+from vnuioa.model.rules import Orders
 from vnuioa.model.topology import Nic, Topology
 
 GuestState = Literal["running", "paused", "starting", "migrating", "saving", "stopping", "unresponsive"]
@@ -77,6 +78,7 @@ class InterfaceReading(Struct, frozen=True):
     weight: float = 1.0
     doubt: str | None = None  # why it has no NIC, or why its NICs are a guess
     reported: Reported | None = None
+    cell: int | None = None
 
 
 class DiskRate(Struct, frozen=True):
@@ -102,6 +104,7 @@ class PassedDevice(Struct, frozen=True):
     name: str  # its PCI address
     node: int | None
     kind: Literal["disk", "gpu"]
+    cell: int | None = None
 
 
 class Residency(Struct, frozen=True):
@@ -192,3 +195,4 @@ class Reading(Struct, frozen=True):
     placed: frozenset[str] = frozenset()  # those that have a placement of ours to take back
     irq_limits: IrqLimits = IrqLimits()
     drive_bounds: dict[str, float] = {}  # configured, in bytes a second
+    orders: Orders = Orders()

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 
 from vnuioa.model.cpusets import CpuSet, parse_list
 from vnuioa.model.definition import Definition
+from vnuioa.model.rules import MAX_RULES, Rule
 from vnuioa.model.topology import Nic
 
 FREE_CACHE_MAX_S = 45
@@ -28,6 +29,8 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     include: tuple[str, ...] | None = None
     exclude: tuple[str, ...] = ()
     rehome: tuple[str, ...] = ()
+    within_pins: tuple[str, ...] = ()
+    rule: Annotated[tuple[Rule, ...], Meta(max_length=MAX_RULES)] = ()
     manage_irqs: bool = False
     manage_l3: bool = True
     regulate_disks: Literal["off", "throttle", "suspend"] = "off"
@@ -92,7 +95,18 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 
     def is_ours(self, guest: Definition) -> bool:
         """Whether it is ours to place."""
-        return not guest.operator_pinned and self.why_excluded(guest) is None
+        return not self.defers_to_pins(guest) and self.why_excluded(guest) is None
+
+    def defers_to_pins(self, guest: Definition) -> bool:
+        """Whether its operator's pins keep us away altogether, rather than fence us in."""
+        if not guest.operator_pinned:
+            return False
+        return not (guest.pins_are_known and any(fnmatchcase(guest.name, pattern) for pattern in self.within_pins))
+
+    def priority_of(self, name: str) -> int:
+        """-1, 0 or 1, by the first rule that gives this guest one."""
+        said = next((rule.priority for rule in self.rule if rule.priority and rule.names(name)), None)
+        return {"high": 1, "low": -1, None: 0}[said]
 
     def is_batch(self, guest: Definition) -> bool:
         return any(fnmatchcase(guest.name, pattern) for pattern in self.batch) if guest.batch is None else guest.batch

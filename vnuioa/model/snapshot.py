@@ -10,10 +10,12 @@ from vnuioa.model.definition import ORDINARY, Attach, Definition
 from vnuioa.model.disks import DiskUse, DriveLoad
 from vnuioa.model.irqs import Irq, IrqLimits
 from vnuioa.model.reading import WHOLE_HOST, GuestState, Pool, Process, Reported, Thread
+from vnuioa.model.rules import Orders
 from vnuioa.model.topology import Topology
 
 AGENT = "guest agent"
 WHOLE_CELL = 0.9  # the share of a cell that must be on one node for the cell to count as there; it is sampled
+REMEMBERED = "remembered"  # the source of a starting guest's rate, from when it last ran
 ASSUMED = "assumed"  # the source of a rate that only serves a plan, and must not be quoted
 
 
@@ -52,6 +54,7 @@ class Link(Struct, frozen=True):
     reported: Reported | None = None  # held to what the link could carry
     storage: bool = False  # its events are disk requests, to a drive or through a NIC
     gpu: bool = False
+    cell: int | None = None  # the id of the guest's own node that the guest sees the device on
 
     @property
     def network(self) -> bool:
@@ -144,6 +147,11 @@ class Guest(Struct, frozen=True):
         """Whether it has yet to allocate anything."""
         return self.state == "starting" and self.process is None
 
+    @property
+    def is_recalled(self) -> bool:
+        """Whether it is new, and its rates are those of when it last ran."""
+        return self.is_new and any(link.source == REMEMBERED for link in self.links)
+
     def without_demoted(self, memory: dict[int, int]) -> dict[int, int]:
         """The kernel moves pages to and from nodes without CPUs by how hot they are, so those are not ours to move."""
         if not self.demoted:
@@ -170,6 +178,11 @@ class Guest(Struct, frozen=True):
             node for cell in self.own_cells for node, mib in cell.items() if mib >= WHOLE_CELL * sum(cell.values()) > 0
         )
         return homes if len(homes) == len(self.cell_mib) else None
+
+    def is_beside(self, link: Link, node: int) -> bool:
+        """Whether the guest sees this link's device on a cell that lies on that node."""
+        homes = zip(self.definition.cells, self.cell_homes or (), strict=False)
+        return link.cell is not None and any(cell.id == link.cell and home == node for cell, home in homes)
 
     @property
     def vcpu_cpus(self) -> CpuSet:
@@ -226,6 +239,7 @@ class Snapshot(Struct, frozen=True):
     placed: frozenset[str] = frozenset()  # those that have a placement of ours to take back
     irq_limits: IrqLimits = IrqLimits()
     drive_bounds: dict[str, float] = {}  # configured, in bytes a second
+    orders: Orders = Orders()
 
     def guest(self, uuid: str) -> Guest | None:
         return next((guest for guest in self.guests if guest.uuid == uuid), None)

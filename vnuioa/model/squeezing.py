@@ -1,10 +1,10 @@
 """The least that a guest must keep: a CPU for each vCPU, or all that it would have if it floated."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from vnuioa.model.cpusets import CpuSet, format_list, union
-from vnuioa.model.definition import vcpu_group
+from vnuioa.model.definition import Definition, vcpu_group
 from vnuioa.model.plan import CpuTarget
 from vnuioa.model.reading import Thread
 from vnuioa.model.topology import Topology
@@ -23,9 +23,15 @@ def least_cpus(vcpus: int, floating: CpuSet) -> int:
     return min(vcpus, len(floating))
 
 
-def why_squeezed(vcpus: int, target: CpuTarget, floating: CpuSet) -> str | None:
-    """Every CPU set is judged here: when it is planned, and again just before a thread is given it."""
-    masks = Counter(map(target.of, map(vcpu_group, range(vcpus)))) if target.groups else {target.default: vcpus}
+def why_squeezed(guest: Definition, target: CpuTarget, floating: CpuSet) -> str | None:
+    """Every CPU set is judged here: when it is planned, and again just before a thread is given it.
+
+    A vCPU that keeps the whole of its operator's pin loses nothing by us.
+    """
+    masks: Mapping[CpuSet, int] = {target.default: guest.vcpus}
+    if target.groups or guest.operator_pins:
+        pins, groups = guest.operator_pins, map(vcpu_group, range(guest.vcpus))
+        masks = Counter(target.of(g) for g in groups if g not in pins or not target.of(g) >= pins[g] & floating)
     for cpus in (*masks, union(masks)):
         sharing = sum(count for mask, count in masks.items() if mask is cpus or mask <= cpus)
         if len(cpus) < least_cpus(sharing, floating):

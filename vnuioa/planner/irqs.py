@@ -73,7 +73,8 @@ class _Planner:
         if why := limits.standstill or self._snapshot.why_off_limits(guest.uuid) or unsettled:
             return _untouched(target, irqs, why)
         definition, vcpus = guest.definition, guest.vcpu_cpus & self._topology.cpus
-        why = "its operator placed it" if definition.operator_pinned else self._settings.why_excluded(definition)
+        theirs = self._settings.defers_to_pins(definition)
+        why = "its operator placed it" if theirs else self._settings.why_excluded(definition)
         if why or not vcpus or vcpus >= self._topology.cpus - self._topology.isolated:
             return replace(target, reason=f"Left alone: {why or 'its vCPUs may run anywhere'}.")
         # Given them all, the kernel picks the CPU with the most free vectors.

@@ -35,12 +35,17 @@ def scenario_of(snapshot: Snapshot) -> Scenario:
     names = [guest.name for guest in snapshot.guests]
     vms = [(g.definition, _vm(snapshot, g)) for g in snapshot.guests if g.resident_mib and names.count(g.name) == 1]
     devices = snapshot.devices.values()
+    pci = {name: address for address, name in {nic.pci: nic.name for nic in snapshot.topology.nics}.items()}
     nics = [
-        NicTable(nic.name, nic.node, nic.gbps, [irq.affinity for irq in snapshot.irqs_of(nic.name)])
+        NicTable(nic.name, nic.node, nic.gbps, [irq.affinity for irq in snapshot.irqs_of(nic.name)], pci.get(nic.name))
         for nic in devices
         if nic.kind == "nic"
     ]
-    drives = [DriveTable(each.name, each.node, _bandwidth(snapshot, each)) for each in devices if each.kind == "disk"]
+    drives = [
+        DriveTable(each.name, each.node, mib_per_s=_bandwidth(snapshot, each))
+        for each in devices
+        if each.kind == "disk"
+    ]
     gpus = [DeviceTable(gpu.name, gpu.node) for gpu in devices if gpu.kind == "gpu"]
     nodes = [_node(snapshot, node.id, vms) for node in snapshot.topology.nodes]
     return Scenario(nodes, nics, [vm for _, vm in vms], drives=drives, gpus=gpus)

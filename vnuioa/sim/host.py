@@ -118,6 +118,7 @@ class SimHost:
         self.unseen_load: dict[int | CpuSet, float] = {}  # competes for a node or some CPUs, and shows in no counter
         self.moving: SimMove | None = None
         self.pauses: dict[str, str] = {}
+        self.orders = start.orders
         self.guests: dict[str, SimGuest] = {}
         for guest in start.guests:
             if guest.process:
@@ -211,6 +212,7 @@ class SimHost:
             irq_nics=self.topology.nics,
             drives=tuple(self._drives.values()),
             pauses=dict(self.pauses),
+            orders=self.orders,
             placed=frozenset(uuid for uuid, guest in self.guests.items() if guest.placed),
             drive_bounds=self._drive_bounds,
         )
@@ -285,7 +287,8 @@ class SimHost:
         return []  # nothing dies here
 
     def release(self, guest: Guest) -> Outcome | None:
-        self.set_cpus(self.guests[guest.uuid], CpuTarget(floating_cpus(self.topology, guest.definition.fence, None)))
+        floating = floating_cpus(self.topology, guest.definition.fence, None)
+        self.set_cpus(self.guests[guest.uuid], CpuTarget(floating, guest.definition.operator_pins))
         self.guests[guest.uuid].placed = False
         why = "it had too few CPUs" if self._settings.is_ours(guest.definition) else "it is no longer ours"
         return Outcome("release", guest.name, guest.uuid, True, why)

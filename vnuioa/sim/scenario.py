@@ -21,19 +21,23 @@ from vnuioa.model.snapshot import Device, Guest, Link, NodeLoad, Snapshot
 from vnuioa.model.squeezing import floating_cpus
 from vnuioa.model.topology import Nic, Node, Topology
 from vnuioa.sim.drives import MIB, with_disk_traffic
-from vnuioa.store.scenario import ORDINARY_PAGES, NodeTable, Scenario, VmTable
+from vnuioa.store.scenario import ORDINARY_PAGES, DeviceTable, NicTable, NodeTable, Scenario, VmTable
 
 SHIPPED = os.path.join(os.path.dirname(__file__), "scenarios")
 MAX_NODES = 64
 MAX_GUESTS = 2000
 
 
-def load_scenario(path: str, settings: Settings) -> Snapshot:
+def read_scenario(path: str) -> Scenario:
     """`path` may also name a shipped scenario."""
     shipped = f"{SHIPPED}/{path}.toml"
-    scenario = read_toml(shipped if not os.path.exists(path) and os.path.exists(shipped) else path, Scenario)
+    return read_toml(shipped if not os.path.exists(path) and os.path.exists(shipped) else path, Scenario)
+
+
+def load_scenario(path: str, settings: Settings, scenario: Scenario | None = None) -> Snapshot:
+    """`scenario` is what the file holds, if that has been read."""
     try:
-        return snapshot_of(scenario, settings)
+        return snapshot_of(scenario or read_scenario(path), settings)
     except ValueError as error:
         raise BadInput(f"{path}: {error}") from error
 
@@ -46,6 +50,8 @@ def snapshot_of(scenario: Scenario, settings: Settings) -> Snapshot:
         raise ValueError(f"it has {len(scenario.vms):,} guests; the limit is {MAX_GUESTS:,}")
     _no_repeats("node", (node.id for node in scenario.nodes))
     _no_repeats("nic", (nic.name for nic in scenario.nics))
+    tables: tuple[NicTable | DeviceTable, ...] = (*scenario.nics, *scenario.drives, *scenario.gpus)
+    _no_repeats("the PCI address", (table.pci.lower() for table in tables if table.pci))
     _no_repeats("vm", (vm.name for vm in scenario.vms))
     topology = _topology(scenario)
     devices = _devices(scenario, topology, settings)
@@ -102,7 +108,7 @@ def _check_devices(vm: VmTable, devices: dict[str, Device]) -> None:
 
 
 def _links(vm: VmTable) -> tuple[Link, ...]:
-    links = [Link(link.name, link.attach, link.io_per_s, source="scenario") for link in vm.nics]
+    links = [Link(link.name, link.attach, link.io_per_s, source="scenario", cell=link.cell) for link in vm.nics]
     for index, disk in enumerate(vm.disks):
         attach: Attach = "vf" if disk.passthrough else "virtio"
         octets = disk.mib_per_s and disk.mib_per_s * MIB
@@ -165,7 +171,7 @@ def _topology(scenario: Scenario) -> Topology:
         NO_CPUS.union(*(_cpus(getattr(table, key), f"{key} on node {table.id}") for table in scenario.nodes))
         for key in ("isolated", "isolcpus")
     )
-    nics = tuple(Nic(nic.name, None, nic.node, nic.gbps) for nic in scenario.nics)
+    nics = tuple(Nic(nic.name, nic.pci and nic.pci.lower(), nic.node, nic.gbps) for nic in scenario.nics)
     nodes.sort(key=lambda node: node.id)
     return Topology(tuple(nodes), nics, (), tuple(cores), tuple(l3_domains), isolated | isolcpus, isolcpus=isolcpus)
 
@@ -179,6 +185,8 @@ def _check_vm(vm: VmTable, topology: Topology) -> None:
     for link in vm.nics:
         if all(nic.name != link.name for nic in topology.nics):
             raise ValueError(f"vm {vm.name!r} uses nic {link.name!r}, which is not defined")
+        if link.cell is not None and link.cell >= len(vm.cells):
+            raise ValueError(f"vm {vm.name!r} has nic {link.name!r} on cell {link.cell}, which is not defined")
     resident = sum(vm.resident_mib.values())
     if vm.state == "starting" and resident:
         raise ValueError(f"vm {vm.name!r} is starting, so it cannot have resident_mib")
@@ -271,6 +279,9 @@ def _threads(
     definition: Definition, cpus: CpuSet, cell_mib: tuple[dict[int, int], ...], topology: Topology
 ) -> tuple[Thread, ...]:
     """One vCPU stands for each cell's, and is taken to be with that cell's memory if the guest runs just there."""
+    if definition.vcpu_pins:  # or for all that have the same pin, or none
+        pins = {definition.operator_pins.get(group): group for group in map(vcpu_group, range(definition.vcpus))}
+        return tuple(Thread(0, "vcpu", group, (pin and (pin & cpus or pin)) or cpus) for pin, group in pins.items())
     homes = [max(memory, key=memory.__getitem__) for memory in cell_mib]
     together = homes and {*homes} == {*topology.nodes_of(cpus)}
     masks = [cpus & topology.node_by_id[node].cpus for node in homes] if together else [cpus] * len(definition.cells)

@@ -34,6 +34,15 @@ class SourceFiles(Protocol):
     def bound(self) -> dict[str, Definition]:
         """The defined guests whose memory is bound to nodes, whether or not they run."""
 
+    def pinned(self) -> dict[str, Definition]:
+        """The defined guests that are tied to some CPUs or nodes, whether or not they run."""
+
+    def autostarting(self) -> set[str]:
+        """The names of the guests that start with the host."""
+
+    def definition_text(self, guest: str) -> str | None:
+        """How the guest with this name or UUID is defined for its next start."""
+
     def process_of(self, uuid: str, definition: Definition, *, search: bool = True) -> Process | None:
         """Without `search`, only a process that the manager has recorded."""
 

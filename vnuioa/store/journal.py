@@ -15,6 +15,7 @@ class Entry(Header, kw_only=True):
     online: str = ""  # the host's CPUs before the first pin
     pinning: Process | None = None  # who is at it right now
     owner: Process | None = None  # the `bench` whose own guest this is. Pauses and the daemon then have no say
+    fences: dict[str, str] = {}  # the operator's pins that we placed within, by thread group
     waits_for: str = ""  # it was undone but for these CPUs, which could not be had
 
 

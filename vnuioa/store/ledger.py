@@ -4,7 +4,7 @@ import time
 
 from msgspec import Struct
 
-from vnuioa.model.reading import Promise
+from vnuioa.model.reading import Process, Promise
 from vnuioa.model.settings import Settings
 from vnuioa.store.records import Header, Records
 
@@ -37,6 +37,9 @@ class Start(Header, kw_only=True):
     trouble: str = ""  # why the limit had no effect
     page_shares: dict[int, float] = {}  # of its memory by page size, if it mixes them
     file_backed: bool = False
+    vcpus: int = 1
+    cell_nodes: tuple[int, ...] = ()  # where each of its cells is meant to land, if QEMU touches them at once
+    follower: Process | None = None  # what steers QEMU from cell to cell
 
     def promise(self) -> Promise:
         reason = self.reason if self.cpus else ""

@@ -10,6 +10,7 @@ from vnuioa.model.settings import NotNegative, Positive
 ORDINARY_PAGES = "ordinary"
 Mib = Annotated[int, Meta(ge=0, le=1 << 32)]
 Load = Annotated[float, Meta(ge=0, le=1e5)]
+Pci = Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$")]
 Name = Annotated[str, Meta(min_length=1)]
 
 
@@ -38,17 +39,20 @@ class NicTable(TomlTable):
     node: int | None = None
     gbps: Positive | None = None
     irqs: Annotated[list[str], Meta(max_length=4096)] = []  # the CPUs of each queue's interrupt
+    pci: Pci | None = None
 
 
 class LinkTable(TomlTable):
     name: Name
     attach: Attach
     io_per_s: NotNegative | None = None
+    cell: Annotated[int, Meta(ge=0)] | None = None  # that the guest sees it on
 
 
 class DeviceTable(TomlTable):
     name: Name
     node: int | None = None
+    pci: Pci | None = None
 
 
 class DriveTable(DeviceTable):

@@ -59,10 +59,12 @@ class ThreadManager:
                 entry.online = format_list(topology.cpus)
             _check_width(definition, target, threads, entry, floating_cpus(topology, definition.fence, available))
             entry.ours = sorted({*entry.ours, *wanted})
+            entry.fences = {group: format_list(pin) for group, pin in definition.operator_pins.items()}
             entry.via_libvirt |= manager is not None
             entry.damaged, entry.waits_for, entry.pinning = False, "", processes.identify("", os.getpid())
             self._journal.write(entry)
-        pins = {group: target.of(group) for group in sorted({t.group for t in threads})} if manager else {}
+        groups = {thread.group for thread in threads} - definition.operator_pins.keys()
+        pins = {group: target.of(group) for group in sorted(groups)} if manager else {}
         reached = None
         try:
             if manager:
@@ -111,6 +113,8 @@ class ThreadManager:
         choice = self._settings.pin_via
         # An earlier pin of ours is a cgroup limit, which affinity alone cannot pass.
         confined = any(not target.of(group) <= cpus for group, cpus in definition.our_pins.items())
+        if definition.operator_pinned:  # so that its XML goes on saying just what the operator wrote
+            return confined
         return confined or choice == "libvirt" or (choice == "auto" and not _can_migrate(definition))
 
 
@@ -128,7 +132,7 @@ def _check_width(
 ) -> None:
     """The plan may be older than a CPU or a vCPU. Going back to what the guest had before us is always allowed."""
     left = CpuTarget(target.default & floating, {group: cpus & floating for group, cpus in target.groups.items()})
-    if why := why_squeezed(definition.vcpus, left, floating):
+    if why := why_squeezed(definition, left, floating):
         before = [(entry.before.get(thread.tid), target.of(thread.group)) for thread in threads]
         if not all(had and parse_list(had) & floating <= cpus for had, cpus in before):
             raise Failure(f"it is left as it is, since {why}")

@@ -43,7 +43,7 @@ class Unpinning:
         if trouble:
             raise Failure(f"its pins were made through libvirt, and stay in its live XML: {trouble}")
         theirs = self._definition.operator_pins if self._definition else {}
-        free = (thread for thread in after if thread.group not in theirs)
+        free = (thread for thread in after if thread.group not in theirs or masks[thread.tid] == theirs[thread.group])
         if stuck := [t for t in free if t.cpus in self._ours and t.cpus < masks[t.tid] & self._available]:
             raise Failure(f"{len(stuck)} threads are still confined; a cgroup's cpuset may be holding them")
         wanted = {*masks.values(), self._widest} if entry.via_libvirt else {*masks.values()}
@@ -61,6 +61,8 @@ class Unpinning:
         """None for a thread whose mask is not ours."""
         entry = self._entry
         if pin := self._definition and self._definition.operator_pins.get(thread.group):
+            if entry.fences.get(thread.group) == format_list(pin) or (entry.damaged and thread.cpus < pin):
+                return pin if thread.cpus in self._ours or entry.damaged else None
             # libvirt sets only the main thread's mask. With a wide one, the others follow this pin and the next.
             narrowed = {*self._as_seen(pin), *(mask & pin for mask in self._ours)}
             if thread.group != EMULATOR or thread.tid == entry.process.pid or thread.cpus not in narrowed:

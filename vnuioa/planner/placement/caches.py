@@ -13,6 +13,7 @@ def keep_in_l3(view: HostView, spots: dict[str, Placement]) -> dict[str, Placeme
         domains = [domain & usable for domain in view.topology.l3_domains if not domain.isdisjoint(usable)]
         if len(domains) > 1:
             here = [g for g in view.managed if spots[g.uuid].cpu_nodes == (node,) and not spots[g.uuid].untouched]
+            here = [guest for guest in here if guest.uuid not in view.own_cpus]
             for uuid, cpus in _pack(view, node, domains, sorted(here, key=lambda guest: -guest.load)).items():
                 spots[uuid] = replace(spots[uuid], cpus=CpuTarget(cpus))
     return spots

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from vnuioa.model.affinity import device_weights
 from vnuioa.model.cpusets import CpuSet, union
 from vnuioa.model.definition import vcpu_group
 from vnuioa.model.plan import CpuTarget, Placement
@@ -11,15 +12,34 @@ from vnuioa.model.squeezing import why_squeezed
 from vnuioa.planner.placement.view import HostView
 
 
-def has_cells(guest: Guest) -> bool:
-    """Whether it has cells that we can place. RAM that is allocated all at once follows no vCPU as it starts."""
+def has_cells(view: HostView, guest: Guest) -> bool:
+    """Whether it has cells that we can place."""
     definition = guest.definition
+    if len(definition.cells) < 2 or view.wants(guest, "together"):
+        return False
     if not all(cell.vcpus for cell in definition.cells):  # a node of its own would be far from every vCPU
         return False
-    if guest.is_new:
-        at_once = definition.memory_pinned or definition.hugepage_kib or definition.preallocated
-        return len(definition.cells) > 1 and not at_once
-    return len(guest.cell_mib) > 1 and all(guest.cell_mib)
+    if not guest.is_new:
+        return len(guest.cell_mib) > 1 and all(guest.cell_mib)
+    # A VF with a standby is plugged in once the guest has booted, when nobody steers its first touch any more.
+    return not definition.page_mib and not any(interface.standby_alias for interface in definition.interfaces)
+
+
+def _device_nodes(view: HostView, guest: Guest) -> list[int]:
+    """The weightiest first."""
+    weights, devices = device_weights(guest, view.snapshot.devices), view.snapshot.devices
+    nodes = (devices[name].node for name in sorted(weights, key=lambda name: -weights[name]))
+    return [node for node in dict.fromkeys(nodes) if node is not None]
+
+
+def starts_whole(view: HostView, guest: Guest, room: Mapping[int, int]) -> bool:
+    """Whether its memory is about to be pinned, and the one node that has its devices holds all of it."""
+    nodes = _device_nodes(view, guest)
+    if not guest.definition.memory_pinned or len(nodes) != 1 or guest.uuid in view.cores:
+        return False
+    fits = room.get(nodes[0], 0) >= guest.definition.memory_mib + view.overhead_mib(guest)
+    wide = len(view.cpus_for(guest).get(nodes[0], ())) >= view.least_cpus(guest)
+    return fits and wide and view.capacity_for(guest)[nodes[0]] >= guest.load
 
 
 def as_it_lies(view: HostView, guest: Guest) -> Placement | None:
@@ -31,17 +51,20 @@ def as_it_lies(view: HostView, guest: Guest) -> Placement | None:
 
 
 def cell_per_node(view: HostView, guest: Guest, room: Mapping[int, int]) -> Iterator[Placement]:
-    """From each node outwards, as many nodes as it has cells."""
+    """As many nodes as it has cells: from each node outwards, and from its devices' nodes."""
     nodes = [node for node in room if node in view.cpus_for(guest)]
     cells = guest.definition.cells
     sizes = [cell.memory_mib for cell in cells] if guest.is_new else [sum(mib.values()) for mib in guest.own_cells]
     total = guest.definition.memory_mib if guest.is_new else sum(guest.own_memory.values())
-    sets = {
-        tuple(sorted(sorted(nodes, key=lambda node: view.topology.distance(first, node))[: len(cells)]))
-        for first in nodes
-    }
+
+    def outwards(firsts: list[int]) -> tuple[int, ...]:
+        others = sorted(nodes, key=lambda node: min(view.topology.distance(first, node) for first in firsts))
+        return tuple(sorted([*dict.fromkeys(firsts + others)][: len(cells)]))
+
+    beside = [node for node in _device_nodes(view, guest) if node in nodes]
+    sets = {outwards(firsts) for firsts in (beside, *([node] for node in nodes)) if firsts}
     for chosen in sorted(sets):
-        homes = _assign(guest, chosen)
+        homes = _assign(view, guest, chosen)
         memory: Counter[int] = Counter()
         for node, size in zip(homes, sizes, strict=True):
             memory[node] += size * total // max(sum(sizes), 1)
@@ -51,12 +74,17 @@ def cell_per_node(view: HostView, guest: Guest, room: Mapping[int, int]) -> Iter
             yield Placement(cpu_nodes, dict(sorted((+memory).items())), cell_nodes=homes)
 
 
-def _assign(guest: Guest, nodes: tuple[int, ...]) -> tuple[int, ...]:
-    """Cells stay where most of them is, as far as that spreads them evenly."""
+def _assign(view: HostView, guest: Guest, nodes: tuple[int, ...]) -> tuple[int, ...]:
+    """Cells go to the devices that the guest sees on them, or stay where most of them is, but are spread evenly."""
     count = len(guest.definition.cells)
     places = [nodes[index % len(nodes)] for index in range(count)]
     memory = guest.cell_mib or ({},) * count
-    pairs = sorted((-memory[cell].get(node, 0), cell, node) for cell in range(count) for node in nodes)
+    seen = {(link.cell, view.snapshot.devices[link.device].node) for link in guest.links if link.device and link.weight}
+    pairs = sorted(
+        (((cell.id, node) not in seen, -memory[index].get(node, 0)), index, node)
+        for index, cell in enumerate(guest.definition.cells)
+        for node in nodes
+    )
     homes: dict[int, int] = {}
     for _, cell, node in pairs:
         if cell not in homes and node in places:
@@ -73,4 +101,4 @@ def vcpu_targets(view: HostView, guest: Guest, spot: Placement) -> dict[str, Cpu
     groups = {vcpu_group(vcpu): usable[node] for cell, node in cells for vcpu in sorted(cell.vcpus)}
     target = CpuTarget(union(usable[node] for node in spot.cpu_nodes), groups)
     # A cell with more vCPUs than its node has CPUs makes them all share the nodes.
-    return {} if why_squeezed(guest.definition.vcpus, target, view.floating(guest)) else groups
+    return {} if why_squeezed(guest.definition, target, view.floating(guest)) else groups

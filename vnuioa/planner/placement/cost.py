@@ -19,6 +19,10 @@ MOVE_PRICE_PER_GIB = 0.001
 CROWDING = 8.0  # per CPU past the overload mark: far more than any guest gains from its NIC
 STARVING = 1.0  # added per CPU past capacity, where work is simply not done
 UNFAIRNESS = 0.2  # added with each further quarter of capacity, which spreads an overcommitted host evenly
+PRIORITY = 100.0  # how much more a guest's cost weighs than that of one with the next lower priority
+BROKEN_RULE = 1e4  # more than any crowding, and less than a full node
+LEAST_PULL = 0.01  # in CPUs
+MOST_PULL = 10  # times its load: well short of what crowding costs
 OVERFULL = 1e6  # per MiB past a node's memory: the hard limit, in a form that a search can step through
 
 
@@ -27,14 +31,14 @@ class Penalty:
 
     __slots__ = ("_offsets", "free", "knees", "slopes")
 
-    def __init__(self, steps: Sequence[tuple[float, float]]) -> None:
+    def __init__(self, steps: Sequence[tuple[float, float]], scale: float = 1) -> None:
         """Each step is a level of use, and the slope that is added beyond it."""
         self.knees: list[float] = []
         self.slopes, self._offsets = [0.0], [0.0]
         for knee, added in sorted(steps):
             self.knees.append(knee)
-            self.slopes.append(self.slopes[-1] + added)
-            self._offsets.append(self._offsets[-1] - added * knee)
+            self.slopes.append(self.slopes[-1] + scale * added)
+            self._offsets.append(self._offsets[-1] - scale * added * knee)
         self.free = self.knees[0]
 
     def __call__(self, use: float) -> float:
@@ -49,14 +53,14 @@ class Penalty:
         return self.slopes[bisect_left(self.knees, use)]
 
 
-def cpu_penalty(capacity: float, mark: float) -> Penalty:
+def cpu_penalty(capacity: float, mark: float, scale: float) -> Penalty:
     beyond = [(capacity * (1 + quarter / 4), UNFAIRNESS) for quarter in range(1, 13)]
-    return Penalty([(mark, CROWDING), (capacity, STARVING), *beyond])
+    return Penalty([(mark, CROWDING), (capacity, STARVING), *beyond], scale)
 
 
-def memory_penalty(limit: float, mark: float | None, cpus_per_mib: float) -> Penalty:
+def memory_penalty(limit: float, mark: float | None, cpus_per_mib: float, scale: float) -> Penalty:
     """Hugepage pools have no overload mark: they exist to be used up."""
-    return Penalty([(limit, OVERFULL), *([] if mark is None else [(mark, CROWDING * cpus_per_mib)])])
+    return Penalty([(limit, OVERFULL), *([] if mark is None else [(mark, CROWDING * cpus_per_mib)])], scale)
 
 
 def io_intensity(view: HostView, guest: Guest) -> float:
@@ -67,6 +71,22 @@ def io_intensity(view: HostView, guest: Guest) -> float:
     return 0.75 if rate is None else 0.5 + 0.5 * min(math.log(max(rate / threshold, 1), 1000), 1)
 
 
+def io_cpus(view: HostView, guest: Guest) -> float:
+    """The CPUs' worth of its work that depends on I/O."""
+    # Even a guest that hardly runs waits for its packets, so it counts as one busy CPU at least.
+    load = max(guest.load, 1)
+    if view.priority(guest) > 0:
+        return load
+    if guest.is_recalled:  # those that start together share the room out by their traffic
+        return min(max((guest.events_per_s or 0) / view.recalled_events_per_cpu, LEAST_PULL), MOST_PULL * load)
+    return io_intensity(view, guest) * load
+
+
+def weights_of(view: HostView) -> dict[int, float]:
+    """For each priority that a guest has."""
+    return {priority: PRIORITY**rank for rank, priority in enumerate(sorted({*map(view.priority, view.managed)}))}
+
+
 class GuestCost:
     """The part of the cost that depends on one guest alone."""
 
@@ -75,16 +95,16 @@ class GuestCost:
         self._memory = guest.own_memory
         self._cpu_nodes = view.cpu_nodes_now(guest)
         self._new = guest.is_new
-        # Even a guest that hardly runs waits for its packets, so it counts as one busy CPU at least.
-        pull = REMOTE_IO * io_intensity(view, guest) * max(guest.load, 1)
+        pull = REMOTE_IO * io_cpus(view, guest)
         self._remote_io: dict[int, float] = {}
+        self._by_device: list[dict[int, float]] = []
         devices = view.snapshot.devices
         if pull:
             for name, weight in device_weights(guest, devices).items():
                 acl = devices[name].acl
                 nearest = min(acl.values())
-                before, scale = self._remote_io, pull * weight
-                self._remote_io = {n: before.get(n, 0) + scale * (latency / nearest - 1) for n, latency in acl.items()}
+                self._by_device.append({n: pull * weight * (latency / nearest - 1) for n, latency in acl.items()})
+                self._remote_io = {n: self._remote_io.get(n, 0) + cost for n, cost in self._by_device[-1].items()}
 
     def staying(self, spot: Placement) -> float:
         return sum(self.remote(spot))
@@ -93,6 +113,8 @@ class GuestCost:
         """Remote I/O and remote memory, for as long as the guest is there."""
         cpu, memory = self._view.cpu_shares(self._guest, spot.cpu_nodes), shares(spot.memory_mib)
         remote_io = sum(share * self._remote_io.get(node, 0) for part in (cpu, memory) for node, share in part.items())
+        if spot.cell_nodes and all(self._remote_io.values()):  # no one node is beside all its devices
+            remote_io = 2 * sum(min(costs.get(node, 0) for node in spot.cell_nodes) for costs in self._by_device)
         distance = self._view.topology.distance
         remote_memory = sum(
             t * m * max(distance(here, there) / LOCAL_DISTANCE - 1, 0)

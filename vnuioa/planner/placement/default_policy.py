@@ -28,8 +28,7 @@ def least_cost(view: HostView) -> dict[str, Placement]:
     now = view
     for _ in range(ROUNDS):
         problem = Problem(now)
-        choice = _solve(problem)
-        found = {guest.uuid: problem.spot(index, choice[index]) for index, guest in enumerate(problem.guests)}
+        found = problem.spots(_solve(problem))
         changed = {
             guest.uuid: completed(now, guest, spot)
             for guest, spot in zip(problem.guests, found.values(), strict=True)
@@ -38,7 +37,7 @@ def least_cost(view: HostView) -> dict[str, Placement]:
         spots = found | spots | {uuid: found[uuid] for uuid in changed}
         if not changed:
             break
-        now = HostView(project(now.snapshot, changed), view.settings, view.constraints)
+        now = view.after(project(now.snapshot, changed))
     return spots
 
 
@@ -53,7 +52,7 @@ def _solve(problem: Problem) -> list[int]:
         return plain
     annealed = Search(problem, annealed).run()
     # Replanning all day, a daemon would now and then stumble on a slightly better packing.
-    worthwhile = WORTH_REPACKING if problem.view.constraints.tolerance else MIN_GAIN
+    worthwhile = WORTH_REPACKING * problem.scale if problem.view.constraints.tolerance else MIN_GAIN
     return annealed if problem.total(annealed) < problem.total(plain) - worthwhile else plain
 
 
@@ -65,7 +64,7 @@ def _reach_further(view: HostView, spots: dict[str, Placement]) -> dict[str, Pla
         return spots
     for guest in sorted(view.managed, key=lambda guest: -guest.load):
         spot = spots[guest.uuid]
-        if spot.untouched:
+        if spot.untouched or guest.uuid in view.own_cpus or view.wants(guest, "together", "apart", "dedicated"):
             continue
         # A guest that already reaches out keeps doing so until its nodes have clearly room again.
         slack = 2 * view.constraints.tolerance if {*spot.cpu_nodes} < {*view.cpu_nodes_now(guest)} else 0

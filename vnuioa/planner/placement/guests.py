@@ -10,9 +10,13 @@ from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.model.squeezing import vcpu_masks, why_squeezed
 from vnuioa.planner.placement import default_policy, paper_policy, reasons
+from vnuioa.planner.placement.compliance import Compliance
+from vnuioa.planner.placement.dedicating import choose_cores
 from vnuioa.planner.placement.tally import Tally
 from vnuioa.planner.placement.targets import actions_for, completed
 from vnuioa.planner.placement.view import HostView
+from vnuioa.planner.placement.wrong_pins import wrong_pins
+from vnuioa.planner.projection import project
 
 Policy = Callable[[HostView], dict[str, Placement]]
 POLICIES: dict[str, Policy] = {"default": default_policy.place, "paper": paper_policy.place}
@@ -21,7 +25,7 @@ POLICIES: dict[str, Policy] = {"default": default_policy.place, "paper": paper_p
 def _unsqueezed(view: HostView, guest: Guest, spot: Placement) -> Placement:
     """Whatever a policy proposes, the guest gets enough CPUs. The view has left out those that cannot."""
     target = completed(view, guest, spot).cpus
-    if spot.untouched or not why_squeezed(guest.definition.vcpus, target, view.floating(guest)):
+    if spot.untouched or not why_squeezed(guest.definition, target, view.floating(guest)):
         return spot
     return replace(spot, cpu_nodes=view.with_enough_cpus(guest, spot.cpu_nodes), cpus=CpuTarget())
 
@@ -29,27 +33,49 @@ def _unsqueezed(view: HostView, guest: Guest, spot: Placement) -> Placement:
 def _is_squeezed(view: HostView, guest: Guest) -> bool:
     """As after CPUs went offline, or vCPUs were added."""
     masks = vcpu_masks(guest.threads)
-    if not masks.default or guest.is_new or guest.definition.operator_pinned:
+    if not masks.default or guest.is_new or view.settings.defers_to_pins(guest.definition):
         return False
     floating = view.floating(guest)
     herded = guest.uuid in view.shortages and not masks.default >= floating
-    return herded or why_squeezed(guest.definition.vcpus, masks, floating) is not None
+    return herded or why_squeezed(guest.definition, masks, floating) is not None
+
+
+def _ruled_first(view: HostView, policy: Policy) -> dict[str, Placement]:
+    """The paper's policy knows neither rules nor pins, so the default one places the guests that have any."""
+    ruled = [guest for guest in view.managed if guest.uuid in view.wishes or guest.uuid in view.pin_fences]
+    if not ruled or policy is not paper_policy.place:
+        return policy(view)
+    others = {guest.uuid: "it stays put" for guest in view.managed if guest not in ruled}
+    spots = default_policy.place(view.after(view.snapshot, others))
+    placed = project(view.snapshot, {guest.uuid: completed(view, guest, spots[guest.uuid]) for guest in ruled})
+    return spots | policy(view.after(placed, dict.fromkeys(spots, "it is placed")))
+
+
+def _decide(view: HostView, policy: Policy) -> tuple[HostView, dict[str, Placement]]:
+    """With the view that the spots were found in, which lacks the cores that rules dedicate."""
+    spots = _ruled_first(view, policy)
+    if view.wishes and any(view.wants(guest, "dedicated") for guest in view.managed if guest.uuid in spots):
+        view = HostView(view.snapshot, view.settings, view.constraints, choose_cores(view, spots))
+        spots = _ruled_first(view, policy)
+    return view, {g.uuid: _unsqueezed(view, g, spots[g.uuid]) for g in view.managed if g.uuid in spots}
 
 
 def place_guests(
     snapshot: Snapshot, settings: Settings, constraints: Constraints | None = None, policy: Policy | None = None
 ) -> Plan:
     view = HostView(snapshot, settings, constraints or Constraints())
-    proposed = (policy or POLICIES[settings.policy])(view)
-    spots = {g.uuid: _unsqueezed(view, g, proposed[g.uuid]) for g in view.managed if g.uuid in proposed}
+    view, spots = _decide(view, policy or POLICIES[settings.policy])
     tally = Tally(view, spots)
+    placements = {g.uuid: completed(view, g, spots.get(g.uuid) or view.present(g)) for g in view.guests}
+    compliance = Compliance(view, placements)
     targets = []
     kinds: dict[str, list[ActionKind]] = {}
     for guest in view.guests:
         spot = spots.get(guest.uuid) or view.present(guest)
-        placement = completed(view, guest, spot)
-        managed = guest.uuid in spots
-        reason = reasons.placed(view, tally, guest, spot) if managed else reasons.left_alone(view, guest)
+        placement, managed, rules = placements[guest.uuid], guest.uuid in spots, compliance.of(guest)
+        reason = reasons.placed(view, tally, guest, spot, rules) if managed else reasons.left_alone(view, guest, rules)
+        if pins := wrong_pins(view, guest, replace(placement, memory_mib=spot.memory_mib or placement.memory_mib)):
+            reason += f" {pins.sentence}"
         kinds[guest.uuid] = actions_for(guest, spot, placement.cpus) if managed else []
         if revert := view.constraints.reverts.get(guest.uuid):
             placement, managed, reason = revert.back, True, "Its last move did harm, so it goes back."
@@ -67,6 +93,8 @@ def place_guests(
                 managed=managed,
                 cpu_shortage=view.shortages.get(guest.uuid, ""),
                 squeezed=_is_squeezed(view, guest),
+                rules=tuple(rules.values()),
+                wrong_pins=pins,
             )
         )
 

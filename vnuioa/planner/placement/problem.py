@@ -1,5 +1,6 @@
 """The default policy's task as an assignment problem: one option per guest, sharing CPUs and memory pools."""
 
+from collections import Counter
 from operator import attrgetter
 
 from msgspec import Struct
@@ -9,8 +10,19 @@ from vnuioa.model.definition import ORDINARY
 from vnuioa.model.plan import Placement
 from vnuioa.model.snapshot import Guest
 from vnuioa.planner.placement import candidates, cells
-from vnuioa.planner.placement.cost import MOVE_PRICE, GuestCost, Penalty, cpu_penalty, memory_penalty
+from vnuioa.planner.placement.cost import (
+    BROKEN_RULE,
+    MOVE_PRICE,
+    GuestCost,
+    Penalty,
+    cpu_penalty,
+    memory_penalty,
+    weights_of,
+)
+from vnuioa.planner.placement.groups import kept_apart, kept_together, nodes_taken
 from vnuioa.planner.placement.view import HostView, PoolKey
+
+MOST_SEATED = 16  # of one rule on one node, beyond which one more costs no more than the last
 
 Uses = tuple[tuple[int, float], ...]  # resource and amount
 
@@ -19,10 +31,20 @@ class Option(Struct, frozen=True, gc=False):
     cost: float
     uses: Uses
     spot: Placement | int  # a bare node stands for the whole guest on that node
+    others: tuple[tuple[int, Placement | int], ...] = ()  # the spots of the guests that go with it, by their index
 
 
 def _last_resort(option: Option, others: list[Option]) -> Option:
     return replace(option, cost=option.cost + max(other.cost for other in others) + MOVE_PRICE)
+
+
+def _joint(options: list[tuple[int, Option]], more: float = 0) -> Option:
+    """Several guests' options as one, of the first guest's."""
+    uses: dict[int, float] = {}
+    for resource, amount in (use for _, option in options for use in option.uses):
+        uses[resource] = uses.get(resource, 0) + amount
+    others = tuple((index, option.spot) for index, option in options[1:])
+    return Option(sum(option.cost for _, option in options) + more, tuple(uses.items()), options[0][1].spot, others)
 
 
 class Problem:
@@ -37,6 +59,12 @@ class Problem:
         self._limit = {pool: view.limit(pool) for pool in view.total}
         self._used = dict(view.used)
         self.fixed: list[float] = [*view.fixed_load.values(), *(view.used[pool] for pool in self._pool)]
+        self._weights = weights_of(view)
+        self.scale = max(self._weights.values(), default=1.0)  # so that no priority buys a crowded node
+        self._seats: dict[str, list[dict[int, int]]] = {}  # for each rule that keeps a guest apart, a resource a node
+        self._seat_penalties: list[Penalty] = []
+        for members in kept_apart(view):
+            self._add_seats(members)
         self._immovable = dict(view.used)
         for guest in self.guests:
             for pool, mib in view.footprint(guest, guest.own_memory).items():
@@ -51,15 +79,23 @@ class Problem:
             first[guest.uuid], options[guest.uuid] = (self._new if guest.is_new else self._running)(guest)
             for resource, amount in first[guest.uuid].uses:
                 self._load[resource] += amount
+        for members in kept_together(view):
+            self._join(members, first, options)
         self.options = [sorted(options[guest.uuid], key=attrgetter("cost")) for guest in self.guests]
         self.start = [
             options.index(first[guest.uuid]) for guest, options in zip(self.guests, self.options, strict=True)
         ]
         self.penalties = self._penalties(self._load)
 
-    def spot(self, guest: int, option: int) -> Placement:
-        spot = self.options[guest][option].spot
-        return Placement((spot,), {spot: candidates.needed_mib(self.guests[guest])}) if isinstance(spot, int) else spot
+    def spots(self, choice: list[int]) -> dict[str, Placement]:
+        chosen = [options[index] for options, index in zip(self.options, choice, strict=True)]
+        spots = [option.spot for option in chosen]
+        for index, spot in (other for option in chosen for other in option.others):
+            spots[index] = spot
+        return {
+            guest.uuid: Placement((spot,), {spot: candidates.needed_mib(guest)}) if isinstance(spot, int) else spot
+            for guest, spot in zip(self.guests, spots, strict=True)
+        }
 
     def total(self, choice: list[int]) -> float:
         return self.cost_of([options[chosen] for options, chosen in zip(self.options, choice, strict=True)])
@@ -78,24 +114,68 @@ class Problem:
     def option(self, guest: Guest, cost: GuestCost, spot: Placement) -> Option:
         cpus = self.view.cpu_shares(guest, spot.cpu_nodes).items()
         memory = self.view.footprint(guest, spot.memory_mib).items()
-        uses = [(self._cpu[node], share * guest.load) for node, share in cpus if node in self._cpu]
+        load = self.view.shared_load(guest)
+        uses = [(self._cpu[node], share * load) for node, share in cpus if node in self._cpu]
         uses += [(self._pool[pool], mib) for pool, mib in memory if pool in self._pool]
-        return Option(cost.of(spot), tuple(uses), spot)
+        if seats := self._seats.get(guest.uuid):
+            uses += [(seat[node], 1) for seat in seats for node in nodes_taken(spot) if node in seat]
+        broken = BROKEN_RULE * self.scale * self.view.is_astray(guest, spot)
+        return Option(cost.of(spot) * self._weight(guest) + broken, tuple(uses), spot)
+
+    def _weight(self, guest: Guest) -> float:
+        return self._weights.get(self.view.priority(guest), 1.0)
+
+    def _add_seats(self, members: list[Guest]) -> None:
+        """Each node seats one of these guests."""
+        view = self.view
+        fixed = Counter(n for g in members if g.uuid in view.left_alone for n in nodes_taken(view.present(g)))
+        seats = {node.id: len(self.fixed) + index for index, node in enumerate(view.topology.nodes)}
+        self.fixed += [fixed[node] for node in seats]
+        penalty = Penalty([(count, BROKEN_RULE) for count in range(1, min(len(members), MOST_SEATED))], self.scale)
+        self._seat_penalties += [penalty] * len(seats)
+        for guest in members:
+            self._seats.setdefault(guest.uuid, []).append(seats)
+
+    def _join(self, members: list[Guest], first: dict[str, Option], options: dict[str, list[Option]]) -> None:
+        """Gives one member an option for each node that all can share, and the others none to choose from."""
+        view, indexes = self.view, {guest.uuid: index for index, guest in enumerate(self.guests)}
+        free = [guest.uuid for guest in members if guest.uuid in indexes]
+        choices = [{self._nodes_of(o): o for o in sorted(options[uuid], key=lambda o: -o.cost)} for uuid in free]
+        fixed = [{nodes_taken(view.present(guest))} for guest in members if guest.uuid not in indexes]
+        places = (frozenset({node.id}) for node in view.topology.nodes)
+        common = [place for place in places if all(place in each for each in (*choices, *fixed))]
+        if not (free and common):
+            return
+        parted = _joint([(indexes[uuid], first[uuid]) for uuid in free], BROKEN_RULE * self.scale)
+        for uuid in free:
+            first[uuid] = replace(first[uuid], cost=0.0, uses=())
+            options[uuid] = [first[uuid]]
+        joined = ([(indexes[u], each[place]) for u, each in zip(free, choices, strict=True)] for place in common)
+        first[free[0]], options[free[0]] = parted, [parted, *map(_joint, joined)]
+
+    @staticmethod
+    def _nodes_of(option: Option) -> frozenset[int]:
+        return frozenset({option.spot}) if isinstance(option.spot, int) else nodes_taken(option.spot)
 
     def _room(self, guest: Guest, used: dict[PoolKey, int], homes: list[int]) -> dict[int, int]:
         return {node: self.view.room(guest, node, used) for node in homes}
 
     def _on_one_node(self, guest: Guest, cost: GuestCost, homes: list[int]) -> dict[int, Option]:
         """Every node that would hold the guest if the guests that can move made room."""
-        mib, load, pages = candidates.needed_mib(guest), guest.load, guest.definition.page_shares
+        mib, load, pages = candidates.needed_mib(guest), self.view.shared_load(guest), guest.definition.page_shares
         need, room = mib + self.view.overhead_mib(guest), self._room(guest, self._immovable, homes)
         capacity = self.view.capacity_for(guest)
         fitting = [node for node in homes if room[node] >= need and capacity.get(node, -1) >= load]
         usable, least = self.view.cpus_for(guest), self.view.least_cpus(guest)
         fitting = [node for node in fitting if len(usable[node]) >= least]
+        if guest.uuid in self.view.wishes or guest.uuid in self.view.own_cpus:
+            return {node: self.option(guest, cost, Placement((node,), {node: mib})) for node in fitting}
+        weight = self._weight(guest)
         return {
             node: Option(
-                price, ((self._cpu[node], load), *[(self._pool[node, p], need * pages[p]) for p in pages]), node
+                price * weight,
+                ((self._cpu[node], load), *[(self._pool[node, p], need * pages[p]) for p in pages]),
+                node,
             )
             for node, price in zip(fitting, cost.of_nodes(fitting, mib), strict=True)
         }
@@ -104,9 +184,15 @@ class Problem:
         view, cost = self.view, GuestCost(self.view, guest)
         gathered = candidates.with_its_memory(view, guest)
         stays = view.is_quiet(guest) and gathered.cpu_nodes != view.cpu_nodes_now(guest)
-        if cells.has_cells(guest) and not view.is_quiet(guest) and (found := self._with_cells(guest, cost, gathered)):
+        if view.is_astray(guest, gathered):  # its vCPUs leave only with its memory
+            gathered, stays = view.present(guest), True
+        if (
+            cells.has_cells(view, guest)
+            and not view.is_quiet(guest)
+            and (found := self._with_cells(guest, cost, gathered))
+        ):
             return found
-        stays |= view.is_quiet(guest) and cells.has_cells(guest)
+        stays |= view.is_quiet(guest) and cells.has_cells(view, guest)
         first = self.option(guest, cost, view.present(guest) if stays else gathered)
         if view.why_memory_stays(guest):
             return first, [first]
@@ -151,7 +237,8 @@ class Problem:
         view, cost = self.view, GuestCost(self.view, guest)
         homes = view.homes(guest)
         room = self._room(guest, self._used, homes)
-        by_cell = list(cells.cell_per_node(view, guest, room)) if cells.has_cells(guest) else []
+        spreads = cells.has_cells(view, guest) and not cells.starts_whole(view, guest, room)
+        by_cell = list(cells.cell_per_node(view, guest, room)) if spreads else []
         single = {} if by_cell else self._on_one_node(guest, cost, homes)
         need = candidates.needed_mib(guest) + view.overhead_mib(guest)
         fitting = [option for node, option in single.items() if room[node] >= need]
@@ -178,10 +265,11 @@ class Problem:
             """A node that has crept just past the mark takes no more, but loses no guest for it."""
             return now if overload * size < now <= (overload + tolerance) * size else overload * size
 
-        penalties = [cpu_penalty(cpus, mark(cpus, use[self._cpu[node]])) for node, cpus in view.capacity.items()]
+        marks = ((cpus, mark(cpus, use[self._cpu[node]])) for node, cpus in view.capacity.items())
+        penalties = [cpu_penalty(cpus, crowded, self.scale) for cpus, crowded in marks]
         memory = sum(mib for (node, page), mib in view.total.items() if page == ORDINARY and node in view.capacity)
         cpus_per_mib = sum(view.capacity.values()) / max(memory, 1)
         for pool, resource in self._pool.items():
             crowded = mark(view.total[pool], use[resource]) if pool[1] == ORDINARY else None
-            penalties.append(memory_penalty(max(self._limit[pool], use[resource]), crowded, cpus_per_mib))
-        return penalties
+            penalties.append(memory_penalty(max(self._limit[pool], use[resource]), crowded, cpus_per_mib, self.scale))
+        return penalties + self._seat_penalties

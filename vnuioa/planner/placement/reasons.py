@@ -1,41 +1,80 @@
 """Says, in an operator's terms, why a guest is where the plan puts it."""
 
+from collections.abc import Mapping
+
 from vnuioa.model.affinity import main_device
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.definition import ORDINARY
 from vnuioa.model.plan import Placement
+from vnuioa.model.rules import RuleResult
 from vnuioa.model.snapshot import ASSUMED, Device, Guest
 from vnuioa.planner.placement.candidates import needed_mib
 from vnuioa.planner.placement.cells import vcpu_targets
 from vnuioa.planner.placement.tally import Tally
 from vnuioa.planner.placement.view import HostView, pinning_device
+from vnuioa.planner.placement.wishes import Wish
 from vnuioa.text import counted, node_names, size
 
 
-def left_alone(view: HostView, guest: Guest) -> str:
+def left_alone(view: HostView, guest: Guest, rules: Mapping[Wish, RuleResult]) -> str:
     device = main_device(guest, view.snapshot.devices)
     remote = device and view.is_intensive(guest) and guest.own_memory and guest.own_memory.keys() != {device.node}
     aside = f" Its I/O is remote: {device.label} is on node {device.node}." if device and remote else ""
-    return f"Left alone: {view.left_alone[guest.uuid]}.{aside}"
+    broken = "".join(f" {result.sentence}" for result in rules.values() if not result.kept)
+    return f"Left alone: {view.left_alone[guest.uuid]}.{aside}{broken}"
 
 
-def placed(view: HostView, tally: Tally, guest: Guest, spot: Placement) -> str:
+def placed(view: HostView, tally: Tally, guest: Guest, spot: Placement, rules: Mapping[Wish, RuleResult]) -> str:
     """`tally` holds the whole plan, this guest included."""
     device = main_device(guest, view.snapshot.devices)
     what = _what(view, guest, spot)
     # However quiet it is now, an operator will want to know why a guest with a VF is away from it.
     stranded = device and device.node not in spot.memory_mib and (guest.memory_pinned or guest.start_reason)
-    if device and device.node is not None and (view.is_intensive(guest) or guest.is_new or stranded):
+    cause = _deciding(rules, device)
+    asked = f"{cause.rule} asks for {cause.words}" if cause else None
+    if (
+        device
+        and device.node is not None
+        and (view.is_intensive(guest) or guest.is_new or stranded or view.priority(guest) > 0)
+    ):
         if device.node in spot.memory_mib and device.node in spot.cpu_nodes:
             sentence = f"{what}, beside {device.label}{_carrying(guest, device)}{_demand(view, guest)}."
+            cause = None
         else:
-            obstacle = _obstacle(view, tally, guest, spot, device, device.node)
+            obstacle = asked or _obstacle(view, tally, guest, spot, device, device.node)
             sentence = f"{what}, although {device.label} is on node {device.node}: {obstacle}."
             sentence += f" When it started: {guest.start_reason}" if guest.start_reason else ""
             sentence += _remedy(guest)
     else:
-        sentence = f"{what}{_without_pull(view, guest, spot)}."
-    return sentence + _width(view, guest, spot) + _demoted(guest) + _doubt(view, guest)
+        sentence = f"{what}, as {asked}." if asked else f"{what}{_without_pull(view, guest, spot)}."
+    sentence += _width(view, guest, spot) + _fenced(view, guest) + _demoted(guest) + _doubt(view, guest)
+    return sentence + "".join(f" {result.sentence}" for wish, result in rules.items() if wish != cause)
+
+
+def _deciding(rules: Mapping[Wish, RuleResult], device: Device | None) -> Wish | None:
+    """The first wish that is kept, and that could be what keeps the guest from its device."""
+    for wish, result in rules.items():
+        bars = wish.asks == "nodes" and (device is None or device.node not in wish.nodes)
+        if result.kept and (bars or len(wish.members) > 1):
+            return wish
+    return None
+
+
+def _fenced(view: HostView, guest: Guest) -> str:
+    if guest.uuid in view.cores:
+        return f" Its cores are CPUs {format_list(view.cores[guest.uuid])}."
+    return " It is placed within its operator's pins." if guest.uuid in view.pin_fences else ""
+
+
+def _yields_to(view: HostView, guest: Guest, node: int) -> str:
+    """The rule that gives the place to others, if there is one."""
+    if wish := view.wants(guest, "low"):
+        return f", and {wish.rule} lets others go first"
+    for other in view.managed:
+        wish, device = view.wants(other, "high"), main_device(other, view.snapshot.devices)
+        if wish and device and device.node == node and view.priority(other) > view.priority(guest):
+            return f", and {wish.rule} lets {other.name} go first"
+    return ""
 
 
 def _demoted(guest: Guest) -> str:
@@ -77,7 +116,8 @@ def _what(view: HostView, guest: Guest, spot: Placement) -> str:
 def _demand(view: HostView, guest: Guest) -> str:
     rate = guest.events_per_s
     if rate is not None and rate > view.settings.io_threshold and all(link.source != ASSUMED for link in guest.links):
-        return f": it has lately averaged {rate:,.0f} I/O events a second"
+        when = "when it last ran, it" if guest.is_recalled else "it has lately"
+        return f": {when} averaged {rate:,.0f} I/O events a second"
     return f": a {pinning_device(guest)} will pin its memory there" if view.is_intensive(guest) else ""
 
 
@@ -85,6 +125,10 @@ def lack_on(view: HostView, tally: Tally, guest: Guest, spot: Placement, node: i
     """Why the node cannot hold the guest at all. `tally` has the guest in this spot."""
     if not view.topology.node_by_id[node].cpus:
         return "that node has no CPUs"
+    if node not in view.allowed.get(guest.uuid, {node}):
+        return "a rule or an order keeps it elsewhere"
+    if guest.uuid in view.pin_fences and not (node in view.cpus_for(guest) and node in view.homes(guest)):
+        return "its operator's pins keep it elsewhere"
     if node not in view.cpus_for(guest):
         fenced = guest.fence is not None and guest.fence.isdisjoint(view.topology.node_by_id[node].cpus)
         return (
@@ -95,7 +139,7 @@ def lack_on(view: HostView, tally: Tally, guest: Guest, spot: Placement, node: i
     more_mib = needed_mib(guest) + view.overhead_mib(guest) - spot.memory_mib.get(node, 0)
     room = max(tally.room(node, guest), 0)
     kept = view.kept((node, guest.page_kib))
-    aside = f"; {size(kept)} is kept for guests that are bound there" if kept else ""
+    aside = f"; {size(kept)} is kept for guests that are bound there or due to start" if kept else ""
     if room < more_mib and guest.definition.page_mib:
         return f"that node lacks the hugepages or the ordinary memory for {size(more_mib - room)} of it{aside}"
     if room < more_mib and guest.page_kib != ORDINARY:
@@ -116,7 +160,8 @@ def _obstacle(view: HostView, tally: Tally, guest: Guest, spot: Placement, devic
     cpu = tally.cpu_share(node, more_load)
     memory = tally.memory_share(node, more_mib) if guest.page_kib == ORDINARY else 0
     if max(cpu, memory) > view.settings.overload:
-        return f"it would take that node to {max(cpu, memory):.0%} of its {'CPUs' if cpu >= memory else 'memory'}"
+        crowded = f"{max(cpu, memory):.0%} of its {'CPUs' if cpu >= memory else 'memory'}"
+        return f"it would take that node to {crowded}{_yields_to(view, guest, node) if view.wishes else ''}"
     if guest.load > view.capacity_for(guest)[node]:
         return f"it needs {guest.load:.1f} CPUs, more than it may use there"
     if not view.is_intensive(guest) and not guest.is_new:
@@ -159,7 +204,7 @@ def _width(view: HostView, guest: Guest, spot: Placement) -> str:
     if spot.cpus.default:
         return f" It is kept in one L3 domain, CPUs {format_list(spot.cpus.default)}."
     if not spot.untouched and vcpu_targets(view, guest, spot):
-        return " Each of its NUMA cells is whole on a node, with its vCPUs."
+        return " Each of its NUMA cells is whole on a node, with its vCPUs." + _unaware(guest)
     if spot.untouched or len(spot.cpu_nodes) < 2:
         return ""
     if extra := {*spot.cpu_nodes} - {*view.with_enough_cpus(guest, view.cpu_nodes_near(guest, spot.memory_mib))}:
@@ -169,3 +214,8 @@ def _width(view: HostView, guest: Guest, spot: Placement) -> str:
     ):
         return f" Its {guest.definition.vcpus} vCPUs need the CPUs of more than one node."
     return " No one node has room for it." if spot.memory_mib != guest.own_memory else ""
+
+
+def _unaware(guest: Guest) -> str:
+    blind = any(link.device and link.cell is None and link.attach != "virtio" for link in guest.links)
+    return " It cannot see which cell each device is on; `vnuioa tune` would show it." if blind else ""

@@ -1,11 +1,13 @@
-"""Plans for one starting guest, with every other guest staying where it is."""
+"""Plans for one starting guest, with every running guest staying where it is."""
 
 from msgspec.structs import replace
 
+from vnuioa.model.affinity import main_device
 from vnuioa.model.plan import Constraints, GuestPlan, Plan
 from vnuioa.model.settings import Settings
-from vnuioa.model.snapshot import Snapshot
-from vnuioa.planner.placement.guests import Policy, plan_guest
+from vnuioa.model.snapshot import Guest, Snapshot
+from vnuioa.planner.placement.guests import Policy, place_guests
+from vnuioa.text import some
 
 
 def plan_start(
@@ -16,20 +18,41 @@ def plan_start(
     why_not: str | None = None,
     policy: Policy | None = None,
 ) -> GuestPlan:
-    """The starting guest is the snapshot's first. `daemons_plan` is that of a daemon that is acting, if any."""
+    """The starting guest is the snapshot's first. `daemons_plan` is that of a daemon that is acting, if any.
+
+    Any other guest that is recalled from its profile is due to start, and is planned for along with it.
+    """
     new, *others = snapshot.guests
     # A VF guest gets one chance at its node, so the load that the daemon will move away for it does not count.
     irreversible = daemons_plan.vms if daemons_plan and new.definition.memory_pinned else ()
-    yielding = {target.uuid for target in irreversible if target.managed and not target.io_intensive}
-    others = [
-        replace(
-            other,
-            links=(),
-            vna=None,
-            cpu_load=0 if other.uuid in yielding and not other.memory_pinned else other.cpu_load,
-        )
-        for other in others
-    ]
+    movable, due = (
+        {target.uuid: target for target in irreversible if target.managed},
+        [g for g in others if g.is_recalled],
+    )
+
+    def staying(other: Guest) -> Guest:
+        target = None if other.memory_pinned else movable.get(other.uuid)
+        yields = target is not None and _gives_way(settings, other, target, new)
+        return replace(other, links=(), vna=None, cpu_load=0 if yields else other.cpu_load)
+
+    running = [staying(other) for other in others if not other.is_recalled]
     # An L3 domain is for the daemon to choose, which can also choose again when the load turns out higher.
-    snapshot = replace(snapshot, topology=replace(snapshot.topology, l3_domains=()), guests=tuple(others))
-    return plan_guest(snapshot, settings, new, Constraints({new.uuid: why_not} if why_not else {}), policy)
+    snapshot = replace(snapshot, topology=replace(snapshot.topology, l3_domains=()), guests=(new, *due, *running))
+    hands_off = {other.uuid: "it is running" for other in running} | ({new.uuid: why_not} if why_not else {})
+    plan = place_guests(snapshot, settings, Constraints(hands_off), policy)
+    target = next(target for target in plan.vms if target.uuid == new.uuid)
+    device = main_device(new, snapshot.devices)
+    if device and device.node not in target.memory_mib and target.managed:
+        there = (each for each in plan.vms if each.uuid not in hands_off and device.node in each.memory_mib)
+        if names := [each.name for each in there]:
+            return replace(target, reason=f"{target.reason} Room there is kept for {some(names)}, due to start.")
+    return target
+
+
+def _gives_way(settings: Settings, other: Guest, target: GuestPlan, new: Guest) -> bool:
+    if any(rule.binds for rule in target.rules):
+        return False
+    if (theirs := settings.priority_of(other.name)) != (ours := settings.priority_of(new.name)):
+        return theirs < ours
+    busier = new.is_recalled and (new.events_per_s or 0) > (other.events_per_s or 0)
+    return busier or not target.io_intensive

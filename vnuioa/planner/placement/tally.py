@@ -22,7 +22,7 @@ class Tally:
 
     def add(self, guest: Guest, spot: Placement, sign: int = 1) -> None:
         for node, share in self._view.cpu_shares(guest, spot.cpu_nodes).items():
-            self.load[node] += sign * share * guest.load
+            self.load[node] += sign * share * self._view.shared_load(guest)
         for pool, mib in self._view.footprint(guest, spot.memory_mib).items():
             self.used[pool] += sign * mib
 
@@ -33,7 +33,8 @@ class Tally:
         return self._view.room(guest, node, self.used)
 
     def cpu_share(self, node: int, more: float = 0) -> float:
-        return (self.load[node] + more) / self._view.capacity[node]
+        capacity = self._view.capacity.get(node)  # none if all its CPUs are some guest's own
+        return (self.load[node] + more) / capacity if capacity else 0.0
 
     def memory_share(self, node: int, more: int = 0) -> float:
         total = self._view.total.get((node, ORDINARY))

@@ -2,10 +2,12 @@
 
 from msgspec.structs import replace
 
-from vnuioa.model.cpusets import union
+from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
+from vnuioa.model.definition import EMULATOR
 from vnuioa.model.plan import ActionKind, CpuTarget, Placement
 from vnuioa.model.snapshot import Guest
 from vnuioa.planner.placement.cells import vcpu_targets
+from vnuioa.planner.placement.fences import inside_pins
 from vnuioa.planner.placement.view import HostView
 
 
@@ -17,10 +19,20 @@ def completed(view: HostView, guest: Guest, spot: Placement) -> Placement:
         usable = view.cpus_for(guest)
         default = spot.cpus.default or union(usable[node] for node in spot.cpu_nodes)
         cpus = CpuTarget(default, vcpu_targets(view, guest, spot))
+        if fence := view.pin_fences.get(guest.uuid):
+            if fence.own:  # its other threads must not disturb vCPUs that have a CPU each
+                cpus = CpuTarget(default, _beside(view, guest, spot))
+            cpus = inside_pins(view.topology, guest.definition, cpus, view.floating(guest))
     if guest.is_new and not spot.memory_mib:
         return replace(spot, cpus=cpus, memory_mib=view.first_touch(guest))
     demoted = {node: guest.resident_mib[node] for node in guest.demoted}
     return replace(spot, cpus=cpus, memory_mib=demoted | spot.memory_mib if spot.moves(guest) else guest.resident_mib)
+
+
+def _beside(view: HostView, guest: Guest, spot: Placement) -> dict[str, CpuSet]:
+    shared = view.usable.get(spot.cpu_nodes[0], NO_CPUS) & view.floating(guest) or view.floating(guest)
+    groups = {EMULATOR, *(thread.group for thread in guest.threads), *guest.definition.operator_pins}
+    return {group: shared for group in sorted(groups) if not group.startswith("vcpu")}
 
 
 def actions_for(guest: Guest, spot: Placement, cpus: CpuTarget) -> list[ActionKind]:

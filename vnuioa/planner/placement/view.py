@@ -1,22 +1,24 @@
 """The host as a policy sees it: which guests it may place, on which CPUs, and in how much room."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from vnuioa.model.affinity import shares
+from msgspec.structs import replace
+
 from vnuioa.model.bindings import bound_mib
-from vnuioa.model.cpusets import NO_CPUS, CpuSet
-from vnuioa.model.dedication import dedicated_cpus
+from vnuioa.model.cores import has_own_cores
+from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.definition import ORDINARY
 from vnuioa.model.plan import Constraints, Placement
 from vnuioa.model.reading import SETTLED_STATES
+from vnuioa.model.rules import Asks
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot, qemu_overhead_mib
-from vnuioa.model.squeezing import floating_cpus, least_cpus
-from vnuioa.text import counted, listed
+from vnuioa.planner.placement.allotment import Allotment
+from vnuioa.planner.placement.wishes import BINDING, Wish, wishes_of
+from vnuioa.text import counted, listed, node_names, size
 
 QUIET_LOAD = 0.1  # CPUs; below this a guest without I/O gains nothing from being placed
 HOUSEKEEPING_LOAD = 0.5  # CPUs of the host's own per node that the headroom is there to absorb
-MOSTLY_SET_ASIDE = 0.25  # the share of the CPUs that is left
 
 PoolKey = tuple[int, int]  # node, and page size in KiB
 
@@ -30,29 +32,25 @@ def pinning_device(guest: Guest) -> str:
     return "VF" if "vf" in attached else "vDPA device" if "vdpa" in attached else "passed-through device"
 
 
-def mostly_set_aside(floating: CpuSet, aside: CpuSet) -> bool:
-    """As with nohz_full=all. Floating guests use those CPUs, so even small ones would lose by being herded off them."""
-    return len(floating - aside) <= MOSTLY_SET_ASIDE * len(floating)
-
-
-class HostView:
-    def __init__(self, snapshot: Snapshot, settings: Settings, constraints: Constraints) -> None:
-        self.snapshot, self.settings, self.constraints = snapshot, settings, constraints
-        self.topology = topology = snapshot.topology
-        self.guests = sorted(snapshot.guests, key=lambda guest: (guest.name, guest.uuid))
-        dedicated = dedicated_cpus(topology, [guest.definition for guest in self.guests])
-        self._aside = topology.isolated | snapshot.reserved
-        free = topology.cpus - self._aside - topology.with_siblings(dedicated)
-        # Where every guest is fenced, as under Nova, the CPUs outside the fences are no room for any of them.
-        fences = {guest.fence for guest in self.guests if not guest.definition.operator_pinned}
-        if fences and None not in fences:
-            free &= NO_CPUS.union(*filter(None, fences))
-        self.usable = {node.id: node.cpus & free for node in topology.nodes if node.cpus & free}
-        self._fenced: dict[CpuSet | None, tuple[dict[int, CpuSet], dict[int, float]]] = {}
-        self._homes: dict[tuple[CpuSet | None, tuple[int, ...]], list[int]] = {}
-        self._nodes_now: dict[str, tuple[int, ...]] = {}
-        self._floating: dict[tuple[CpuSet | None, CpuSet | None], tuple[CpuSet, bool]] = {}
-        self.capacity = self._within(None)[1]
+class HostView(Allotment):
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        settings: Settings,
+        constraints: Constraints,
+        cores: Mapping[str, CpuSet] | None = None,
+    ) -> None:
+        """`cores` are those that rules dedicate. Until they are chosen, such a guest counts as a load of their size."""
+        self.snapshot, self.settings, self.constraints, self._chosen = snapshot, settings, constraints, cores
+        self.wishes = wishes_of(snapshot, settings)
+        self._priorities = {g.uuid: settings.priority_of(g.name) for g in snapshot.guests if g.uuid in self.wishes}
+        waiting = (guest for guest in snapshot.guests if self.wants(guest, "dedicated") and self._why_not_now(guest))
+        held = {guest.uuid: guest.vcpu_cpus for guest in waiting if has_own_cores(snapshot.topology, guest)}
+        self.cores = held | dict(cores or {})
+        super().__init__(snapshot, settings, self.cores)
+        self._homes: dict[tuple[object, tuple[int, ...]], list[int]] = {}
+        self.allowed: dict[str, frozenset[int]] = {}  # the nodes that rules and orders keep a guest to
+        self.refused: dict[tuple[str, Wish], str] = {}  # why a guest is not kept to some
         self.total = {
             (node, page): pool.total_mib for node, load in snapshot.nodes.items() for page, pool in load.pools.items()
         }
@@ -70,42 +68,66 @@ class HostView:
                     self.used[pool] = self.used.get(pool, 0) + mib
         self.managed = [guest for guest in self.guests if guest.uuid not in self.left_alone]
         self.fixed_load = self._fixed_load()
+        for guest in self.managed:
+            if guest.uuid in self.wishes:
+                self._follow_wishes(guest)
+        recalled = [guest for guest in self.managed if guest.is_recalled]
+        events, load = sum(g.events_per_s or 0 for g in recalled), sum(max(g.load, 1) for g in recalled)
+        self.recalled_events_per_cpu = max(events / max(load, 1), settings.io_threshold)
 
-    def _within(self, fence: CpuSet | None) -> tuple[dict[int, CpuSet], dict[int, float]]:
-        if fence not in self._fenced:
-            cpus = {node: cpus if fence is None else cpus & fence for node, cpus in self.usable.items()}
-            cpus = {node: within for node, within in cpus.items() if within}
-            self._fenced[fence] = cpus, {node: self.topology.capacity(within) for node, within in cpus.items()}
-        return self._fenced[fence]
+    def after(self, snapshot: Snapshot, hands_off: Mapping[str, str] | None = None) -> "HostView":
+        constraints = replace(self.constraints, hands_off={**(hands_off or {}), **self.constraints.hands_off})
+        return HostView(snapshot, self.settings, constraints, self._chosen)
 
-    def cpus_for(self, guest: Guest) -> dict[int, CpuSet]:
-        """The CPUs that this guest may use, on each node that has any."""
-        return self._within(guest.fence)[0]
+    def wants(self, guest: Guest, *asks: Asks) -> Wish | None:
+        return next((wish for wish in self.wishes.get(guest.uuid, ()) if wish.asks in asks), None)
 
-    def capacity_for(self, guest: Guest) -> dict[int, float]:
-        return self._within(guest.fence)[1]
+    def priority(self, guest: Guest) -> int:
+        return self._priorities.get(guest.uuid, 0)
 
-    def _floats_on(self, guest: Guest) -> tuple[CpuSet, bool]:
-        key = guest.definition.fence, guest.fence
-        if key not in self._floating:
-            cpus = floating_cpus(self.topology, *key)
-            self._floating[key] = cpus, mostly_set_aside(cpus, self._aside)
-        return self._floating[key]
+    def shared_load(self, guest: Guest) -> float:
+        """What it takes from the CPUs that guests share."""
+        if guest.uuid in self.own_cpus:
+            return 0.0
+        if self.wishes and self._chosen is None and self.wants(guest, "dedicated"):
+            worth = sum(self.capacity.values()) / max(sum(map(len, self.usable.values())), 1)
+            return guest.definition.vcpus * worth * self.settings.overload
+        return guest.load
 
-    def floating(self, guest: Guest) -> CpuSet:
-        return self._floats_on(guest)[0]
+    def _follow_wishes(self, guest: Guest) -> None:
+        allowed = frozenset(self.topology.node_by_id)
+        for wish in self.wishes[guest.uuid]:
+            if wish.asks == "nodes":
+                if why := self._why_not_on(guest, wish.nodes, allowed):
+                    self.refused[guest.uuid, wish] = why
+                else:
+                    self.allowed[guest.uuid] = allowed = allowed & wish.nodes
+        if guest.uuid in self.cores and not self.why_memory_stays(guest):
+            self.allowed[guest.uuid] = allowed = frozenset(self.cpus_for(guest))
+        if guest.uuid in self.allowed:
+            self._keep_to(guest, allowed)
+            self._homes.pop((guest.uuid, tuple(guest.definition.page_shares)), None)
 
-    def least_cpus(self, guest: Guest) -> int:
-        return least_cpus(guest.definition.vcpus, self.floating(guest))
+    def _why_not_on(self, guest: Guest, wanted: frozenset[int], allowed: frozenset[int]) -> str | None:
+        if wanted.isdisjoint(self.topology.node_by_id):
+            return f"this host has no {node_names(wanted)}"
+        if not (nodes := wanted & allowed):
+            return f"a drain, an order or an earlier rule keeps it to {node_names(allowed)}"
+        if (width := sum(len(cpus) for node, cpus in self.cpus_for(guest).items() if node in nodes)) < self.least_cpus(
+            guest
+        ):
+            return f"it would have {counted(width, 'CPU')} there for its {counted(guest.definition.vcpus, 'vCPU')}"
+        if not (homes := nodes.intersection(self.homes(guest))):
+            return "its pins or the kind of its memory rule that out"
+        if not guest.is_new:
+            return self.why_memory_stays(guest) if guest.own_memory.keys() - nodes else None
+        room = sum(max(self.room(guest, node, self.used), 0) for node in homes)
+        fits = room >= guest.definition.memory_mib + self.overhead_mib(guest)
+        return None if fits else f"there is room for only {size(room)} of it there"
 
-    def with_enough_cpus(self, guest: Guest, nodes: tuple[int, ...]) -> tuple[int, ...]:
-        """These nodes, and as many of the nearest as it takes to give the guest the CPUs that it must have."""
-        usable, least, distance = self.cpus_for(guest), self.least_cpus(guest), self.topology.distance
-        while sum(len(usable.get(node, ())) for node in nodes) < least and (others := usable.keys() - nodes):
-            now = self.cpu_nodes_now(guest)
-            *_, nearest = min((sum(distance(own, node) for own in nodes), node not in now, node) for node in others)
-            nodes = tuple(sorted((*nodes, nearest)))
-        return nodes
+    def is_astray(self, guest: Guest, spot: Placement) -> bool:
+        """Whether its memory lies where a rule or an order forbids."""
+        return guest.uuid in self.allowed and not spot.memory_mib.keys() <= self.allowed[guest.uuid]
 
     def reserve(self, pool: PoolKey) -> int:
         return self.settings.reserve_mib(self.total.get(pool, 0)) if pool[1] == ORDINARY else 0
@@ -128,34 +150,17 @@ class HostView:
     def homes(self, guest: Guest) -> list[int]:
         """The nodes that could hold this guest's memory: with CPUs for it, unless none has both."""
         pages = tuple(guest.definition.page_shares)
-        key = guest.fence, pages
+        key = guest.uuid if guest.uuid in self._special else guest.fence, pages
         if key not in self._homes:
             with_memory = [n.id for n in self.topology.nodes if all(self.total.get((n.id, page)) for page in pages)]
+            fence = self.pin_fences.get(guest.uuid)
+            for nodes in filter(None, (fence and fence.homes, self.allowed.get(guest.uuid))):
+                with_memory = [node for node in with_memory if node in nodes]
             self._homes[key] = [node for node in with_memory if node in self.cpus_for(guest)] or with_memory
         return self._homes[key]
 
-    def cpu_nodes_near(self, guest: Guest, memory_nodes: Iterable[int]) -> tuple[int, ...]:
-        usable = self.cpus_for(guest)
-        nearest = (
-            node if node in usable else min(usable, key=lambda other: self.topology.distance(node, other))
-            for node in memory_nodes
-        )
-        return tuple(sorted(set(nearest)))
-
-    def cpu_nodes_now(self, guest: Guest) -> tuple[int, ...]:
-        if guest.uuid not in self._nodes_now:
-            self._nodes_now[guest.uuid] = self.topology.nodes_of(guest.vcpu_cpus or guest.fence or self.topology.cpus)
-        return self._nodes_now[guest.uuid]
-
     def present(self, guest: Guest) -> Placement:
         return Placement(self.cpu_nodes_now(guest), guest.own_memory, untouched=True)
-
-    def cpu_shares(self, guest: Guest, cpu_nodes: tuple[int, ...]) -> dict[int, float]:
-        """The scheduler spreads a guest over whatever CPUs it may use."""
-        if len(cpu_nodes) == 1:
-            return {cpu_nodes[0]: 1.0}
-        capacity = self.capacity_for(guest)
-        return shares({node: capacity.get(node, 0) for node in cpu_nodes}) or shares(dict.fromkeys(cpu_nodes, 1))
 
     def overhead_mib(self, guest: Guest) -> int:
         """What a new guest needs in its pool beyond its RAM. A running guest's overhead is already in use."""
@@ -178,7 +183,11 @@ class HostView:
         return guest.io_intensive(self.settings.io_threshold)
 
     def is_quiet(self, guest: Guest) -> bool:
-        return guest.load < QUIET_LOAD and not self.is_intensive(guest)
+        """Whether nothing would be gained by touching it."""
+        if guest.load >= QUIET_LOAD or self.is_intensive(guest):
+            return False
+        intrudes = any(not guest.vcpu_cpus.isdisjoint(cpus) for cpus in self.cores.values())
+        return not (intrudes or self.wants(guest, *BINDING))
 
     def why_memory_stays(self, guest: Guest) -> str | None:
         if guest.memory_pinned and guest.definition.confidential:
@@ -189,32 +198,30 @@ class HostView:
             return f"its {pinning_device(guest)} pins its RAM for DMA, and Linux cannot move pinned memory"
         if guest.demoted and len(guest.demoted) == len(guest.resident_mib):
             return "the kernel has put all its memory on a node without CPUs"
-        return self.constraints.keep_memory.get(guest.uuid)
+        fence = self.pin_fences.get(guest.uuid)
+        return (fence.memory_stays if fence else None) or self.constraints.keep_memory.get(guest.uuid)
 
     def _cpu_shortage(self, guest: Guest) -> str | None:
-        definition = guest.definition
-        if len(self.topology.nodes) < 2 or definition.operator_pinned or self.settings.why_excluded(definition):
+        if len(self.topology.nodes) < 2 or guest.uuid in self.own_cpus or not self.settings.is_ours(guest.definition):
             return None
-        usable, (floating, set_aside) = sum(map(len, self.cpus_for(guest).values())), self._floats_on(guest)
-        if not usable:
-            return "every CPU that it may use is reserved, isolated or pinned to another guest"
-        left = f"of the {len(floating)} CPUs that it floats on, all but {usable} are"
-        if usable < self.least_cpus(guest):
-            return f"it has {counted(definition.vcpus, 'vCPU')}, and {left} reserved, isolated or pinned to others"
-        return f"{left} reserved or isolated, so placing guests would crowd them together" if set_aside else None
+        fence = self.pin_fences.get(guest.uuid)
+        return None if fence and fence.nothing_open else self._too_few_cpus(guest)
+
+    def _why_not_now(self, guest: Guest) -> str | None:
+        if guest.state not in SETTLED_STATES and not guest.is_new:
+            return "its manager does not answer for it" if guest.state == "unresponsive" else f"it is {guest.state}"
+        return self.snapshot.why_off_limits(guest.uuid) or self.constraints.hands_off.get(guest.uuid)
 
     def _why_left_alone(self, guest: Guest) -> str | None:
         definition = guest.definition
-        if definition.operator_pinned:
+        if self.settings.defers_to_pins(definition):
             pins = {group.rstrip("0123456789") + "pin" for group in definition.operator_pins}
             means = listed(sorted(pins | set(filter(None, [definition.operator_binding]))))
             return f"its operator placed it ({means})"
-        if why := self.settings.why_excluded(definition):
+        if why := self.settings.why_excluded(definition) or self._why_not_now(guest):
             return why
-        if guest.state not in SETTLED_STATES and not guest.is_new:
-            return "its manager does not answer for it" if guest.state == "unresponsive" else f"it is {guest.state}"
-        if why := self.snapshot.why_off_limits(guest.uuid) or self.constraints.hands_off.get(guest.uuid):
-            return why
+        if (fence := self.pin_fences.get(guest.uuid)) and fence.nothing_open:
+            return fence.nothing_open
         if len(self.topology.nodes) < 2 and not guest.is_new:
             return "this host has one NUMA node"
         if not self.cpus_for(guest) or guest.uuid in self.shortages:

@@ -9,12 +9,13 @@ from vnuioa.errors import Failure
 from vnuioa.host.pci import is_variant_driver
 from vnuioa.model.agent_report import CHANNEL_NAME
 from vnuioa.model.definition import Attach, Disk, Interface
+from vnuioa.sources.libvirt.domain_numbers import number
 
 _SOURCES = ("bridge", "dev", "path")
 
 
 def interfaces(domain: Element, weight_of: Callable[[str | None], float]) -> tuple[Interface, ...]:
-    found = []
+    found, cells = [], cells_of_buses(domain)
     for device in (*domain.iterfind("devices/interface"), *domain.iterfind("devices/hostdev[@type='pci']")):
         # In a status file, <actual> says what a libvirt network turned out to be.
         actual = device.find("actual")
@@ -36,11 +37,19 @@ def interfaces(domain: Element, weight_of: Callable[[str | None], float]) -> tup
                 weight=weight_of(attribute(device, "mac", "address")),
                 migratable=attach == "vf" and is_variant_driver(attribute(device, "driver", "model")),
                 backend=attribute(device, "backend", "type"),
+                cell=cells.get(guest_bus(device)) if cells else None,
             )
         )
     # A VF from a pool can be listed twice: as its interface, and as the hostdev that libvirt made of it.
     owned = {interface.pci for interface in found if interface.kind == "hostdev"}
     return tuple(interface for interface in found if interface.kind != "pci" or interface.pci not in owned)
+
+
+def host_side(device: Element) -> str:
+    """For any device, what `Interface.host_side` is for an interface."""
+    alone = Element("domain")
+    ElementTree.SubElement(alone, "devices").append(device)
+    return next((each.host_side for each in interfaces(alone, lambda _: 1)), "") or next(iter(mdevs(alone)), "")
 
 
 def agent_channel(domain: Element) -> str | None:
@@ -91,15 +100,37 @@ def _pci_address(device: Element) -> str | None:
     address = device.find("source/address")
     if address is None or address.get("type", "pci") != "pci":
         return None
+    domain, bus, slot, function = (address_part(address, name) for name in ("domain", "bus", "slot", "function"))
+    return f"{domain:04x}:{bus:02x}:{slot:02x}.{function:x}"
 
-    def part(name: str) -> int:
-        text = address.get(name, "0").strip().lower()
-        try:
-            return int(text, 16 if text.startswith("0x") else 8 if text.startswith("0") else 10)
-        except ValueError:
-            raise ValueError(f"a PCI address has {text[:40]!r} as its {name}") from None
 
-    return f"{part('domain'):04x}:{part('bus'):02x}:{part('slot'):02x}.{part('function'):x}"
+def address_part(address: Element, name: str) -> int:
+    text = address.get(name, "0").strip().lower()
+    try:
+        return int(text, 16 if text.startswith("0x") else 8 if text.startswith("0") else 10)
+    except ValueError:
+        raise ValueError(f"a PCI address has {text[:40]!r} as its {name}") from None
+
+
+def guest_bus(device: Element) -> int:
+    """The index of the controller that it is plugged into. 0 is the root, and stands for any that libvirt chooses."""
+    address = device.find("address[@type='pci']")
+    return 0 if address is None else address_part(address, "bus")
+
+
+def cells_of_buses(domain: Element) -> dict[int, int]:
+    """By a controller's index, the cell of the expander bus that it is, or hangs from."""
+    if domain.find("devices/controller/target/node") is None:
+        return {}
+    controllers = domain.iterfind("devices/controller[@type='pci'][@index]")
+    indexed = {number(controller.get("index"), "a controller's index"): controller for controller in controllers}
+    cells = {}
+    for index, controller in sorted(indexed.items()):  # libvirt wants a parent's index to be the lower
+        if (cell := controller.findtext("target/node")) is not None:
+            cells[index] = number(cell, "an expander bus's <node>")
+        elif guest_bus(controller) in cells:
+            cells[index] = cells[guest_bus(controller)]
+    return cells
 
 
 def device_xml(text: str, interface: Interface) -> str:

@@ -88,9 +88,9 @@ def bindings(domain: Element, memory_mib: int) -> tuple[Binding, ...]:
     parts = [(node, sizes[number(node.get("cellid"), "<memnode cellid>")]) for node in memnodes]
     parts += [(whole, memory_mib - sum(mib for _, mib in parts)) for whole in domain.findall("numatune/memory")[:1]]
     return tuple(
-        Binding(parse_list(nodeset), mib, element.get("mode", "strict") in ("strict", "restrictive"))
-        for element, mib in parts
-        if mib > 0 and (nodeset := element.get("nodeset"))
+        Binding(parse_list(nodeset), mib, mode in ("strict", "restrictive"), mode == "interleave")
+        for nodeset, mode, mib in ((each.get("nodeset"), each.get("mode", "strict"), mib) for each, mib in parts)
+        if mib > 0 and nodeset
     )
 
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from xml.etree import ElementTree
 
 from vnuioa.errors import BadInput
+from vnuioa.files import read_input
 from vnuioa.host.kernel_files import entries, read_text
 from vnuioa.host.net.uplink import Networks
 from vnuioa.model.cpusets import CpuSet
@@ -45,6 +46,21 @@ class LibvirtFiles:
         if stamp != self._bound[0]:
             self._bound = stamp, self._definitions(DEFINITIONS, "nodeset")
         return self._bound[1]
+
+    def pinned(self) -> dict[str, Definition]:
+        return self._definitions(DEFINITIONS, "cpuset=|<numatune")
+
+    def autostarting(self) -> set[str]:
+        links = f"{self._root}{DEFINITIONS}/autostart"
+        return {name.removesuffix(".xml") for name in entries(links) if os.path.exists(f"{links}/{name}")}
+
+    def definition_text(self, guest: str) -> str | None:
+        directory = self._root + DEFINITIONS
+        with suppress(FileNotFoundError):
+            os.listdir(directory)  # so that a lack of permission does not pass for a lack of guests
+        defined = self._definitions(DEFINITIONS, "")
+        name = next((each.name for uuid, each in defined.items() if guest in (uuid, each.name)), None)
+        return None if name is None else read_input(f"{directory}/{name}.xml")
 
     def process_of(self, uuid: str, definition: Definition, *, search: bool = True) -> Process | None:
         return find_qemu(self._root, definition.name, uuid, search=search, hwuuid=definition.hwuuid)

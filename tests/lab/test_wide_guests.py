@@ -1,0 +1,138 @@
+"""Guests with cells, pins and orders, and a boot storm, with the results read from /proc and from inside the guest."""
+
+import json
+import re
+
+import pytest
+
+from testbed.lab.guests import Guest
+from testbed.waiting import wait_for
+
+CELL_MIB = 192
+EVERYWHERE = {0, 1, 2, 3}
+PROFILES = "/var/lib/vnuioa/profiles.json"
+
+
+@pytest.fixture(scope="module")
+def installed(emulator):
+    emulator.run("vnuioa setup")
+    yield
+    emulator.run("vnuioa setup --remove")
+
+
+@pytest.fixture
+def hook(installed, lab, vnuioa):
+    lab.run("sync; echo 3 >/proc/sys/vm/drop_caches")
+    yield vnuioa
+    print(lab.out("journalctl -t vnuioa-hook -n 10 -o cat --no-pager"))
+
+
+def with_two_vfs(lab, guests, name, **options):
+    """Its first VF is on node 1, and its second on node 0."""
+    second = Guest(lab, name, "vf", node=0, slot=1).vf_xml()
+    return guests(name, "vf", mib=2 * CELL_MIB, vcpu="<vcpu>2</vcpu>", devices=second, **options)
+
+
+def cells_of(guest, mib=CELL_MIB):
+    """The node of each cell's vCPU, and the share of the cell that is there. QEMU's monitor says where it is mapped."""
+    masks, mappings, found = dict(guest.threads().values()), list(guest.mappings()), []
+    for cell in (0, 1):
+        (node,) = {cpu // 2 for cpu in masks[f"CPU {cell}/KVM"]}
+        answer = guest.virsh("qemu-monitor-command", f"--hmp 'gpa2hva {cell * mib + 32 << 20}'").stdout
+        address = int(re.findall(r"0x[0-9a-f]+", answer)[-1], 16)
+        pages = next(pages for size, start, pages in mappings if start <= address < start + size)
+        found.append((node, round(pages.get(node, 0) / (mib << 20), 3)))
+    print(found)
+    return found
+
+
+def cells(mib):
+    return "<numa>" + "".join(f"<cell id='{n}' cpus='{n}' memory='{mib}' unit='MiB'/>" for n in (0, 1)) + "</numa>"
+
+
+@pytest.mark.core
+def test_each_cell_starts_on_a_node_of_its_own_without_a_change_to_the_xml(lab, hook, guests):
+    guest = with_two_vfs(lab, guests, "wide", cpu=cells(CELL_MIB)).start(paused=True, persistent=True)
+    nodes, shares = zip(*cells_of(guest), strict=True)
+    assert (guest.has_vf(), sorted(nodes), min(shares) >= 0.95) == (True, [0, 1], True)
+    assert not re.search("numatune|cputune", guest.live_xml() + lab.out("cat /etc/libvirt/qemu/wide.xml"))
+    assert not lab.succeeds("pgrep -f '[v]nuioa.hook'")
+    hook("undo")
+    assert guest.runs_on(EVERYWHERE)
+
+
+def test_so_does_each_cell_of_hugepages(hugepages, hook, guests):
+    guest = guests("huge", mib=2 * 128, vcpu="<vcpu>2</vcpu>", cpu=cells(128), extra=hugepages).start(paused=True)
+    nodes, shares = zip(*cells_of(guest, 128), strict=True)
+    assert (sorted(nodes), min(shares) >= 0.95) == ([0, 1], True)
+
+
+def test_a_tuned_guest_boots_and_sees_which_node_each_device_is_on(lab, hook, guests):
+    script = "for d in /sys/bus/pci/devices/*; do echo seen $(cat $d/class $d/numa_node) $(cat $d/net/*/address); done"
+    guest = with_two_vfs(lab, guests, "tuned", script=f"{script}; echo all seen")
+    guest.write()
+    lab.run(
+        f"virsh -q define {guest.file}; vnuioa tune tuned >/tmp/tuned.xml; virsh -q define --validate /tmp/tuned.xml"
+    )
+    assert hook("tune tuned --diff").stdout == ""
+    guest.virsh("start")
+    wait_for(lambda: lab.succeeds(f"grep -q '^all seen' {guest.console}"), "the guest to list its devices", 240, 1)
+    seen = re.findall(r"^seen 0x020000 (-?\d) 52:54:00:aa:0(\d)", lab.out(f"cat {guest.console}"), re.MULTILINE)
+    placed = cells_of(guest)
+    assert sorted((placed[int(cell)][0], int(node)) for cell, node in seen) == [(0, 0), (1, 1)], seen
+    assert min(share for _, share in placed) >= 0.99
+
+
+def test_a_guest_is_placed_within_its_pins_and_undone(lab, hook, guests):
+    pool = "<cputune><vcpupin vcpu='0' cpuset='1-3'/><emulatorpin cpuset='0-2'/></cputune>"
+    hook.configure(within_pins=["pool", "stuck"])
+    guest = guests("pool", "vf", mib=128, extra=pool).start(paused=True)
+    pins = re.search("<cputune>.*</cputune>", guest.live_xml(), re.DOTALL)[0]
+    assert (guest.masks(), guest.share_on(1) >= 0.99) == ({frozenset({2, 3}), frozenset({2})}, True)
+    hook("undo")
+    assert all(cpus == ({1, 2, 3} if "CPU 0" in name else {0, 1, 2}) for name, cpus in guest.threads().values())
+    assert pins in guest.live_xml()
+    assert "cpuset='1-3'" in pins
+    # An emulator pin on the other node fails no start, and is named.
+    stuck = guests("stuck", "vf", slot=1, mib=128, extra="<cputune><emulatorpin cpuset='0'/></cputune>")
+    assert (stuck.start(paused=True).masks(), stuck.share_on(0) >= 0.99) == ({frozenset({0}), frozenset({0, 1})}, True)
+    assert "its emulatorpin is on node 0, but pf1 is on node 1" in hook.status_of(stuck)["reason"]
+
+
+def test_place_and_drain_move_a_guest_with_the_daemon_or_without(lab, hook, guests, no_balancing):
+    immediate = "<memoryBacking><allocation mode='immediate'/></memoryBacking>"
+    hook.configure(exclude=["web"])
+    guest = guests("moved", mib=64, extra=immediate).start(paused=True)
+    assert guest.is_on(1)
+    hook("place moved --node 0")
+    assert guest.is_on(0)
+    hook.start()
+    hook.wait_ticks(2)
+    unmet = json.loads(hook("drain 0 --json", check=False).stdout)["unmet"]
+    assert (guest.is_on(1), [each["vm"] for each in unmet if each["vm"] != "web"]) == (True, [])
+    hook("undo")
+    assert (guest.runs_on(EVERYWHERE), lab.succeeds("test -e /var/lib/vnuioa/orders.json")) == (True, False)
+
+
+def test_after_a_reboot_the_busy_vf_guest_ends_beside_its_nic_though_it_starts_last(lab, hook, guests):
+    quiet = [guests(f"quiet{slot}", "vf", slot=slot, mib=128) for slot in (1, 2, 3)]
+    busy = guests("busy", "vf", mib=128)
+    # A node has room for two, each counted as half a CPU. Nothing is remembered yet, so the last is stranded.
+    hook.configure(exclude=["web"], overload_percent=55)
+    for guest in (*quiet, busy):
+        guest.start(paused=guest is not busy, persistent=True).virsh("autostart")
+    assert busy.share_on(0) >= 0.99
+    with busy.wait_until_up().traffic():
+        hook.configure(exclude=["web"], overload_percent=55, mode="start-only")
+        hook.start()
+        hook.wait_ticks(18)
+        hook.stop()
+    for guest in (*quiet, busy):
+        guest.virsh("destroy")
+    # The lab's disk does not outlive a reboot, so the profiles are given an earlier boot's id instead.
+    lab.run(f'sed -i "s/$(cat /proc/sys/kernel/random/boot_id)/earlier/g" {PROFILES}')
+    print(lab.out(f"cat {PROFILES}"))
+    for guest in (*quiet, busy):
+        guest.virsh("start", "--paused")
+    assert (busy.share_on(1) >= 0.99, busy.runs_on(lab.cpus(1))) == (True, True)
+    assert "Room there is kept for busy" in lab.out("journalctl -t vnuioa-hook -n 4 -o cat")

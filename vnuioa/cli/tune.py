@@ -1,0 +1,83 @@
+"""`tune`: a guest's definition as it would best fit this host."""
+
+import difflib
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from vnuioa.cli.options import Config, Json, ScenarioFile, settings_from
+from vnuioa.cli.output import print_json, warn
+from vnuioa.cli.tuning_host import in_scenario, on_this_host
+from vnuioa.errors import BadInput
+from vnuioa.files import read_input
+from vnuioa.model.cpusets import format_list
+from vnuioa.model.definition import Definition
+from vnuioa.planner.layout import lay_out
+from vnuioa.sources.offline import read_tunable, source_files, write_layout
+from vnuioa.text import listed, plain
+
+
+def tune(
+    context: typer.Context,
+    guest: Annotated[
+        str, typer.Argument(metavar="GUEST|FILE", help="A defined guest's name or UUID, or a domain's XML.")
+    ],
+    scenario: ScenarioFile = None,
+    diff: Annotated[bool, typer.Option("--diff", help="Print only what would change.")] = False,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Print a guest's XML with the cells, pins and buses that fit this host. Changes nothing."""
+    settings, text = settings_from(context, config), _text_of(guest)
+    definition, iothreads = read_tunable(text, guest)
+    snapshot, starting, nodes = (
+        in_scenario(scenario, settings, definition) if scenario else on_this_host(settings, definition)
+    )
+    layout = lay_out(snapshot, settings, starting, iothreads, nodes)
+    tuned, notices = write_layout(text, guest, layout)
+    unknown = [
+        key or "an interface"
+        for key in (*(each.host_side for each in definition.interfaces), *definition.mdevs)
+        if key not in nodes
+    ]
+    warnings = [f"The node of {listed(dict.fromkeys(unknown))} is not known, so it plays no part."] if unknown else []
+    warnings += [*layout.warnings, *notices, *(_consequences(definition) if tuned != text else ())]
+    lines = difflib.unified_diff(text.split("\n"), tuned.split("\n"), plain(guest), plain(guest), lineterm="")
+    changes = "".join(f"{line}\n" for line in lines) if diff or json else ""
+    if json:
+        cells = [
+            {"id": c.id, "node": layout.nodes[c.id], "vcpus": format_list(c.vcpus), "memory_mib": c.memory_mib}
+            for c in layout.cells
+        ]
+        print_json({"name": definition.name, "xml": tuned, "diff": changes, "cells": cells, "warnings": warnings})
+        return
+    _print_text(changes if diff else tuned)
+    for warning in warnings:
+        warn(warning)
+
+
+def _text_of(guest: str) -> str:
+    text = None if "/" in guest or os.path.isfile(guest) else source_files().definition_text(guest)
+    if text is None and not ("/" in guest or os.path.lexists(guest)):
+        raise BadInput(f"there is neither a file nor a defined guest called {guest!r}")
+    return read_input(guest) if text is None else text
+
+
+def _consequences(guest: Definition) -> list[str]:
+    if guest.cloud_manager:
+        return [f"{guest.cloud_manager} writes this guest's XML itself, and will overwrite these changes."]
+    if guest.operator_pinned:
+        return []
+    return [
+        "With pins of its own it is left alone unless within_pins names it, and migrates only to hosts with these CPUs."
+    ]
+
+
+def _print_text(text: str) -> None:
+    """A file gets every character. A terminal gets none that it would act on."""
+    if sys.stdout.isatty():
+        text = "".join(char if char in "\n\t" else plain(char) for char in text)
+    sys.stdout.buffer.write(text.encode())
+    sys.stdout.flush()
