@@ -8,7 +8,7 @@ import pytest
 from testbed.lab.guests import Guest
 from testbed.waiting import wait_for
 
-CELL_MIB = 192
+CELL_MIB = 384
 EVERYWHERE = {0, 1, 2, 3}
 PROFILES = "/var/lib/vnuioa/profiles.json"
 
@@ -50,20 +50,22 @@ def cells(mib):
     return "<numa>" + "".join(f"<cell id='{n}' cpus='{n}' memory='{mib}' unit='MiB'/>" for n in (0, 1)) + "</numa>"
 
 
-@pytest.mark.core
 def test_each_cell_starts_on_a_node_of_its_own_without_a_change_to_the_xml(lab, hook, guests):
     guest = with_two_vfs(lab, guests, "wide", cpu=cells(CELL_MIB)).start(paused=True, persistent=True)
     nodes, shares = zip(*cells_of(guest), strict=True)
     assert (guest.has_vf(), sorted(nodes), min(shares) >= 0.95) == (True, [0, 1], True)
     assert not re.search("numatune|cputune", guest.live_xml() + lab.out("cat /etc/libvirt/qemu/wide.xml"))
     assert not lab.succeeds("pgrep -f '[v]nuioa.hook'")
+    guest.virsh("resume")  # the firmware has QEMU pin some of the RAM anew
+    assert min(share for _, share in cells_of(guest.wait_until_booted())) >= 0.95
     hook("undo")
     assert guest.runs_on(EVERYWHERE)
 
 
+@pytest.mark.core
 def test_so_does_each_cell_of_hugepages(hugepages, hook, guests):
-    guest = guests("huge", mib=2 * 128, vcpu="<vcpu>2</vcpu>", cpu=cells(128), extra=hugepages).start(paused=True)
-    nodes, shares = zip(*cells_of(guest, 128), strict=True)
+    guest = guests("huge", mib=2 * 320, vcpu="<vcpu>2</vcpu>", cpu=cells(320), extra=hugepages).start(paused=True)
+    nodes, shares = zip(*cells_of(guest, 320), strict=True)
     assert (sorted(nodes), min(shares) >= 0.95) == ([0, 1], True)
 
 

@@ -5,12 +5,12 @@ from vnuioa.model.affinity import shares
 from vnuioa.model.definition import Definition, vcpu_group
 from vnuioa.model.plan import CpuTarget
 from vnuioa.model.reading import Process
+from vnuioa.model.snapshot import WHOLE_CELL
 from vnuioa.model.squeezing import floating_cpus, why_squeezed
 from vnuioa.model.topology import Topology
 from vnuioa.store.ledger import Start
 from vnuioa.text import listed
 
-LANDED = 0.9  # of a sample of the cell
 MEND = "`vnuioa tune` would give each cell a node in the XML."
 
 
@@ -24,7 +24,7 @@ def after_landing(
     groups, missed = dict(target.groups), []
     for cell, memory, meant in zip(guest.cells, cells, start.cell_nodes, strict=True):
         node = max(memory, key=memory.__getitem__)
-        if memory.get(meant, 0) < LANDED:
+        if memory.get(meant, 0) < WHOLE_CELL:
             missed.append(f"only {memory.get(meant, 0):.0%} of cell {cell.id} landed on node {meant}")
         if node != meant and (cpus := target.default & topology.node_by_id[node].cpus):
             groups |= {group: cpus & guest.operator_pins.get(group, cpus) for group in map(vcpu_group, cell.vcpus)}

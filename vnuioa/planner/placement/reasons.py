@@ -30,7 +30,7 @@ def placed(view: HostView, tally: Tally, guest: Guest, spot: Placement, rules: M
     what = _what(view, guest, spot)
     # However quiet it is now, an operator will want to know why a guest with a VF is away from it.
     stranded = device and device.node not in spot.memory_mib and (guest.memory_pinned or guest.start_reason)
-    cause = _deciding(rules, device)
+    cause = _deciding(rules, guest, device)
     asked = f"{cause.rule} asks for {cause.words}" if cause else None
     if (
         device
@@ -51,10 +51,11 @@ def placed(view: HostView, tally: Tally, guest: Guest, spot: Placement, rules: M
     return sentence + "".join(f" {result.sentence}" for wish, result in rules.items() if wish != cause)
 
 
-def _deciding(rules: Mapping[Wish, RuleResult], device: Device | None) -> Wish | None:
-    """The first wish that is kept, and that could be what keeps the guest from its device."""
+def _deciding(rules: Mapping[Wish, RuleResult], guest: Guest, device: Device | None) -> Wish | None:
+    """The first wish that is kept, and that could be what moves the guest or keeps it from its device."""
     for wish, result in rules.items():
-        bars = wish.asks == "nodes" and (device is None or device.node not in wish.nodes)
+        otherwise = {*guest.own_memory, device.node if device else None}
+        bars = wish.asks == "nodes" and not otherwise <= wish.nodes
         if result.kept and (bars or len(wish.members) > 1):
             return wish
     return None
