@@ -44,7 +44,8 @@ def tune(
     ]
     warnings = [f"The node of {listed(dict.fromkeys(unknown))} is not known, so it plays no part."] if unknown else []
     warnings += [*layout.warnings, *notices, *(_consequences(definition) if tuned != text else ())]
-    lines = difflib.unified_diff(text.split("\n"), tuned.split("\n"), plain(guest), plain(guest), lineterm="")
+    before, after = (each.removesuffix("\n").split("\n") for each in (text, tuned))
+    lines = difflib.unified_diff(before, after, plain(guest), plain(guest), lineterm="")
     changes = "".join(f"{line}\n" for line in lines) if diff or json else ""
     if json:
         cells = [

@@ -4,7 +4,10 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from vnuioa.cli.live import current
+from vnuioa.cli.output import warn
+from vnuioa.control.once import sample
+from vnuioa.daemon.live import LiveHost
+from vnuioa.errors import Failure
 from vnuioa.hook.survey import starting_guest
 from vnuioa.host import pci
 from vnuioa.model.bindings import with_bindings
@@ -16,9 +19,11 @@ from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Link, Snapshot
 from vnuioa.planner.projection import project
 from vnuioa.sim.scenario import load_scenario, read_scenario
+from vnuioa.sources.connect import open_source
 from vnuioa.sources.offline import source_files
 from vnuioa.sources.protocol import SourceFiles
 from vnuioa.store.scenario import DeviceTable, NicTable
+from vnuioa.store.state import read_fresh_state
 
 
 class Fitting(NamedTuple):
@@ -35,8 +40,20 @@ def _without(snapshot: Snapshot, guest: Definition) -> Snapshot:
     return replace(emptied, guests=tuple(other for other in emptied.guests if other.uuid not in same))
 
 
+def _look(settings: Settings) -> Snapshot:
+    """Pins are often mended while the manager is down, and its files then tell which guests run."""
+    if state := read_fresh_state(settings, irqs=False):
+        return state.snapshot
+    source = open_source(settings)
+    try:
+        source.rescan()
+    except Failure as error:
+        warn(f"other guests are taken from {source.name}'s files: {error}")
+    return sample(LiveHost(settings, source), settings)
+
+
 def on_this_host(settings: Settings, definition: Definition) -> Fitting:
-    files, uuid, seen = source_files(), definition.uuid or "", current(settings)[0]
+    files, uuid, seen = source_files(), definition.uuid or "", _look(settings)
     snapshot, topology = _without(seen, definition), seen.topology
     # A network of libvirt's turns into a bridge or a VF only as the guest starts.
     live = {each.mac: each for g in seen.guests if g.name == definition.name for each in g.definition.interfaces}

@@ -27,6 +27,7 @@ from vnuioa.model.definition import Definition
 from vnuioa.model.durations import Period
 from vnuioa.model.irqs import IrqLimits
 from vnuioa.model.plan import GuestPlan, IrqTarget, Outcome
+from vnuioa.model.profiles import STORM_S
 from vnuioa.model.reading import SETTLED_STATES, Process, Reading
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
@@ -36,7 +37,7 @@ from vnuioa.store.journal import Journal
 from vnuioa.store.ledger import Ledger, Start
 from vnuioa.store.orders import OrderFile
 from vnuioa.store.pauses import PauseFile
-from vnuioa.store.profiles import ProfileFile
+from vnuioa.store.profiles import ProfileFile, due_to_start
 from vnuioa.store.records import REREAD_S
 from vnuioa.store.unplugged import UnpluggedRecords
 
@@ -108,7 +109,8 @@ class LiveHost:
         """The guests that room is kept for."""
         files, guests = self._source.files, self._source.guests
         if self._due_period.is_due(self.now()):
-            due = ProfileFile(self._settings).due_to_start(files, starts)
+            booting = any(start.promise().age_s < STORM_S for start in starts) or self.now() < STORM_S
+            due = due_to_start(ProfileFile(self._settings).read() if booting else {}, self._settings, files, starts)
             busy = self._settings.io_threshold
             self._due = [profile.as_bound(uuid) for uuid, profile in due.items() if profile.events_per_s > busy]
         stopped = {guest.uuid: guest for guest in self._due} | files.bound()

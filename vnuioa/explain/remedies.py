@@ -45,14 +45,16 @@ class Remedies:
         snapshot, host, guest, device = self._snapshot, self._host, verdict.guest, verdict.device
         if not (verdict.pending or verdict.stranded_mib) and (unknown := _unknown(snapshot, guest, host)):
             return unknown
-        if (pins := verdict.wrong_pins) and not guest.definition.cloud_manager:
+        if pins := verdict.wrong_pins:
+            if manager := guest.definition.cloud_manager:
+                return Remedy(f"{manager} pinned it", f"Change its pinning in {manager}")
             advice = "Put the right pins in its definition, then restart it"
             return Remedy(
                 f"its operator pinned it away from {pins.device}", advice, f"{host.program} tune {name} --diff"
             )
         if not verdict.pending and (ruled := _for_rules(verdict, name, host)):
             return ruled
-        if not (verdict.pending or verdict.misplaced or pins):
+        if not (verdict.pending or verdict.misplaced):
             return None
         if theirs := _not_ours(snapshot, self._settings, guest, name, host):
             return theirs
@@ -125,8 +127,8 @@ def _unknown(snapshot: Snapshot, guest: Guest, host: Circumstances) -> Remedy | 
 
 def _not_ours(snapshot: Snapshot, settings: Settings, guest: Guest, name: str, host: Circumstances) -> Remedy | None:
     definition = guest.definition
-    if definition.operator_pinned and definition.cloud_manager:
-        return Remedy(f"{definition.cloud_manager} pinned it", f"Change its pinning in {definition.cloud_manager}")
+    if settings.defers_to_pins(definition) and (manager := definition.cloud_manager):
+        return Remedy(f"{manager} pinned it", f"Change its pinning in {manager}, or name it in within_pins")
     if settings.defers_to_pins(definition):
         advice = "Name it in within_pins, or change or remove its <cputune> pins and <numatune> and restart it"
         return Remedy("its operator pinned it", advice, f"{host.commands['edit']} {name}")

@@ -27,7 +27,7 @@ from vnuioa.sources.protocol import SourceFiles
 from vnuioa.store.calibrations import CalibrationFile
 from vnuioa.store.ledger import Start
 from vnuioa.store.orders import OrderFile
-from vnuioa.store.profiles import ProfileFile
+from vnuioa.store.profiles import ProfileFile, due_to_start
 from vnuioa.store.state import State
 
 BOOTING_S = 60.0  # until then, what a guest has used says little about what it will
@@ -72,7 +72,7 @@ def survey(
     ]
     nodes = with_bindings(nodes, bound, stopped)
     reserved = settings.reserved | topology.with_siblings(OpenVSwitch("").polling_cpus())
-    due = ProfileFile(settings).due_to_start(files, starts) if profiles else {}
+    due = due_to_start(profiles, settings, files, starts)
     due.pop(uuid, None)
     for name, traffic in (item for profile in due.values() for item in profile.traffic.items()):
         devices.setdefault(name, describe_nic(Nic(name, None, traffic.node), topology, settings))

@@ -37,8 +37,8 @@ class SourceFiles(Protocol):
     def pinned(self) -> dict[str, Definition]:
         """The defined guests that are tied to some CPUs or nodes, whether or not they run."""
 
-    def autostarting(self) -> set[str]:
-        """The names of the guests that start with the host."""
+    def autostarts(self, uuid: str, name: str) -> bool:
+        """Whether this guest starts with the host."""
 
     def definition_text(self, guest: str) -> str | None:
         """How the guest with this name or UUID is defined for its next start."""

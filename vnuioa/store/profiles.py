@@ -1,6 +1,6 @@
 """The stored profiles of guests."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from vnuioa.errors import Failure
 from vnuioa.files import store_json
@@ -22,7 +22,7 @@ class _StoredProfiles(Versioned, kw_only=True):
 
 class ProfileFile:
     def __init__(self, settings: Settings) -> None:
-        self._settings, self._path = settings, f"{settings.state_dir}/profiles.json"
+        self._path = f"{settings.state_dir}/profiles.json"
 
     def load(self) -> dict[str, Profile]:
         """A damaged file counts as none, since it is soon learned again. One from a newer release is a Failure."""
@@ -43,19 +43,20 @@ class ProfileFile:
         guests = {uuid: profile for uuid, profile in latest if now - profile.seen_at < FORGET_S}
         store_json(self._path, _StoredProfiles(version=VERSION, guests=guests))
 
-    def due_to_start(self, files: SourceFiles, starts: Sequence[Start]) -> dict[str, Profile]:
-        """The guests with pinned memory that start with the host, and have yet to in this boot."""
-        over = any(start.promise().age_s > STORM_S for start in starts)
-        if over or not (names := files.autostarting()):
-            return {}
-        begun, boot_id = {start.uuid for start in starts}, read_boot_id()
-        return {
-            uuid: profile
-            for uuid, profile in self.read().items()
-            if profile.name in names
-            and profile.boot_id != boot_id
-            and uuid not in begun
-            and profile.memory_pinned
-            and self._settings.is_ours(profile.as_definition(uuid))
-            and not files.process_of(uuid, profile.as_definition(uuid), search=False)
-        }
+
+def due_to_start(
+    profiles: Mapping[str, Profile], settings: Settings, files: SourceFiles, starts: Sequence[Start]
+) -> dict[str, Profile]:
+    """The guests with pinned memory that start with the host, and have yet to in this boot."""
+    if not profiles or any(start.promise().age_s > STORM_S for start in starts):
+        return {}
+    begun, boot_id = {start.uuid for start in starts}, read_boot_id()
+    absent = (item for item in profiles.items() if item[0] not in begun and item[1].boot_id != boot_id)
+    return {
+        uuid: profile
+        for uuid, profile in absent
+        if profile.memory_pinned
+        and files.autostarts(uuid, profile.name)
+        and settings.is_ours(definition := profile.as_definition(uuid))
+        and not files.process_of(uuid, definition, search=False)
+    }

@@ -76,3 +76,9 @@ def test_a_profile_is_a_days_mean_so_that_a_quiet_shutdown_does_not_wipe_it():
 def test_whatever_the_order_of_a_boot_storm_the_io_is_about_as_local_as_in_the_best():
     blind, knowing = storms((12, 12, 0), orders=3)
     assert (min(blind) < 0.7, min(knowing) >= 0.95) == (True, True)
+
+
+def test_a_guest_is_not_split_for_the_sake_of_due_ones_that_would_fill_the_host():
+    snapshot = host(vm("first", None, attach="vf", mib=20 * GIB))
+    due = [replace(profile_of(io=9e4, mib=50 * GIB), name=name).as_starting(name) for name in ("a", "b")]
+    assert len(plan_start(replace(snapshot, guests=(*snapshot.guests, *due)), Settings()).memory_mib) == 1

@@ -45,7 +45,7 @@ def follow_in_background(
 
 def dismiss(follower: Process | None) -> None:
     if follower and is_alive("", follower):
-        with suppress(ProcessLookupError):
+        with suppress(OSError):  # it then ends with the limit
             os.kill(follower.pid, signal.SIGKILL)
 
 
@@ -81,7 +81,7 @@ def _follow(
         while goes_on(IDLE_POLL_S):
             pass
     finally:
-        if is_alive("", qemu):
+        if is_alive("", qemu) and read_allowed("", qemu.pid) in cpus:  # or the hook has placed it since
             _confine(qemu.pid, wide)
 
 

@@ -41,6 +41,11 @@ def plan_start(
     hands_off = {other.uuid: "it is running" for other in running} | ({new.uuid: why_not} if why_not else {})
     plan = place_guests(snapshot, settings, Constraints(hands_off), policy)
     target = next(target for target in plan.vms if target.uuid == new.uuid)
+    if due and len(target.memory_mib) > 1:  # it is not torn apart for guests that may never come
+        alone = place_guests(replace(snapshot, guests=(new, *running)), settings, Constraints(hands_off), policy)
+        whole = next(target for target in alone.vms if target.uuid == new.uuid)
+        if len(whole.memory_mib) < len(target.memory_mib):
+            return whole
     device = main_device(new, snapshot.devices)
     if device and device.node not in target.memory_mib and target.managed:
         there = (each for each in plan.vms if each.uuid not in hands_off and device.node in each.memory_mib)

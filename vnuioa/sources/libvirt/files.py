@@ -50,9 +50,8 @@ class LibvirtFiles:
     def pinned(self) -> dict[str, Definition]:
         return self._definitions(DEFINITIONS, "cpuset=|<numatune")
 
-    def autostarting(self) -> set[str]:
-        links = f"{self._root}{DEFINITIONS}/autostart"
-        return {name.removesuffix(".xml") for name in entries(links) if os.path.exists(f"{links}/{name}")}
+    def autostarts(self, uuid: str, name: str) -> bool:
+        return f"<uuid>{uuid}</uuid>" in (read_text(f"{self._root}{DEFINITIONS}/autostart/{name}.xml") or "")
 
     def definition_text(self, guest: str) -> str | None:
         directory = self._root + DEFINITIONS
