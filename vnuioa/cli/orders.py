@@ -171,9 +171,7 @@ def _see_through(
             say("No guest would move.")
     if left:
         guests = "; ".join(f"{each['vm']} ({each['why']})" for each in left)
-        raise Failure(
-            f"the order {'stands, but is' if record else 'would'} not {'met' if record else 'be met'} for {guests}"
-        )
+        raise Failure(f"the order {'stands, but is not' if record else 'would not be'} met for {guests}")
 
 
 def _carry_out(
@@ -192,7 +190,7 @@ def _carry_out(
         raise Failure(f"the daemon runs in mode {state.mode}, which changes no running guest")
     stop_on_signals()
     try:
-        Recording(settings).add_outcomes(time.time(), [ordered := record()], order.strip("`").split()[1])
+        Recording(settings).add_outcomes(time.time(), [ordered := record()], "place" if order == PLACE else "drain")
         yield ordered
         if state:
             yield from await_daemon(host, settings, snapshot.orders, order, plan.pending(), timeout)

@@ -70,9 +70,8 @@ def on_this_host(settings: Settings, definition: Definition) -> Fitting:
         function = interfaces[0].pci if interfaces else None
         return nodes.pop() if len(nodes) == 1 else pci.node_of("", function) if function else None
 
-    nodes = {key: node_of((each,), ()) for key, each in found.items()} | {
-        m: node_of((), (m,)) for m in definition.mdevs
-    }
+    nodes = {key: node_of((each,), ()) for key, each in found.items()}
+    nodes |= {mdev: node_of((), (mdev,)) for mdev in definition.mdevs}
     snapshot = _with_stopped(replace(snapshot, devices=snapshot.devices | devices), files, definition)
     return Fitting(snapshot, guest, {key: node for key, node in nodes.items() if node is not None})
 

@@ -111,8 +111,8 @@ class LiveHost:
         if self._due_period.is_due(self.now()):
             booting = any(start.promise().age_s < STORM_S for start in starts) or self.now() < STORM_S
             due = due_to_start(ProfileFile(self._settings).read() if booting else {}, self._settings, files, starts)
-            busy = self._settings.io_threshold
-            self._due = [profile.as_bound(uuid) for uuid, profile in due.items() if profile.events_per_s > busy]
+            threshold = self._settings.io_threshold
+            self._due = [profile.as_bound(uuid) for uuid, profile in due.items() if profile.is_busy(threshold)]
         stopped = {guest.uuid: guest for guest in self._due} | files.bound()
         return tuple(guest for uuid, guest in stopped.items() if uuid not in guests)
 

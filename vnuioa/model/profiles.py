@@ -1,5 +1,6 @@
 """What each guest is like when it runs, remembered across its starts and the host's reboots."""
 
+import math
 from collections.abc import Mapping
 
 from msgspec import Struct
@@ -14,7 +15,11 @@ STORM_S = 1800.0  # by then, a guest that has not followed the first one after a
 
 class UsualRate(Struct, frozen=True):
     node: int | None
-    events_per_s: float
+    events_per_s: float | None  # None if it is passed through, and the host has never seen its traffic
+
+    @property
+    def rank(self) -> float:
+        return math.inf if self.events_per_s is None else self.events_per_s
 
 
 class Profile(Struct, frozen=True):
@@ -29,16 +34,15 @@ class Profile(Struct, frozen=True):
     cpu_load: float
     traffic: dict[str, UsualRate]  # by device
 
-    @property
-    def events_per_s(self) -> float:
-        return sum(each.events_per_s for each in self.traffic.values())
+    def is_busy(self, threshold: float) -> bool:
+        return sum(each.rank for each in self.traffic.values()) > threshold
 
     def as_definition(self, uuid: str) -> Definition:
         return Definition(self.name, uuid, self.vcpus, self.memory_mib, None, self.hugepage_kib, self.memory_pinned)
 
     def as_bound(self, uuid: str) -> Definition:
         """As if its memory were bound to its busiest device's node."""
-        node = max(self.traffic.values(), key=lambda each: each.events_per_s).node
+        node = max(self.traffic.values(), key=lambda each: each.rank).node
         bindings = () if node is None else (Binding(frozenset({node}), self.memory_mib),)
         return replace(self.as_definition(uuid), bindings=bindings)
 
@@ -47,16 +51,17 @@ class Profile(Struct, frozen=True):
         return self.recall(Guest(uuid, self.as_definition(uuid), "starting", links=links))
 
     def recall(self, guest: Guest) -> Guest:
-        """The starting guest with its past load and rates. If its devices are others now, their rates are unknown."""
-        guest = replace(guest, cpu_load=min(self.cpu_load, guest.definition.vcpus))
+        """The starting guest with its past load and rates. The rate through a device that is new to it is unknown."""
         devices = [link.device for link in guest.links]
-        if not any(device in self.traffic for device in devices):
-            return guest
-        rates = {
-            name: each.events_per_s / devices.count(name) for name, each in self.traffic.items() if name in devices
-        }
-        links = (replace(link, events_per_s=rates.get(link.device or ""), source=REMEMBERED) for link in guest.links)
-        return replace(guest, links=tuple(links))
+
+        def recalled(link: Link) -> Link:
+            if (usual := self.traffic.get(link.device or "")) is None:
+                return link
+            rate = usual.events_per_s and usual.events_per_s / devices.count(link.device)
+            return replace(link, events_per_s=rate, source=REMEMBERED)
+
+        load = min(self.cpu_load, guest.definition.vcpus)
+        return replace(guest, cpu_load=load, links=tuple(map(recalled, guest.links)))
 
 
 def updated(
@@ -73,7 +78,12 @@ def updated(
         if link.device and link.events_per_s is not None:
             rates[link.device] = rates.get(link.device, 0) + link.events_per_s
     past = {name: each.events_per_s for name, each in old.traffic.items()} if old else {}
-    names = {link.device for link in guest.links if link.device} & {*rates, *past}
+    traffic = {}
+    for name, passed in ((link.device, link.attach != "virtio") for link in guest.links if link.device):
+        if name in rates or past.get(name) is not None:
+            traffic[name] = UsualRate(devices[name].node, mean(past.get(name), rates.get(name, 0)))
+        elif passed:
+            traffic[name] = UsualRate(devices[name].node, None)
     definition = guest.definition
     return Profile(
         name=guest.name,
@@ -85,7 +95,5 @@ def updated(
         hugepage_kib=definition.hugepage_kib,
         memory_pinned=definition.memory_pinned,
         cpu_load=mean(old.cpu_load if old else None, guest.load),
-        traffic={
-            name: UsualRate(devices[name].node, mean(past.get(name), rates.get(name, 0))) for name in sorted(names)
-        },
+        traffic=traffic,
     )

@@ -152,6 +152,12 @@ class Guest(Struct, frozen=True):
         """Whether it is new, and its rates are those of when it last ran."""
         return self.is_new and any(link.source == REMEMBERED for link in self.links)
 
+    @property
+    def recalled_events_per_s(self) -> float | None:
+        """None if some of its traffic passes where the host cannot see it."""
+        blind = any(link.events_per_s is None and link.attach != "virtio" for link in self.links)
+        return self.events_per_s if self.is_recalled and not blind else None
+
     def without_demoted(self, memory: dict[int, int]) -> dict[int, int]:
         """The kernel moves pages to and from nodes without CPUs by how hot they are, so those are not ours to move."""
         if not self.demoted:

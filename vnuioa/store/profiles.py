@@ -56,6 +56,7 @@ def due_to_start(
         uuid: profile
         for uuid, profile in absent
         if profile.memory_pinned
+        and profile.traffic
         and files.autostarts(uuid, profile.name)
         and settings.is_ours(definition := profile.as_definition(uuid))
         and not files.process_of(uuid, definition, search=False)

@@ -44,11 +44,12 @@ def profile_of(**keys):
     return updated(None, snapshot.guests[0], snapshot.devices, 60, "an earlier boot", 0)
 
 
-def test_room_is_kept_for_a_busy_guest_that_is_due_and_the_reason_says_so():
+@pytest.mark.parametrize("rate", [90000, None])  # the host sees nothing of a GPU's traffic, nor of some VFs'
+def test_room_is_kept_for_a_busy_guest_that_is_due_and_the_reason_says_so(rate):
     snapshot = host(vm("first", None, attach="vf", io=None))
-    first = profile_of(load=8, io=900).recall(snapshot.guests[0])
+    first = profile_of(load=8, io=100).recall(snapshot.guests[0])
     assert plan_start(replace(snapshot, guests=(first,)), Settings()).cpu_nodes == (1,)
-    due = replace(profile_of(load=8, io=90000), name="busy").as_starting("busy")
+    due = replace(profile_of(load=8, io=rate), name="busy").as_starting("busy")
     target = plan_start(replace(snapshot, guests=(first, due)), Settings())
     assert (target.cpu_nodes, target.reason.endswith("Room there is kept for busy, due to start.")) == ((0,), True)
     high = Settings(rule=(Rule(("first",), priority="high"),))
@@ -70,7 +71,10 @@ def test_a_profile_is_a_days_mean_so_that_a_quiet_shutdown_does_not_wipe_it():
     profile = replace(profile_of(load=4, io=1000), watched_s=MEMORY_S)
     for _ in range(20):
         profile = updated(profile, quiet.guests[0], quiet.devices, 15, "b", 0)
-    assert (profile.cpu_load, profile.events_per_s) == (pytest.approx(3.986, abs=1e-3), pytest.approx(996.5, abs=0.1))
+    assert (profile.cpu_load, profile.traffic["eth0"].events_per_s) == (
+        pytest.approx(3.986, abs=1e-3),
+        pytest.approx(996.5, abs=0.1),
+    )
 
 
 def test_whatever_the_order_of_a_boot_storm_the_io_is_about_as_local_as_in_the_best():

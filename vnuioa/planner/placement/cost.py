@@ -77,8 +77,9 @@ def io_cpus(view: HostView, guest: Guest) -> float:
     load = max(guest.load, 1)
     if view.priority(guest) > 0:
         return load
-    if guest.is_recalled:  # those that start together share the room out by their traffic
-        return min(max((guest.events_per_s or 0) / view.recalled_events_per_cpu, LEAST_PULL), MOST_PULL * load)
+    # Those that start together share the room out by their traffic.
+    if guest.is_new and (rate := guest.recalled_events_per_s) is not None:
+        return min(max(rate / view.recalled_events_per_cpu, LEAST_PULL), MOST_PULL * load)
     return io_intensity(view, guest) * load
 
 

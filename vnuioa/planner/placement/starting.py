@@ -25,10 +25,8 @@ def plan_start(
     new, *others = snapshot.guests
     # A VF guest gets one chance at its node, so the load that the daemon will move away for it does not count.
     irreversible = daemons_plan.vms if daemons_plan and new.definition.memory_pinned else ()
-    movable, due = (
-        {target.uuid: target for target in irreversible if target.managed},
-        [g for g in others if g.is_recalled],
-    )
+    movable = {target.uuid: target for target in irreversible if target.managed}
+    due = [other for other in others if other.is_recalled]
 
     def staying(other: Guest) -> Guest:
         target = None if other.memory_pinned else movable.get(other.uuid)
@@ -59,5 +57,5 @@ def _gives_way(settings: Settings, other: Guest, target: GuestPlan, new: Guest) 
         return False
     if (theirs := settings.priority_of(other.name)) != (ours := settings.priority_of(new.name)):
         return theirs < ours
-    busier = new.is_recalled and (new.events_per_s or 0) > (other.events_per_s or 0)
+    busier = (new.recalled_events_per_s or 0) > (other.events_per_s or 0)
     return busier or not target.io_intensive

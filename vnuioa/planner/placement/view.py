@@ -71,7 +71,7 @@ class HostView(Allotment):
         for guest in self.managed:
             if guest.uuid in self.wishes:
                 self._follow_wishes(guest)
-        recalled = [guest for guest in self.managed if guest.is_recalled]
+        recalled = [guest for guest in self.managed if guest.is_new and guest.recalled_events_per_s is not None]
         events, load = sum(g.events_per_s or 0 for g in recalled), sum(max(g.load, 1) for g in recalled)
         self.recalled_events_per_cpu = max(events / max(load, 1), settings.io_threshold)
 
