@@ -146,9 +146,8 @@ def test_what_the_first_release_placed_is_undone_by_this_one(lab, vnuioa, web, n
     lab.put("/tmp/released.tar", released_source())
     vnuioa.configure(io_threshold=5, pin_via="libvirt", manage_irqs=True)
     with web.pings():
-        lab.run(
-            "mkdir -p /tmp/released; cd /tmp/released; tar xf ../released.tar; /opt/vnuioa/bin/python -m vnuioa apply"
-        )
+        lab.run("mkdir -p /tmp/released; tar xf /tmp/released.tar -C /tmp/released")
+        lab.run("PYTHONPATH=/tmp/released /opt/vnuioa/bin/python -m vnuioa apply")  # for its page mover too
     assert (web.is_on(1), lab.out(masks) != before, bool(lab.out(RECORDS))) == (True, True, True)
     assert "pin" in [action["kind"] for action in vnuioa.json("history")["actions"]]
     vnuioa("undo")
