@@ -43,6 +43,12 @@ for device in lan0b lan1b; do ip address flush $device; ip link set $device down
 ip -n peer link del vlan7; ip -n peer link del vx; ip -n peer address del 203.0.113.1/25 dev peer0
 sysctl -q net.ipv4.conf.all.arp_ignore=0
 """
+# The product gives OVS half a second, which an emulated one beside a polling thread does not always keep.
+PORT_EVENTS = """
+from vnuioa.host.net import ovs
+ovs.DEADLINE_S = 30
+print(ovs.OpenVSwitch('').counters()['tap-provider'].events)
+"""
 
 
 @pytest.fixture
@@ -107,5 +113,4 @@ def test_each_guest_reaches_the_nic_behind_its_layers(cloud, lab, vnuioa, guests
             "-- set bridge br-pmd datapath_type=dummy -- add-port br-pmd polled -- set interface polled type=dummy-pmd"
         )
         vnuioa.wait_for(lambda: patched.runs_on({2}), "the guest to leave the polling core")
-    script = "from vnuioa.host.net.ovs import OpenVSwitch; print(OpenVSwitch('').counters()['tap-provider'].events)"
-    assert int(lab.out(f'/opt/vnuioa/bin/python -c "{script}"')) > 50
+    assert int(lab.out(f'/opt/vnuioa/bin/python -c "{PORT_EVENTS}"')) > 50
