@@ -105,6 +105,23 @@ def test_a_drain_empties_a_node_says_who_stays_bars_starts_and_ends_with_undo(ma
     assert (machine.vnuioa("undo"), web.floats(), machine.start("later").vcpu_cpus[0]) == (0, True, NODES[1])
 
 
+@pytest.mark.parametrize("order", [("place", "web", "--node", "0"), ("drain", "1")])
+def test_an_order_that_the_daemon_meets_at_once_counts_as_met(machine, monkeypatch, capsys, order):
+    guest = machine.start()
+    machine.ticks(2)
+
+    def published(*_, **__):
+        machine.ticks(1)
+        return state_of(machine.daemon, machine.settings, machine.time)
+
+    monkeypatch.setattr("vnuioa.host.guest_reader.SURVEY_S", 1e6)  # no survey falls due meanwhile
+    for reader in ("cli.orders", "control.ordering"):
+        monkeypatch.setattr(f"vnuioa.{reader}.read_fresh_state", published)
+    status = machine.vnuioa(*order)
+    assert (guest.vcpu_cpus[0], guest.resident.keys()) == (NODES[0], {0})
+    assert (status, capsys.readouterr().err) == (0, "")
+
+
 @pytest.mark.parametrize("text", ["{", '{"version": 99}'])
 def test_orders_that_cannot_be_read_stop_no_start_and_the_daemon_says_so(machine, text):
     Path(machine.settings.state_dir).mkdir(parents=True)

@@ -18,7 +18,7 @@ from vnuioa.store.state import State, read_fresh_state
 from vnuioa.store.watching import WATCHED_S, watch
 
 if TYPE_CHECKING:
-    from vnuioa.control.host import Host
+    from vnuioa.daemon.live import LiveHost
 
 WAKING_S = 2.0
 
@@ -66,7 +66,7 @@ def with_every_nic(snapshot: Snapshot, settings: Settings) -> Snapshot:
     return replace(snapshot, topology=topology, devices=dict(sorted(devices.items())))
 
 
-def look(settings: Settings) -> tuple["Host", Snapshot, Plan]:
+def look(settings: Settings) -> tuple["LiveHost", Snapshot, Plan]:
     from vnuioa.daemon import service
 
     host = service.connect(settings)

@@ -14,6 +14,7 @@ from vnuioa.cli.switches import find_guest
 from vnuioa.control.host import Host
 from vnuioa.control.once import carry_out, sample
 from vnuioa.control.ordering import await_daemon, out_of_place, plan_order, unmet
+from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.service import Stop, become_the_only_one, stop_on_signals
 from vnuioa.errors import BadInput, Failure
 from vnuioa.host.cpu.topology import read_topology
@@ -134,7 +135,7 @@ def _withdraw(settings: Settings, guests: list[str], nodes: list[int], *, dry_ru
 
 def _see_through(
     settings: Settings,
-    host: Host,
+    host: LiveHost,
     snapshot: Snapshot,
     plan: Plan,
     order: str,
@@ -151,6 +152,8 @@ def _see_through(
             outcomes.append(outcome)
             if not json:
                 say(f"{outcome.vm}: {outcome.detail}")
+        for guest in snapshot.guests:
+            host.forget(guest.uuid)  # the daemon may have pinned it
         snapshot = sample(host, settings)
         last = {outcome.uuid: outcome.detail for outcome in outcomes if outcome.reverted or not outcome.ok}
         whys = {

@@ -166,6 +166,10 @@ class LiveHost:
         self._heat.want(guests, self.now())
         return self._heat.awaited
 
+    def forget(self, uuid: str) -> None:
+        """Has the guest's masks read anew, for when another process may have changed them."""
+        self._sampler.forget(uuid)
+
     def let_go(self) -> None:
         self._heat.close()
         self._sampler.let_go()
