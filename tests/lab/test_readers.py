@@ -46,16 +46,18 @@ def test_a_booting_guest_is_sampled_with_perf_and_missing_counters_are_named(lab
     assert guest.ram()[1] >> 20 <= vmd["mib"]["1"] <= (guest.ram()[1] >> 20) + 64
 
 
-def test_a_large_hugepage_guest_is_sampled_and_moved_in_batches(hugepages, vnuioa, guests):
+def test_a_large_hugepage_guest_is_sampled_and_moved_in_batches(hugepages, lab, vnuioa, guests):
     guest = guests("huge", mib=320, extra=hugepages).start(paused=True)
     guest.drag_to(0)
     vmd = vnuioa.status_of(guest)["vmd"]
     assert (vmd["source"], vmd["measured"], vmd["mib"]) == ("page sample", False, {"0": 320})
+    # Operators size their pools to fit, and QEMU's ordinary pages take none of that room.
+    lab.run("echo 160 >/sys/devices/system/node/node1/hugepages/hugepages-2048kB/nr_hugepages")
     guest.virsh("resume")
     with guest.wait_until_up().traffic():
         vnuioa.configure(single_call_max_mib=0)
         vnuioa.start()
-        vnuioa.wait_for(lambda: guest.is_on(1), "the hugepages to reach node 1")
+        vnuioa.wait_for(lambda: guest.is_on(1) and not guest.ram().get(0), "all hugepages to reach node 1")
 
 
 def test_rails_and_calibrate(lab, vnuioa, guests):

@@ -1,8 +1,14 @@
 import errno
-from collections import Counter
+import os
+from collections import Counter, defaultdict
 
+import pytest
+
+from vnuioa.host.cpu.processes import identify
 from vnuioa.host.memory import libnuma
+from vnuioa.host.memory.address_space import GIB, MIB, Mapping
 from vnuioa.managers.memory import page_mover
+from vnuioa.managers.memory.page_mover import MoveRequest, Transfer
 
 
 def test_a_busy_page_and_those_behind_it_are_tried_again_and_a_stuck_one_is_given_up(monkeypatch):
@@ -27,3 +33,23 @@ def test_a_busy_page_and_those_behind_it_are_tried_again_and_a_stuck_one_is_give
     nodes[6] = 0
     monkeypatch.setattr(page_mover, "LAST_PAUSES_S", ())
     assert (page_mover._move_with_retries(1, [stuck, 6], 1, last=True), nodes[6]) == ((0, [stuck]), 1)
+
+
+@pytest.mark.parametrize("page", [2 * MIB, GIB])
+@pytest.mark.parametrize("path", ["/dev/hugepages/qemu_back_mem.pc.ram.Ab3 (deleted)", "/memfd:ram (deleted)"])
+def test_all_hugepages_move_to_a_pool_that_just_fits_them(monkeypatch, page, path):
+    heap, arena = Mapping(GIB, GIB + 24 * MIB, "[heap]"), Mapping(2 * GIB, 3 * GIB, "")
+    ring = Mapping(3 * GIB, 3 * GIB + 8192, "/memfd:vhost-log (deleted)", shared=True)
+    ram = Mapping(8 * GIB, 8 * GIB + 4 * page, path, shared=True)
+    nodes = defaultdict(int)
+
+    def move_pages(_pid, addresses, node):
+        nodes.update(dict.fromkeys(addresses, node))
+        return [node] * len(addresses)
+
+    monkeypatch.setattr(page_mover, "read_mappings", lambda *_: [heap, arena, ring, ram])
+    monkeypatch.setattr(libnuma, "move_pages", move_pages)
+    monkeypatch.setattr(libnuma, "locate_pages", lambda _pid, addresses: [nodes[address] for address in addresses])
+    transfer = Transfer(1, ram.size // MIB, {0: None})
+    page_mover._move_in_chunks(MoveRequest(0, identify("", os.getpid()), [transfer], page, 1e9, False), transfer)
+    assert [nodes[address] for address in range(ram.start, ram.end, page)] == [1, 1, 1, 1]

@@ -28,6 +28,11 @@ class Mapping(NamedTuple):
         ram_file = self.shared and self.path.startswith("/") and not self.path.startswith(("/dev/", "/sys/"))
         return ram_file or _holds_memory(self.path)
 
+    def may_have_pages_of(self, page_bytes: int) -> bool:
+        """Hugepages always show as a file, mapped in whole pages. smaps knows for sure, but walks the page tables."""
+        whole = self.start % page_bytes == self.end % page_bytes == 0
+        return page_bytes == PAGE_BYTES or (whole and self.path.startswith("/"))
+
 
 def _holds_memory(path: str) -> bool:
     """Whether a mapping of this path is the process's own memory, rather than a device or a file's cache."""

@@ -64,7 +64,8 @@ def _give_up_moving_shared_pages() -> None:
 
 
 def _chunks(request: MoveRequest, transfer: Transfer) -> Iterator[range]:
-    mappings = read_mappings("", request.process.pid)
+    # An ordinary page of QEMU's own would be counted as a hugepage, and use up the room for one.
+    mappings = [m for m in read_mappings("", request.process.pid) if m.may_have_pages_of(request.page_bytes)]
     spans = [transfer.span] if transfer.span else [(m.start, m.end) for m in mappings if m.holds_memory]
     width = max(CHUNK_BYTES, request.page_bytes)
     for start, end in (*transfer.first, *([] if transfer.only_first else spans)):
