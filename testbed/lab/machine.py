@@ -198,6 +198,8 @@ class LabHost:
             "append": "root=/dev/vda rw quiet console=ttyS0 net.ifnames=0 mitigations=off intel_iommu=on iommu=pt "
             # Without tsc=reliable, each look at the clock is an emulated device access.
             "tsc=reliable init_on_alloc=0 norandmaps nowatchdog cryptomgr.notests kvm.halt_poll_ns=0 "
+            # udev may load it after libvirtd has probed QEMU, and then no KVM guest starts.
+            "modules_load=kvm_amd "
             f"systemd.hostname={self.name} systemd.firstboot=off {self.kernel_options}",
             "drive": f"if=none,id=root,format=raw,snapshot=on,file={self.image}/disk.img",
             "display": "none",
