@@ -140,15 +140,18 @@ def test_a_held_guest_is_let_go_though_its_record_is_lost(lab, vnuioa, web, mish
     assert vnuioa("release-holds").stdout == ""
 
 
-def test_what_the_first_release_placed_is_undone_by_this_one(lab, vnuioa, web, no_balancing):
+def test_what_the_first_release_placed_is_undone_by_this_one(lab, vnuioa, guests, no_balancing):
+    # Not the shared guest: libvirt's live pins stay until a guest stops.
+    guest = guests("veteran", slot=1, mib=160, extra="<iothreads>1</iothreads>").start().wait_until_up()
+    guest.drag_to(0)
     masks = "grep . /proc/irq/*/smp_affinity_list"
     before = lab.out(masks)
     lab.put("/tmp/released.tar", released_source())
-    vnuioa.configure(io_threshold=5, pin_via="libvirt", manage_irqs=True)
-    with web.pings():
+    vnuioa.configure(io_threshold=5, pin_via="libvirt", manage_irqs=True, exclude=["web"])
+    with guest.pings():
         lab.run("mkdir -p /tmp/released; tar xf /tmp/released.tar -C /tmp/released")
         lab.run("PYTHONPATH=/tmp/released /opt/vnuioa/bin/python -m vnuioa apply")  # for its page mover too
-    assert (web.is_on(1), lab.out(masks) != before, bool(lab.out(RECORDS))) == (True, True, True)
+    assert (guest.is_on(1), lab.out(masks) != before, bool(lab.out(RECORDS))) == (True, True, True)
     assert "pin" in [action["kind"] for action in vnuioa.json("history")["actions"]]
     vnuioa("undo")
-    assert (web.runs_on(EVERYWHERE), lab.out(masks), lab.out(RECORDS)) == (True, before, "")
+    assert (guest.runs_on(EVERYWHERE), lab.out(masks), lab.out(RECORDS)) == (True, before, "")
