@@ -103,8 +103,11 @@ class Guest:
         self.host.run(f"bridge fdb replace {self.mac} dev {tap} master static sticky")
         return self
 
-    def start_with_ram_on(self, node):
-        """Plugs the VF in while the threads are held on a node, so that it pins the RAM there."""
+    def start_with_ram_on(self, node, *, boots=True):
+        """Plugs the VF in while the threads are held on a node, so that it pins the RAM there.
+
+        They are held through the boot, in whose first second the kernel's balancer can still take the RAM elsewhere.
+        """
         free_kib = int(self.host.out(f"grep MemFree /sys/devices/system/node/node{node}/meminfo").split()[3])
         if free_kib >> 10 < self.mib + 300:  # first touch would spill rather than evict page cache
             self.host.run("sync; echo 1 >/proc/sys/vm/drop_caches")
@@ -112,8 +115,10 @@ class Guest:
         self.host.run(f"virsh -q create {self.file} --paused")
         self.drag_to(node, then_float=False)
         self.virsh("attach-device", "/dev/stdin --live", stdin=self.vf_xml())
-        self.let_float()
         self.virsh("resume")
+        if boots:
+            self.wait_until_booted()
+        self.let_float()
         return self
 
     def pin_ram_on(self, node):

@@ -81,8 +81,9 @@ def test_the_daemon_rehomes_only_where_the_configuration_allows(vnuioa, astray):
     assert (astray.is_on(1), astray.has_vf()) == (True, True)
 
 
+@pytest.mark.usefixtures("no_balancing")
 def test_a_guest_without_a_standby_is_refused_and_one_that_ignores_the_unplug_keeps_its_vf(lab, vnuioa, guests):
-    deaf = guests("deaf", "vf", mib=32).start_with_ram_on(0)  # too small to boot, so nothing answers the request
+    deaf = guests("deaf", "vf", mib=32).start_with_ram_on(0, boots=False)  # too small, so nothing answers the request
     refused = vnuioa("rehome deaf", check=False)
     assert (refused.returncode, "no virtio standby" in refused.stderr) == (1, True)
     forced = vnuioa("rehome deaf --force --timeout 2", check=False)
