@@ -50,7 +50,8 @@ class Planning:
         """With whether its placement is new."""
         guests = [(g.definition, g.state, g.threads, g.fence, [*g.own_memory], g.heat) for g in snapshot.guests]
         past = constraints.hands_off, constraints.keep_memory, constraints.reverts, snapshot.orders
-        inputs = (past, snapshot.pauses, snapshot.busy, snapshot.topology, snapshot.devices, snapshot.notes, guests)
+        hardware = snapshot.topology, snapshot.reserved, snapshot.devices
+        inputs = (past, snapshot.pauses, snapshot.busy, hardware, snapshot.notes, guests)
         wait_s = DRIFT_REPLAN_S if self._drifted else ROOM_REPLAN_S if self._room_shifted(snapshot) else REPLAN_S
         due = snapshot.time - self._placed_at >= wait_s
         if anew := due or inputs != self._placed_for:
