@@ -22,7 +22,7 @@ NO_MATTER = Parameters(*[0.0] * len(Parameters._fields))._replace(
 
 def on_the_demo(model: Parameters, seed: int) -> ExperimentResult:
     """With the command's defaults."""
-    settings = Settings(pin_via="affinity")
+    settings = Settings(mode="active", pin_via="affinity")
     host = NoisyHost(load_scenario("demo", settings), settings, seed, model)
     arms = arms_of(sample(host, settings), settings, (), {})
     experiment = Experiment(host, lambda: settings, arms, Design(seed=seed), lambda _: None)

@@ -43,7 +43,7 @@ def pretend_to_have_two_nodes(directory: str) -> None:
     subprocess.run(["mount", "-t", "tmpfs", "none", "/run"], check=True)
     for path in ("/run/systemd/system", "/run/libvirt/qemu"):
         os.makedirs(path)
-    tree.write("config.toml", f'state_dir = "{directory}/state"')
+    tree.write("config.toml", f'mode = "active"\nstate_dir = "{directory}/state"')
     tree.write("systemctl", f"#!/bin/sh\nsleep {SYSTEMCTL_S}\n")
     os.chmod(f"{directory}/systemctl", 0o755)
     os.environ["VNUIOA_LAST_GOOD"] = f"{directory}/last-good"

@@ -59,6 +59,7 @@ class LargeHost(FakeTree):
             + "</node>",
         )
         keys = {
+            "mode": "active",
             "libvirt_uri": f"test://{root}/libvirt.xml",
             "state_dir": f"{root}/state",
             "runtime_dir": f"{root}/live",

@@ -34,7 +34,7 @@ class Case(NamedTuple):
 
 def simulate(case: Case) -> dict[str, float]:
     """Throughput under each variant of the model. One run serves all, as no policy sees the model."""
-    settings, workload = Settings(), WORKLOADS[case.workload]
+    settings, workload = Settings(mode="active"), WORKLOADS[case.workload]
     host = load_scenario(case.host, settings)
     guests = lives(host, workload, 60 * MINUTES, case.seed)
     strategy = STRATEGIES[case.strategy]

@@ -20,9 +20,11 @@ from vnuioa.store.journal import Journal
 
 class Hypervisor:
     def __init__(self, directory, monkeypatch, nodes=2, cpus=4, **settings):
+        """A setting of None is left out of the configuration."""
         self.kernel = kernel = FakeKernel(directory, monkeypatch, nodes, cpus)
         places = {"state_dir": kernel.state_dir, "runtime_dir": f"{kernel.root}/run/vnuioa"}
-        keys = {"perf": False, "settle_s": 0, "free_cache_s": 0} | places | settings
+        keys = {"mode": "active", "perf": False, "settle_s": 0, "free_cache_s": 0} | places | settings
+        keys = {key: value for key, value in keys.items() if value is not None}
         self.config = Path(directory, "config.toml")
         self.config.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))
         self.settings = load_settings(str(self.config), keep=True)  # as the daemon does

@@ -8,7 +8,7 @@ from vnuioa.sim.host import SimHost
 
 
 def record(snapshot, state_dir, seconds, began, **keys):
-    settings = Settings(state_dir=str(state_dir), **keys)
+    settings = Settings(state_dir=str(state_dir), **{"mode": "active"} | keys)
     simulated, recorder = SimHost(snapshot, settings), Recorder(settings)
     controller = Controller(simulated, settings)
     while simulated.now() < seconds:

@@ -13,7 +13,7 @@ class SickHost(FakeTree):
         super().__init__(directory / "host", **shape)
         monkeypatch.setattr("vnuioa.control.once.SAMPLE_S", 0.01)
         self._cli, self._libvirt, self.config = cli, directory / "libvirt.xml", directory / "config.toml"
-        self.settings = {"perf": False, "libvirt_uri": f"test://{self._libvirt}"}
+        self.settings = {"mode": "active", "perf": False, "libvirt_uri": f"test://{self._libvirt}"}
         self.settings |= {"state_dir": f"{self.root}/var/lib/vnuioa", "runtime_dir": f"{self.root}/run/vnuioa"}
         self.write("sys/fs/cgroup/cgroup.controllers", "cpuset cpu memory\n")
         self.write("usr/lib/systemd/systemd-machined", "")

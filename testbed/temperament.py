@@ -12,7 +12,7 @@ BUSY = 200_000
 
 def simulation(snapshot, guests=None, **options):
     guests = guests or [Life(guest) for guest in snapshot.guests]
-    return Simulation(snapshot, guests, STRATEGIES["default"], Settings(), **options)
+    return Simulation(snapshot, guests, STRATEGIES["default"], Settings(mode="active"), **options)
 
 
 def actions_once_settled(running, seconds):

@@ -28,7 +28,7 @@ def no_host_config(monkeypatch, tmp_path):
 
 @pytest.fixture
 def settings(tmp_path):
-    return Settings(state_dir=str(tmp_path / "state"), runtime_dir=str(tmp_path / "run"))
+    return Settings(mode="active", state_dir=str(tmp_path / "state"), runtime_dir=str(tmp_path / "run"))
 
 
 class Ran(NamedTuple):

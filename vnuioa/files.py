@@ -1,5 +1,6 @@
 """Reading users' files, and storing vNUIOA's own."""
 
+import errno
 import fcntl
 import os
 import re
@@ -92,31 +93,65 @@ def _choices(rule: dict[str, Any]) -> list[str]:
     return [choice for each in rule.get("anyOf", [rule]) for choice in each.get("enum", ())]
 
 
-def replace_file(path: str, data: bytes, *, mode: int = 0o644, draft_in: str | None = None) -> None:
-    """Readers see the old content or the new, never a mixture."""
+def replace_file(
+    path: str, data: bytes, *, mode: int = 0o644, draft_in: str | None = None, durable: bool = False
+) -> None:
+    """Replaces a file so that readers see the old content or the new, never a mixture.
+
+    A `durable` file is on the disk when this returns. Any other may be old or empty after a power cut.
+    """
     directory, name = os.path.split(path)
+    to_sync = _directories_to_sync(directory) if durable else []
     os.makedirs(directory, exist_ok=True)
     draft = os.path.join(draft_in or directory, f".{name}.{os.getpid()}")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
             file.write(data)
-        os.chmod(draft, mode)
+            os.fchmod(file.fileno(), mode)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         os.replace(draft, path)
     except BaseException:
         remove_file(draft)
         raise
+    for each in to_sync:
+        _sync_directory(each)
 
 
-def store_json(path: str, value: Any) -> None:
+def _directories_to_sync(directory: str) -> list[str]:
+    """Lists the directories that gain an entry when a file is made here: this one, and each missing one's parent."""
+    directories = [os.path.abspath(directory)]
+    while not os.path.exists(directories[-1]):
+        directories.append(os.path.dirname(directories[-1]))
+    return directories
+
+
+def _sync_directory(directory: str) -> None:
+    """Waits until the directory's entries are on the disk."""
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        replace_file(path, msgspec.json.encode(value))
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network and FUSE file systems cannot sync a directory
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def store_json(path: str, value: Any, *, durable: bool = False) -> None:
+    try:
+        replace_file(path, msgspec.json.encode(value), durable=durable)
     except OSError as error:
         raise Failure(f"cannot write {path}: {error.strerror}") from error
 
 
-def remove_file(path: str) -> None:
+def remove_file(path: str, *, durable: bool = False) -> None:
+    """Removes a file if it is there. After a `durable` removal, a power cut does not bring it back."""
     with suppress(FileNotFoundError):
         os.unlink(path)
+        if durable:
+            _sync_directory(os.path.dirname(path))
 
 
 def open_lock(path: str) -> int:

@@ -24,8 +24,8 @@ ExecStopPost=
 Restart=no
 StandardOutput=append:{log}
 """
-# netperf makes only a few hundred packets a second under emulation.
-LAB_SETTINGS = {"io_threshold": 50, "settle_s": 0}
+# The threshold is low because netperf makes only a few hundred packets a second under emulation.
+LAB_SETTINGS = {"mode": "active", "io_threshold": 50, "settle_s": 0}
 
 
 def toml(value):

@@ -21,7 +21,7 @@ BUSY = 100_000
 
 class Run:
     def __init__(self, snapshot, host_type=SimHost, **settings):
-        self.settings = Settings(**{"settle_s": 0} | settings)
+        self.settings = Settings(**{"mode": "active", "settle_s": 0} | settings)
         self.host = host_type(snapshot, self.settings)
         self.daemon = Controller(self.host, self.settings)
         self.outcomes = []

@@ -283,7 +283,7 @@ def test_a_daemon_that_is_stopped_stale_dead_or_in_an_old_mode(host):
 def test_a_bad_configuration_stops_no_other_check(host):
     host.settings["mood"] = "active"
     host.add_task(900, 900, "numad")
-    assert host.severities("config-invalid", "numad-running") == ["error", "warning"]
+    assert host.severities("config-invalid", "numad-running") == ["error", "info"]
     assert "did you mean `mode`" in host.doctor().out
 
 

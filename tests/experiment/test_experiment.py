@@ -19,7 +19,7 @@ from vnuioa.model.settings import Settings
 from vnuioa.sim.noisy_host import NoisyHost
 
 HOSTILE = '"$(exit 3)$range'
-SETTINGS = Settings(pin_via="affinity")
+SETTINGS = Settings(mode="active", pin_via="affinity")
 
 
 def prepared(*vms, design, settings=lambda: SETTINGS):

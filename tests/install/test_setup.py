@@ -58,7 +58,7 @@ def host(tmp_path, monkeypatch, cli):
 
 
 def test_a_dry_run_and_a_second_run_touch_nothing(host, tmp_path):
-    answer = {"changed": True, "hook": str(host.hook), "unit": str(host.unit), "mode": "active", "shortfall": None}
+    answer = {"changed": True, "hook": str(host.hook), "unit": str(host.unit), "mode": "observe", "shortfall": None}
     assert host.setup("--dry-run") == (answer, [])
     assert not host.hook.exists()
     assert not host.unit.exists()
@@ -76,7 +76,7 @@ def test_the_packaged_unit_serves_unless_the_configuration_is_elsewhere(host):
         "changed": True,
         "hook": str(host.hook),
         "unit": installer.PACKAGED_UNIT,
-        "mode": "active",
+        "mode": "observe",
         "shortfall": None,
     }
     assert not host.unit.exists()
@@ -150,11 +150,11 @@ def test_the_mode_is_written_and_all_else_stays(host, before, after):
     assert host.setup("--mode", "active")[0] == host.setup()[0] | {"changed": True}
 
 
-def test_setup_says_that_without_a_configuration_it_acts(host, cli):
+def test_setup_says_that_without_a_configuration_it_only_watches(host, cli):
     host.config.unlink()
     said = cli("setup", "--dry-run").out
-    assert "The mode is active: guests are placed" in said
-    assert "vnuioa setup --mode observe" in said
+    assert "The mode is observe: guests are watched, and nothing is changed" in said
+    assert "vnuioa setup --mode active" in said
 
 
 @pytest.mark.parametrize("text", ["mdoe = 1", "[uplinks]\nmode = 'eth0'", "mode = 3"])

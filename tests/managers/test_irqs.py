@@ -166,7 +166,8 @@ def test_undo_restores_only_what_is_still_ours_and_lasts_until_resume(rig):
 
 def test_the_commands_plan_apply_undo_and_resume(rig, cli, monkeypatch, tmp_path):
     config = tmp_path / "config.toml"
-    keys = {"manage_irqs": True, "state_dir": rig.settings.state_dir, "runtime_dir": rig.settings.runtime_dir}
+    keys = {"mode": "active", "manage_irqs": True}
+    keys |= {"state_dir": rig.settings.state_dir, "runtime_dir": rig.settings.runtime_dir}
     config.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))
     monkeypatch.setattr("os.geteuid", lambda: 0)
     monkeypatch.setattr("vnuioa.cli.placing._one_node", lambda _: False)

@@ -48,7 +48,7 @@ def test_a_crowded_node_can_cost_more_than_a_remote_one():
 def test_guests_on_one_cpu_get_one_cpus_work_done():
     def run(**where):
         start = host(*(vm(f"g{n}", load=3, **where) for n in range(4)))
-        simulation = Simulation(start, (), STRATEGIES["none"], Settings())
+        simulation = Simulation(start, (), STRATEGIES["none"], Settings(mode="active"))
         frames = simulation.run(10)
         return score(start.topology, frames).throughput, sum(guest.cpu_s for guest in simulation.host.guests.values())
 
@@ -148,7 +148,7 @@ def test_spanning_and_sharing_l3_domains_both_cost():
 def test_the_kernel_gathers_a_floating_guest_but_not_one_with_a_vf():
     split = {"cpu_nodes": None, "resident_mib": {0: 6144, 1: 2048}}
     start = host(vm("virtio", **split), vm("vf", attach="vf", **split))
-    simulation = Simulation(start, (), STRATEGIES["kernel"], Settings())
+    simulation = Simulation(start, (), STRATEGIES["kernel"], Settings(mode="active"))
     simulation.run(60)
     places = [(guest.cpu_nodes, [*guest.resident]) for guest in simulation.host.guests.values()]
     assert places == [((0,), [0]), ((0, 1), [0, 1])]

@@ -163,7 +163,7 @@ def test_a_checkpoint_in_format_1_keeps_its_guest_resting(monkeypatch):
     assert as_written(checkpoint).items() >= json.loads((FORMAT_1 / "lessons.json").read_text())["lessons"].items()
     simulated = SimHost(host(vm("web", io=9000, mib=1024), cpus=4, mib=8192), Settings())
     simulated.sleep(checkpoint.at)
-    controller = Controller(simulated, Settings(settle_s=0), checkpoint=checkpoint)
+    controller = Controller(simulated, Settings(mode="active", settle_s=0), checkpoint=checkpoint)
     for _ in range(10):
         simulated.sleep(1)
         controller.tick()

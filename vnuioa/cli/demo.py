@@ -15,7 +15,7 @@ def demo(json: Json = False) -> None:
     from vnuioa.control.loop import Controller
     from vnuioa.sim.host import SimHost
 
-    settings = Settings()
+    settings = Settings(mode="active")
     host = SimHost(load_scenario(SHIPPED + "/demo.toml", settings), settings)
     daemon = Controller(host, settings)
     host.sleep(settings.interval_s)

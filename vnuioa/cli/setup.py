@@ -56,7 +56,7 @@ def setup(
         bool, typer.Option("--refresh", help="After an upgrade: only rewrite what `setup` installed before.")
     ] = False,
     mode: Annotated[
-        ModeChoice | None, typer.Option(help="Write this mode into the configuration. Without any, the mode is active.")
+        ModeChoice | None, typer.Option(help="Write this mode into the configuration. The default is observe.")
     ] = None,
     dry_run: DryRun = False,
     config: Config = None,
@@ -176,7 +176,7 @@ def _describe_mode(settings: Settings, path: str, *, planned: bool) -> str:
     if planned:
         return line
     if not os.path.lexists(path):
-        line += f" That is the default, as there is no {path}; `vnuioa setup --mode observe` only watches."
+        line += f" That is the default, as there is no {path}; `vnuioa setup --mode active` has guests placed."
     state = read_fresh_state(settings, irqs=False)
     if state and state.mode != settings.mode:
         line += f" The daemon (process {state.pid}) stays in mode {state.mode} until it is reloaded."

@@ -105,9 +105,9 @@ def install_unit(config: str, *, dry_run: bool = False) -> bool:
     stale = _is_written_by_setup(present) if path == PACKAGED_UNIT else path == UNIT and present != unit_file(config)
     if stale and not dry_run:
         if path == UNIT:
-            replace_file(UNIT, unit_file(config).encode())
+            replace_file(UNIT, unit_file(config).encode(), durable=True)
         else:
-            remove_file(UNIT)
+            remove_file(UNIT, durable=True)
         _systemctl("daemon-reload")
         # The link that enables a unit names its file.
         if os.path.islink(ENABLED):
@@ -119,7 +119,7 @@ def _make_hook_directories() -> None:
     hooks = os.path.dirname(directory := os.path.dirname(HOOK))
     if missing := {path for path in (os.path.dirname(hooks), hooks, directory) if not os.path.isdir(path)}:
         made = sorted(missing.union(_read(MADE_DIRECTORIES).splitlines()))
-        replace_file(MADE_DIRECTORIES, "".join(f"{path}\n" for path in made).encode())
+        replace_file(MADE_DIRECTORIES, "".join(f"{path}\n" for path in made).encode(), durable=True)
         os.makedirs(directory)
         if selinux.is_enforcing():  # a policy may have a label for hooks, which a new directory does not get by itself
             with suppress(OSError):
@@ -128,7 +128,7 @@ def _make_hook_directories() -> None:
 
 def _write_hook(script: str) -> None:
     # Drafted outside qemu.d, where libvirt would run it too.
-    replace_file(HOOK, script.encode(), mode=0o755, draft_in=os.path.dirname(os.path.dirname(HOOK)))
+    replace_file(HOOK, script.encode(), mode=0o755, draft_in=os.path.dirname(os.path.dirname(HOOK)), durable=True)
 
 
 def hook_is_current(config: str) -> bool:
@@ -146,7 +146,7 @@ def refresh(*, dry_run: bool = False) -> bool:
     if new_hook != hook and not dry_run:
         _write_hook(new_hook)
     if new_unit != unit and not dry_run:
-        replace_file(UNIT, new_unit.encode())
+        replace_file(UNIT, new_unit.encode(), durable=True)
         _systemctl("daemon-reload")
     return (new_hook, new_unit) != (hook, unit)
 
@@ -171,7 +171,7 @@ def install_hook(settings: Settings, config: str, hypervisor: Hypervisor) -> str
 def remove_hook(*, dry_run: bool = False) -> bool:
     there = os.path.lexists(HOOK)
     if there and not dry_run:
-        remove_file(HOOK)
+        remove_file(HOOK, durable=True)
         _reload_libvirt()
     return there
 
@@ -185,7 +185,7 @@ def remove_unit(*, dry_run: bool = False) -> str | None:
         if not _systemctl("disable", "--now", SERVICE) and _is_in_use():
             raise Failure(f"could not stop and disable {SERVICE}; see `systemctl status {SERVICE}`")
         if written:
-            remove_file(UNIT)
+            remove_file(UNIT, durable=True)
             _systemctl("daemon-reload")
     return UNIT if written else PACKAGED_UNIT
 

@@ -48,7 +48,7 @@ def refresh_start_unit(*, dry_run: bool = False) -> bool:
 def _write(unit: str, *, dry_run: bool) -> bool:
     present = read_text(START_UNIT)
     if present != unit and not dry_run:
-        replace_file(START_UNIT, unit.encode())
+        replace_file(START_UNIT, unit.encode(), durable=True)
         if present:  # a running guest's scope keeps its instance loaded
             ask_systemctl("daemon-reload")
     return present != unit
@@ -59,7 +59,7 @@ def remove_start_unit(*, dry_run: bool = False) -> bool:
     if there and not dry_run:
         _make_wait(set())
         ask_systemctl("stop", os.path.basename(START_UNIT).replace("@", "@*"))  # which lifts their limits
-        remove_file(START_UNIT)
+        remove_file(START_UNIT, durable=True)
         ask_systemctl("daemon-reload")
     return there
 

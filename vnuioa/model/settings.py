@@ -26,7 +26,7 @@ NotNegative = Annotated[float, Meta(ge=0, le=1e12)]
 
 class Settings(Struct, frozen=True, forbid_unknown_fields=True):
     version: Literal[1] = 1
-    mode: Mode = "active"
+    mode: Mode = "observe"
     policy: PolicyName = "default"
     io_threshold: Positive = 500
     pin_via: Literal["auto", "libvirt", "affinity"] = "auto"

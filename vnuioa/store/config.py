@@ -6,6 +6,7 @@ import stat
 from contextlib import suppress
 
 import msgspec
+from msgspec.structs import replace
 
 from vnuioa.errors import BadInput
 from vnuioa.files import parse_toml, read_input, read_toml, replace_file
@@ -44,12 +45,17 @@ def last_good_settings(path: str | None) -> Settings | None:
 
 
 def settings_or_last_good(path: str | None = None) -> tuple[Settings, str]:
-    """For the ways out, which a mistake in the file must not bar. With the mistake and what stands in, if any."""
+    """Returns settings for the ways out, which a mistake in the file must not bar, and the mistake, if any.
+
+    Settings that stand in never have a mode that acts: the mistake may be in the very edit that switched it off.
+    """
     try:
         return load_settings(path), ""
     except BadInput as error:
         kept = last_good_settings(path)
         settings, source = kept or Settings(), "the last good settings" if kept else "the defaults"
+        if settings.mode != "off":
+            settings = replace(settings, mode="observe")
         return settings, f"{error}; going on with {source}, in {settings.state_dir} and {settings.runtime_dir}"
 
 
@@ -71,4 +77,4 @@ def with_mode(path: str, mode: Mode) -> str:
 def store_config(path: str, text: str) -> None:
     real = os.path.realpath(path)
     permissions = stat.S_IMODE(os.stat(real).st_mode) if os.path.exists(real) else 0o644
-    replace_file(real, text.encode(), mode=permissions)
+    replace_file(real, text.encode(), mode=permissions, durable=True)

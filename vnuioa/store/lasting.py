@@ -12,7 +12,9 @@ _REMOVED = "removed"  # a stand-in that links here, to nothing, reads as an abse
 class LastingFile:
     """What cannot be done to it is done to a stand-in in the runtime directory, which rules until the next boot."""
 
-    def __init__(self, path: str, stand_in: str) -> None:
+    def __init__(self, path: str, stand_in: str, *, durable: bool = False) -> None:
+        """Changes to a `durable` file wait for the disk, so that they outlive a power cut."""
+        self._durable = durable
         same = os.path.normpath(path) == os.path.normpath(stand_in)
         self._path, self._stand_in = path, f"{stand_in}.unwritten" if same else stand_in
 
@@ -32,7 +34,7 @@ class LastingFile:
     def store(self, value: object, *, anyhow: bool = False) -> None:
         """`anyhow` is for the ways out. A new change is not made unless it can be recorded for good."""
         try:
-            store_json(self._path, value)
+            store_json(self._path, value, durable=self._durable)
         except Failure:
             if not anyhow:
                 raise
@@ -45,7 +47,7 @@ class LastingFile:
             # A read-only file system refuses even to remove what is not there.
             with suppress(FileNotFoundError, NotADirectoryError):
                 os.lstat(self._path)
-                os.unlink(self._path)
+                remove_file(self._path, durable=self._durable)
         except OSError:
             if not self.is_removed:
                 os.makedirs(os.path.dirname(self._stand_in), exist_ok=True)

@@ -32,7 +32,9 @@ class StoredOrders(Versioned, kw_only=True):
 class OrderFile:
     def __init__(self, settings: Settings) -> None:
         self._journal = Journal(settings)
-        self._file = LastingFile(f"{settings.state_dir}/orders.json", f"{settings.runtime_dir}/orders.json")
+        self._file = LastingFile(
+            f"{settings.state_dir}/orders.json", f"{settings.runtime_dir}/orders.json", durable=True
+        )
 
     def load(self) -> StoredOrders:
         return load_versioned(self._file.path, StoredOrders, VERSION, Versioned) or StoredOrders()

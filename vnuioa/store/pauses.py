@@ -54,7 +54,9 @@ class Pauses(Struct):
 class PauseFile:
     def __init__(self, settings: Settings) -> None:
         self._journal = Journal(settings)
-        self._file = LastingFile(f"{settings.state_dir}/pauses.json", f"{settings.runtime_dir}/pauses.json")
+        self._file = LastingFile(
+            f"{settings.state_dir}/pauses.json", f"{settings.runtime_dir}/pauses.json", durable=True
+        )
 
     @property
     def outlives_reboot(self) -> bool:

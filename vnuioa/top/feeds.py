@@ -91,7 +91,7 @@ class Demo:
     """The real loop on the simulated host, a tick for each read."""
 
     def __init__(self, started: float) -> None:
-        self._settings = settings = Settings(settle_s=8, move_mib_per_s=1024)
+        self._settings = settings = Settings(mode="active", settle_s=8, move_mib_per_s=1024)
         self._host = SimHost(load_scenario(SHIPPED + "/demo.toml", settings), settings)
         self._daemon, self._trail = Controller(self._host, settings), Trail()
         self._started, self._random = started, random.Random(0)

@@ -71,7 +71,7 @@ def read_text(path: str) -> str | None:
 def mode_of(config: str | None) -> str:
     """The host's Python may have no TOML parser."""
     found = re.search(r"""^\s*["']?mode["']?\s*=\s*["']([a-z-]+)""", config or "", re.MULTILINE)
-    return found[1] if found else "active"
+    return found[1] if found else "observe"
 
 
 def read_installation(module: AnsibleModule, name: str) -> dict[str, Any]:

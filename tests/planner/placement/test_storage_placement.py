@@ -265,7 +265,7 @@ def test_a_scenario_that_misnames_a_device_is_refused(keys, message):
 
 
 def test_the_daemon_moves_guests_to_their_storage_and_then_rests():
-    settings = Settings()
+    settings = Settings(mode="active")
     simulated = SimHost(mixed_host(), settings)
     daemon = Controller(simulated, settings)
     trails = {guest.guest.name: [] for guest in simulated.guests.values()}
