@@ -87,14 +87,19 @@ class Hypervisor:
             self._source = open_source(replace(self.settings, libvirt_uri="fake"))
             self._host = LiveHost(self.settings, self._source, root=self.kernel.root)
             self.daemon = Controller(self._host, self.settings, checkpoint=checkpoints.load(), store=checkpoints.store)
+        self.pass_time(seconds)
+        self._source.rescan()
+        self.daemon.tick()
+        self.outcomes += self.daemon.outcomes
+
+    def pass_time(self, seconds):
+        """Lets the guests run and send."""
         self.time += seconds
         for domain in self.kernel.running.values():
             domain.seconds += seconds
             domain.publish()
-        self.kernel.set_packets({each.name: each.seconds * each.packets_per_s for each in self.kernel.running.values()})
-        self._source.rescan()
-        self.daemon.tick()
-        self.outcomes += self.daemon.outcomes
+        running = self.kernel.running.values()
+        self.kernel.set_packets({each.name: round(each.seconds * each.packets_per_s) for each in running})
 
     def live_host(self):
         """For a command that looks at the host."""

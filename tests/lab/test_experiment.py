@@ -36,9 +36,13 @@ def test_beside_the_daemon_it_gives_a_verdict_that_the_reports_show(lab, vnuioa,
         vnuioa.configure(io_threshold=5, mode="observe")
         vnuioa.start()
         vnuioa.wait_ticks(5)
-        refused = vnuioa(SHORT, check=False)
-        assert (refused.returncode, "mode is observe" in refused.stderr, web.masks()) == (1, True, {frozenset(ALL)})
+        (observed,) = vnuioa.json(f"{SHORT} --blocks 1", timeout=400)["vms"]
+        assert (observed["blocks"], web.masks(), web.share_on(0) > 0.9) == (1, {frozenset(ALL)}, True)
         vnuioa.stop()
+
+        vnuioa.configure(io_threshold=5, mode="off")
+        refused = vnuioa(SHORT, check=False)
+        assert (refused.returncode, "mode is off" in refused.stderr, web.masks()) == (1, True, {frozenset(ALL)})
 
         vnuioa.configure(io_threshold=5)
         vnuioa.start()

@@ -30,7 +30,7 @@ from vnuioa.model.definition import called
 from vnuioa.model.experiment import ExperimentResult
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
-from vnuioa.store.config import keep_settings, settings_or_last_good
+from vnuioa.store.config import load_settings
 from vnuioa.store.experiments import store_result
 from vnuioa.store.journal import Journal
 from vnuioa.text import counted, duration, size
@@ -86,7 +86,8 @@ def experiment(
     _announce(arms, design, settings, tell)
 
     def settings_now() -> Settings:
-        latest = replace(settings, mode="active") if scenario else settings_or_last_good(path)[0]
+        """Reads the file again. One that no longer loads ends the run, since the edit may have been meant to."""
+        latest = replace(settings, mode="active") if scenario else load_settings(path)
         return replace(latest, pin_via="affinity")
 
     trial, cut_short = Experiment(host, settings_now, arms, design, (lambda _: None) if scenario else warn), ""
@@ -142,8 +143,9 @@ def _announce(arms: list[Arms], design: Design, settings: Settings, tell: Callab
 
 
 def _get_leave(arms: list[Arms], design: Design, settings: Settings, path: str | None, *, asked: bool) -> None:
-    if settings.mode != "active":
-        raise Failure(f'the mode is {settings.mode}, which changes no running guest; it takes mode = "active"')
+    """Raises unless the run may begin. The operator's yes is leave to change guests in any mode but `off`."""
+    if settings.mode == "off":
+        raise Failure('the mode is off, in which no guest is changed; an experiment needs at least mode = "observe"')
     gib, hours = design.moved_mib(arms) / 1024, max(design.seconds(arms, settings) / 3600, 1)
     if gib > hours * settings.move_gib_per_hour:
         raise Failure("that is more than move_gib_per_hour allows; name fewer guests, or give a longer --period")
@@ -154,7 +156,7 @@ def _get_leave(arms: list[Arms], design: Design, settings: Settings, path: str |
         raise BadInput("there is no terminal to ask at; give --yes")
     if not (asked or typer.confirm("Begin?", err=True)):
         raise Failure("nothing was changed")
-    keep_settings(path, settings_or_last_good(path)[0])
+    load_settings(path, keep=True)  # as they are in the file, for the guardian and for `undo`
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from vnuioa.experiment.statistics import CONFIDENCE, compare
 from vnuioa.model.experiment import Difference, ExperimentResult, GuestResult
 from vnuioa.model.plan import GuestPlan
 from vnuioa.model.reading import SETTLED_STATES, WHOLE_HOST
-from vnuioa.model.settings import Settings
+from vnuioa.model.settings import Settings, is_less_bold
 from vnuioa.model.snapshot import Guest, Snapshot
 
 LOOK_S = 2.0
@@ -47,7 +47,7 @@ class Experiment:
     def __init__(
         self, host: Host, settings: Callable[[], Settings], arms: list[Arms], design: Design, say: Callable[[str], None]
     ) -> None:
-        """`settings` is asked again before each period, so that a change of mode ends it."""
+        """`settings` is asked again before each period, so that a change to a less bold mode ends it."""
         self._host, self._load, self._settings, self._design, self._say = host, settings, settings(), design, say
         self._arms = arms
         self._taking_part = {each.guest.uuid: each for each in arms}
@@ -96,9 +96,10 @@ class Experiment:
         )
 
     def _switch(self, *, placed: bool) -> None:
-        self._settings = settings = self._load()
-        if settings.mode != "active":
+        settings = self._load()
+        if settings.mode == "off" or is_less_bold(settings.mode, than=self._settings.mode):
             raise Failure(f"the mode is now {settings.mode}")
+        self._settings = settings
         steps, snapshot = [], self._snapshot
         for arms in [each for each in self._taking_part.values() if each.differ]:
             if (guest := snapshot.guest(arms.guest.uuid)) and settings.is_ours(guest.definition):

@@ -2,7 +2,7 @@
 
 import math
 from fnmatch import fnmatchcase
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
@@ -18,7 +18,7 @@ WATCHED_ONLY = {
     "kubevirt": "the kubelet owns its CPUs",
     "other-libvirt": "a libvirt other than that of libvirt_uri runs it",
 }
-Mode = Literal["off", "observe", "start-only", "active"]
+Mode = Literal["off", "observe", "start-only", "active"]  # from the least bold to the boldest
 PolicyName = Literal["default", "paper"]
 Positive = Annotated[float, Meta(gt=0, le=1e12)]
 NotNegative = Annotated[float, Meta(ge=0, le=1e12)]
@@ -132,6 +132,12 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
 
     def reserve_mib(self, node_mib: int) -> int:
         return math.ceil(node_mib * self.memory_reserve_percent / 100)
+
+
+def is_less_bold(mode: Mode, than: Mode) -> bool:
+    """Says whether the first mode lets vNUIOA do less than the second."""
+    modes = get_args(Mode)
+    return modes.index(mode) < modes.index(than)
 
 
 def _matches(guest: Definition, patterns: tuple[str, ...]) -> bool:
