@@ -8,7 +8,7 @@ from benchmarks.report import Row
 from vnuioa.model.settings import Settings
 from vnuioa.sim.performance import WITHOUT_THE_PAPER, Parameters
 from vnuioa.sim.scenario import load_scenario
-from vnuioa.sim.simulation import Simulation, score
+from vnuioa.sim.simulation import Simulation
 from vnuioa.sim.strategies import STRATEGIES
 from vnuioa.sim.workloads import WORKLOADS, lives
 
@@ -38,9 +38,10 @@ def simulate(case: Case) -> dict[str, float]:
     host = load_scenario(case.host, settings)
     guests = lives(host, workload, 60 * MINUTES, case.seed)
     strategy = STRATEGIES[case.strategy]
-    frames = Simulation(host, guests, strategy, settings, noise=workload.noise, seed=case.seed).run(60 * MINUTES)
+    simulation = Simulation(host, guests, strategy, settings, noise=workload.noise, seed=case.seed)
+    frames = simulation.run(60 * MINUTES)
     return {
-        name: score(host.topology, frames[:: 2 if name in WHOLE else 20], model).throughput
+        name: simulation.score(frames[:: 2 if name in WHOLE else 20], model).throughput
         for name, model in MODELS.items()
     }
 

@@ -72,7 +72,7 @@ class HostWithTraffic(SimHost):
 class Metered:
     def __init__(self, directory, snapshot=None, **keys):
         places = {"state_dir": str(directory / "state"), "runtime_dir": str(directory / "run")}
-        self.settings = Settings(**{"mode": "active", "settle_s": 0, "history_mib": 0} | places | keys)
+        self.settings = Settings(**{"mode": "active", "settle_s": 0, "history_mib": 0, "rest_s": 0} | places | keys)
         self.host = HostWithTraffic(snapshot or varied_host(), self.settings)
         self.daemon = Controller(self.host, self.settings)
         self.publisher = Publisher(self.settings, self.daemon)
@@ -87,7 +87,7 @@ class Metered:
     def ticks(self, count, write_s=10):
         for _ in range(count):
             self.host.sleep(1)
-            self.daemon.tick()
+            assert self.daemon.beat()
             self.publisher(self.daemon)
             for thread in threading.enumerate():
                 if thread.name == WRITER:

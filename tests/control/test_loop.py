@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from testbed.hosts import GIB, host, vm, with_guest
 from vnuioa.control import once
+from vnuioa.control.backoff import TUG_PINS
 from vnuioa.control.harm import HarmChecks
 from vnuioa.control.host import REHOMING
 from vnuioa.control.loop import Controller
@@ -63,7 +64,7 @@ def test_drifted_affinity_is_repaired_but_not_for_ever():
 
     float_again()
     assert run.seconds(2) == [("pin", "a", True)]
-    assert len(run.seconds(300, float_again)) == 6
+    assert len(run.seconds(300, float_again)) == 1 + TUG_PINS  # the first was no repair
     assert "another program" in run.daemon.plan.vms[0].reason
 
 
@@ -144,7 +145,7 @@ def test_a_move_that_hurts_is_reverted_and_not_tried_again_for_a_while():
     )
     assert (run["a"].cpu_nodes, run["a"].resident) == ((0,), {0: 8 * GIB})
     run.host.unseen_load = {}
-    assert len(run.seconds(1500)) == 4
+    assert [kind for kind, _, _ in run.seconds(1500)] == ["pin", "spill", "migrate_memory", "pin", "migrate_memory"]
     assert "did harm" in run.daemon.plan.vms[0].reason
     run.seconds(400)
     assert run["a"].resident == {1: 8 * GIB}

@@ -24,7 +24,7 @@ def lines_of_a_harmful_move(tmp_path, monkeypatch, caplog):
             metered.host.unseen_load = {1: 20}
             metered.ticks(120)
         lines = (tmp_path / "log").read_text().splitlines()
-        assert len(lines) == len(metered.daemon.recent) == 5
+        assert len(lines) == len(metered.daemon.recent) == 6
         return lines
 
     return run
@@ -32,7 +32,7 @@ def lines_of_a_harmful_move(tmp_path, monkeypatch, caplog):
 
 def test_the_journal_gets_a_line_for_each_action_with_its_priority(lines_of_a_harmful_move, tmp_path):
     heads = [line.partition(": ")[0] for line in lines_of_a_harmful_move(journal=tmp_path / "log")]
-    assert heads == [f"<{priority}><0>a\\n\\x1b[2J" for priority in (6, 6, 4, 6, 6)]
+    assert heads == [f"<{priority}><0>a\\n\\x1b[2J" for priority in (6, 6, 6, 4, 6, 6)]
 
 
 def test_a_log_that_only_inherited_the_variable_gets_times_instead(lines_of_a_harmful_move, tmp_path):

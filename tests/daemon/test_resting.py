@@ -1,6 +1,7 @@
 """The daemon's rest on a steady host, and what ends it."""
 
 import time
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -38,12 +39,11 @@ def steady(tmp_path, settings, monkeypatch):
             host.now, host.ran, host.packets = host.now + 1, host.ran + load, host.packets + packets
             tree.run_guest(PID, host.ran / 2)
             tree.set_packets({f"vnet{PID}": host.packets})
-            if host.daemon.rests():
-                publish.rest()
-            else:
+            if host.daemon.beat():
                 ticks += 1
-                host.daemon.tick()
                 publish(host.daemon)
+            else:
+                publish.rest()
         return ticks
 
     host.run = run
@@ -66,12 +66,22 @@ def test_a_guest_that_turns_busy_is_planned_for_within_five_seconds_and_rest_ret
     assert steady.run(60, packets=5000) == 1
 
 
-def test_load_alone_wakes_it(steady):
-    assert steady.run(2, load=0.5) > 0
+def test_cpu_load_does_not_wake_it_since_the_spill_watcher_sees_to_that(steady):
+    assert steady.run(5, load=2) == 0
 
 
-def test_an_idle_guests_twitch_does_not(steady):
-    assert steady.run(1, load=0.2) + steady.run(3) == 0
+def test_the_hosts_own_traffic_does_not_wake_it(steady):
+    steady.tree.set_packets({"eth9": 0})
+    steady.run(1)
+    steady.tree.set_packets({"eth9": 1_000_000})
+    assert steady.run(3) == 0
+
+
+def test_its_ticks_are_counted_by_cause(steady):
+    before = Counter(steady.daemon.ticks_by_cause)
+    steady.run(70)
+    steady.run(2, packets=5000)
+    assert Counter(steady.daemon.ticks_by_cause) - before == {"timer": 1, "traffic": 2}
 
 
 @pytest.mark.parametrize(

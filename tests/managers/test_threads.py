@@ -19,6 +19,7 @@ from vnuioa.managers.cpu.undo import Undoer
 from vnuioa.managers.memory.page_move import PageMove, misplaced_mib, plan_transfers
 from vnuioa.managers.memory.page_mover import Transfer
 from vnuioa.model.definition import Definition
+from vnuioa.model.homes import Home
 from vnuioa.model.plan import CpuTarget
 from vnuioa.model.snapshot import Guest
 from vnuioa.store.journal import Journal
@@ -56,7 +57,7 @@ class StandIn:
 
     def pin(self, cpus, libvirt=None):
         manager = ThreadManager(self.settings, libvirt)
-        return manager.pin(UUID, self.definition, self.process, CpuTarget(cpus), self.topology)
+        return manager.pin(UUID, self.definition, self.process, Home(CpuTarget(cpus)), self.topology)
 
     def undo(self):
         return list(Undoer(self.settings, None, self.topology).undo([UUID], {UUID: self.definition}.get, dry_run=False))

@@ -15,7 +15,7 @@ from vnuioa.sim.nova import HostCell, fit
 from vnuioa.sim.performance import WITHOUT_THE_PAPER, GuestDemand, Parameters, throughput
 from vnuioa.sim.scenario import MAX_GUESTS, load_scenario
 from vnuioa.sim.scheduler import schedule
-from vnuioa.sim.simulation import Simulation, score
+from vnuioa.sim.simulation import Simulation
 from vnuioa.sim.strategies import STRATEGIES
 from vnuioa.sources.libvirt.files import LibvirtFiles
 
@@ -50,14 +50,14 @@ def test_guests_on_one_cpu_get_one_cpus_work_done():
         start = host(*(vm(f"g{n}", load=3, **where) for n in range(4)))
         simulation = Simulation(start, (), STRATEGIES["none"], Settings(mode="active"))
         frames = simulation.run(10)
-        return score(start.topology, frames).throughput, sum(guest.cpu_s for guest in simulation.host.guests.values())
+        return simulation.score(frames).throughput, sum(guest.cpu_s for guest in simulation.host.guests.values())
 
     assert run(cpus="0") == (pytest.approx(1 / 12, rel=0.15), pytest.approx(10))
     assert run() == (pytest.approx(1, rel=0.1), pytest.approx(120))
 
 
 def test_floating_guests_fill_the_emptiest_nodes():
-    times, use = schedule({0: 10, 1: 10, 2: 10}, [(6, (0, 1, 2)), (9, (0,)), (2, (1,))])
+    times, use = schedule({0: 10, 1: 10, 2: 10}, [(6, (0, 1, 2), ()), (9, (0,), ()), (2, (1,), ())])
     assert (times[0], use) == (pytest.approx({1: 1 / 3, 2: 2 / 3}), pytest.approx({0: 0.9, 1: 0.4, 2: 0.4}))
 
 
@@ -151,7 +151,8 @@ def test_the_kernel_gathers_a_floating_guest_but_not_one_with_a_vf():
     simulation = Simulation(start, (), STRATEGIES["kernel"], Settings(mode="active"))
     simulation.run(60)
     places = [(guest.cpu_nodes, [*guest.resident]) for guest in simulation.host.guests.values()]
-    assert places == [((0,), [0]), ((0, 1), [0, 1])]
+    assert places == [((0, 1), [0]), ((0, 1), [0, 1])]
+    assert [simulation.host.preferred_node(guest) for guest in simulation.host.guests.values()] == [0, None]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from vnuioa.errors import Failure
 from vnuioa.managers.cpu.threads import ThreadManager
 from vnuioa.managers.memory.page_move import PageMove
 from vnuioa.managers.memory.rehome import Rehoming
+from vnuioa.model.homes import home_of
 from vnuioa.model.plan import Constraints, GuestPlan, Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
@@ -60,7 +61,7 @@ class Placer:
             ours.join_network([NETSERVER])
         else:
             threads = ThreadManager(self._settings, self._source.pins)
-            detail = threads.pin(guest.uuid, guest.definition, ours.process, target.cpus, snapshot.topology)
+            detail = threads.pin(guest.uuid, guest.definition, ours.process, home_of(target), snapshot.topology)
             detail += f"; {self._move(guest, target).detail}" if moves else ""
         return f"{target.reason} Result: {detail}."
 

@@ -27,6 +27,7 @@ from vnuioa.host.memory.nodes import read_pools
 from vnuioa.managers.cpu.threads import ThreadManager
 from vnuioa.managers.memory.page_cache import free_cache
 from vnuioa.model.definition import ORDINARY
+from vnuioa.model.homes import Home
 from vnuioa.model.plan import CpuTarget
 from vnuioa.model.settings import Settings
 from vnuioa.sources.libvirt.hypervisor import Hypervisor
@@ -144,7 +145,7 @@ class Runner:
         for pinning in case.pinnings:
             if pinning.threads is not None:
                 guest, target = guests[pinning.rail], CpuTarget(cpus[pinning.threads])
-                self._threads.pin(guest.uuid, guest.definition, guest.process, target, topology)
+                self._threads.pin(guest.uuid, guest.definition, guest.process, Home(target), topology)
         return self._placer.place(guests[0]) if case.role == "vnuioa" else None
 
     def _measure(self, case: Case, name: str, repeat: int, guests: Mapping[int, BenchGuest]) -> Measurement:

@@ -78,7 +78,7 @@ def experiment(
         raise BadInput(f"--settle and --period must add up to over {GRACE_S + WINDOW_S:g} s, and all to a week at most")
     statistics.library()
     path, settings = config_path(context, config), replace(settings_from(context, config), pin_via="affinity")
-    host = _simulated(scenario, settings, seed) if scenario else connect(settings, path)
+    host = _simulated(scenario, settings, seed) if scenario else _live(settings, path)
     snapshot = sample(host, settings)
     journal = {} if scenario else {entry.uuid: entry for entry in Journal(settings).current()}
     arms = arms_of(snapshot, settings, [_uuid_of(word, snapshot) for word in guests or ()], journal)
@@ -116,6 +116,12 @@ def _own_measure(
     if (lower_is_better and not (command or query)) or (simulated and (command or query)):
         raise BadInput("--lower-is-better needs a measure of your own, and a scenario takes none")
     return by_command(command) if command else by_query(server, query) if server and query else None
+
+
+def _live(settings: Settings, path: str | None) -> Host:
+    host = connect(settings, path)
+    host.spills.in_background = True
+    return host
 
 
 def _simulated(scenario: str, settings: Settings, seed: int) -> Host:

@@ -10,16 +10,16 @@ from vnuioa.cli.disk_tables import disk_json, holds_json, print_disk_traffic, pr
 from vnuioa.cli.live import current
 from vnuioa.cli.options import Config, GuestName, Json, ScenarioFile, config_path, settings_from
 from vnuioa.cli.output import AFFINITIES, by_node, number, print_json, print_table, say, say_wrapped
-from vnuioa.cli.status import path_of
+from vnuioa.cli.status import home_json, path_of
 from vnuioa.errors import BadInput
 from vnuioa.explain.alternatives import Alternative, alternatives
 from vnuioa.explain.contention import Contention
 from vnuioa.explain.disk_remedies import disk_remedy
 from vnuioa.explain.remedies import Circumstances, Remedies, Remedy
-from vnuioa.explain.verdict import judge
+from vnuioa.explain.verdict import home_words, judge
 from vnuioa.install.paths import HOOK, START_UNIT
 from vnuioa.model.affinity import affinities
-from vnuioa.model.cpusets import format_list
+from vnuioa.model.cpusets import format_list, union
 from vnuioa.model.definition import called
 from vnuioa.model.disks import Regulation
 from vnuioa.model.settings import Settings
@@ -74,6 +74,7 @@ def explain(
             {"name": found.name, "uuid": found.uuid, "verdict": summary, "links": found.links, **place}
             | {"now": affinities(found, snapshot.devices), "reason": reason, "alternatives": options, "remedy": cure}
             | {"disk": disk, "misplaced": verdict.misplaced, "rules": verdict.rules, "wrong_pins": verdict.wrong_pins}
+            | {"home": home_json(found)}
         )
         return
     say_wrapped(f"{found.name}: {summary}")
@@ -111,13 +112,15 @@ def _print_place(snapshot: Snapshot, guest: Guest) -> None:
             for link in guest.links
         ),
     )
-    now, cpus = affinities(guest, snapshot.devices), guest.vcpu_cpus
+    now, cpus = affinities(guest, snapshot.devices), union(guest.cpus_now(t) for t in guest.threads if t.role == "vcpu")
     scores = (f"{label} {number(getattr(now, key)) or 'unknown'}" for key, label in AFFINITIES.items())
     say(
         f"vCPUs: on {node_names(snapshot.topology.nodes_of(cpus))}, CPUs {format_list(cpus)}"
         if cpus
         else "vCPUs: unknown"
     )
+    if guest.spills:
+        say_wrapped(f"Home: {home_words(guest)}")
     if cpus and snapshot.topology.has_chiplets:
         say(f"L3 domains: {format_list(snapshot.topology.l3_of(cpus))}, of {len(snapshot.topology.l3_domains)}")
     if guest.heat:

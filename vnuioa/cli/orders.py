@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from msgspec.structs import replace
 
-from vnuioa.cli.live import look, require_root
+from vnuioa.cli.live import require_root
 from vnuioa.cli.options import Config, DryRun, GuestName, Json, finite, settings_anyhow, settings_from
 from vnuioa.cli.output import print_json, say
 from vnuioa.cli.switches import find_guest
@@ -15,7 +15,7 @@ from vnuioa.control.host import Host
 from vnuioa.control.once import carry_out, sample
 from vnuioa.control.ordering import await_daemon, out_of_place, plan_order, unmet
 from vnuioa.daemon.live import LiveHost
-from vnuioa.daemon.service import Stop, become_the_only_one, stop_on_signals
+from vnuioa.daemon.service import Stop, become_the_only_one, connect, stop_on_signals
 from vnuioa.errors import BadInput, Failure
 from vnuioa.host.cpu.topology import read_topology
 from vnuioa.managers.orders import withdraw
@@ -55,7 +55,8 @@ def place(
         return
     settings = _acting(context, config, node, dry_run=dry_run)
     uuid, definition = find_guest(settings, guest)
-    host, snapshot, _ = look(settings)
+    host = connect(settings)
+    snapshot = sample(host, settings)
     found = snapshot.guest(uuid)
     if found is None or found.process is None:
         raise Failure(f"{definition.name} has stopped")
@@ -94,7 +95,8 @@ def drain(
         _withdraw(settings_anyhow(context, config)[0], [], [node], dry_run=dry_run, json=json)
         return
     settings = _acting(context, config, node, dry_run=dry_run)
-    host, snapshot, _ = look(settings)
+    host = connect(settings)
+    snapshot = sample(host, settings)
     drained = tuple(sorted({*snapshot.orders.drained, node}))
     if all(each.id in drained for each in snapshot.topology.nodes if each.cpus):
         raise BadInput(f"draining node {node} would leave guests no node")

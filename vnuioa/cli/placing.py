@@ -10,14 +10,16 @@ from msgspec.structs import replace
 from vnuioa.cli.describe import ONE_NODE, BundleFile, open_bundle
 from vnuioa.cli.live import look, require_root
 from vnuioa.cli.options import Config, DryRun, Json, config_path, settings_from
-from vnuioa.cli.output import by_node, print_json, print_table, say, warn
+from vnuioa.cli.output import by_node, print_json, print_table, say, say_wrapped, warn
 from vnuioa.cli.status import print_reasons
 from vnuioa.errors import BadInput, Failure
 from vnuioa.explain.contention import how_held
+from vnuioa.explain.verdict import home_words
 from vnuioa.host.cpu.topology import read_topology
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.plan import Outcome, Plan
 from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Snapshot
 from vnuioa.planner.plan import make_plan
 from vnuioa.sim.export import as_toml, scenario_of
 from vnuioa.sim.scenario import load_scenario
@@ -92,7 +94,7 @@ def _show_plan(result: Plan, *, json: bool) -> None:
 
 def _plan_json(result: Plan) -> dict[str, object]:
     keys = ("name", "uuid", "io_intensive", "now", "cpu_nodes", "memory_mib", "reason", "rules", "wrong_pins")
-    vms = [{key: getattr(vm, key) for key in keys} | {"cpus": format_list(vm.cpus.default)} for vm in result.vms]
+    vms = [{key: getattr(vm, key) for key in keys} | {"cpus": format_list(vm.cpus.every)} for vm in result.vms]
     irqs = [
         {"vm" if t.uuid else "device": t.name, "cpus": t.cpus, "moves": t.moves, "reason": t.reason}
         for t in result.irqs
@@ -179,10 +181,20 @@ def apply(
         warn(f"{listed(left)}: only the daemon carries that out")
     if json:
         print_json(_plan_json(result) | {"outcomes": outcomes})
-    elif not result.actions and not outcomes:
-        say("Nothing needs to change.")
+    else:
+        _print_what_stays(snapshot, result, outcomes)
     if failed := [outcome for outcome in outcomes if not outcome.ok and not outcome.partial]:
         raise Failure(f"{failed[0].vm}: {failed[0].kind} was not completed: {failed[0].detail}")
+
+
+def _print_what_stays(snapshot: Snapshot, result: Plan, outcomes: list[Outcome]) -> None:
+    """Says where guests stay wider than the plan. For one that was pinned just now, its outcome has said so."""
+    if not result.actions and not outcomes:
+        say("Nothing needs to change.")
+    touched = {outcome.uuid for outcome in outcomes}
+    for guest in snapshot.guests:
+        if guest.is_spilled and guest.uuid not in touched:
+            say_wrapped(f"{guest.name} stays wider than the plan. {home_words(guest)}")
 
 
 def run(context: typer.Context, dry_run: DryRun = False, policy: Policy = None, config: Config = None) -> None:

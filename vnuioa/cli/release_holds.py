@@ -12,6 +12,7 @@ from vnuioa.cli.output import say, warn
 from vnuioa.control.connect import open_source
 from vnuioa.daemon.service import connect
 from vnuioa.experiment.restoring import adopt_abandoned, restore
+from vnuioa.managers.cpu.spills import daemon_watches, widen_for_good
 from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.managers.memory.heat import DamonHolds
 from vnuioa.managers.memory.unplugging import LATE_UNPLUG_S, VfManager
@@ -29,14 +30,18 @@ def release_holds(
     wait: Annotated[bool, typer.Option("--wait", help="Keep trying until every VF is back.")] = False,
     config: Config = None,
 ) -> None:
-    """Lift the throttles, plug back the VFs and end the experiment of a process that died."""
+    """Lift the throttles, widen the masks, plug back the VFs and end the experiment of a process that died."""
     require_root("release holds")
     settings = settings_or_last_good(config_path(context, config))[0]
-    disks, vfs = DiskHolds(settings), VfManager(settings, open_source(settings))
+    source = open_source(settings)
+    disks, vfs = DiskHolds(settings), VfManager(settings, source)
     DamonHolds(settings).release_abandoned()
     started = time.monotonic()
     while True:
-        outcomes = [*disks.release_each(disks.abandoned()), *vfs.release_abandoned(), *_end_experiment(settings)]
+        outcomes = list(disks.release_each(disks.abandoned()))
+        if not daemon_watches(settings):  # before the VFs, which can take minutes to plug
+            outcomes += widen_for_good(settings, source)
+        outcomes += [*vfs.release_abandoned(), *_end_experiment(settings)]
         for outcome in outcomes:
             (say if outcome.ok else warn)(f"{outcome.vm}: {outcome.detail}")
         waited = time.monotonic() - started

@@ -9,11 +9,13 @@ import typer
 from vnuioa.cli.live import require_root
 from vnuioa.cli.options import Config, DryRun, Json, config_path
 from vnuioa.cli.output import print_json, say, warn
+from vnuioa.control.connect import open_source
 from vnuioa.errors import BadInput, Failure
 from vnuioa.files import read_input, read_toml
 from vnuioa.install import installer, proxmox
 from vnuioa.install.paths import HOOK, START_UNIT, UNIT
 from vnuioa.install.probe import prove_placement
+from vnuioa.managers.cpu.spills import daemon_watches, widen_for_good
 from vnuioa.managers.cpu.starts import Starts
 from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.model.settings import SYSTEM_LIBVIRT, WATCHED_ONLY, Mode, Settings
@@ -77,6 +79,8 @@ def setup(
         result = _check(config_path(context, config), dry_run=dry_run)
     else:
         result = _install(config_path(context, config), mode.value if mode else None, dry_run=dry_run)
+    if not (dry_run or check):
+        _widen_unwatched(context, config, quiet=json)
     if json:
         print_json({key: getattr(result, key) for key in ("changed", "hook", "unit", "mode", "shortfall")})
     else:
@@ -200,6 +204,14 @@ def _remove(*, dry_run: bool) -> SetupResult:
         lines.append(f"{'Would stop and disable' if dry_run else 'Stopped and disabled'} the daemon.")
     last = "Pins stay until `vnuioa undo`." if lines else "Nothing is installed."
     return SetupResult(bool(lines), None, None, [*lines, last])
+
+
+def _widen_unwatched(context: typer.Context, config: str | None, *, quiet: bool) -> None:
+    """An earlier release, or a daemon that was stopped just now, may have left masks that need watching."""
+    settings = configuration.settings_or_last_good(config_path(context, config))[0]
+    if not daemon_watches(settings):
+        for outcome in widen_for_good(settings, open_source(settings)):
+            (say if outcome.ok and not quiet else warn)(f"{outcome.vm}: {outcome.detail}")
 
 
 def _release_holds(context: typer.Context, config: str | None, *, quiet: bool) -> None:

@@ -3,9 +3,22 @@
 from typing import Annotated
 
 import typer
+from msgspec import Struct
 
 from vnuioa.cli.options import Config, Json, check_names, finite, settings_from
-from vnuioa.cli.output import number, print_json, print_table, say
+from vnuioa.cli.output import number, print_json, print_table, say, say_wrapped
+
+
+class _PolicyResult(Struct, frozen=True):
+    policy: str
+    throughput: float
+    local_io: float | None
+    unserved: float
+    worst_unserved: float
+    pins: int
+    spills: int
+    memory_moves: int
+    moved_gib: float
 
 
 def simulate(
@@ -19,7 +32,7 @@ def simulate(
         ),
     ] = "paper-4-socket",
     workload: Annotated[
-        str, typer.Option(metavar="NAME", help="steady, churn, bursts, phases, io-heavy or overcommitted.")
+        str, typer.Option(metavar="NAME", help="steady, churn, bursts, cpu-bursts, phases, io-heavy or overcommitted.")
     ] = "steady",
     policy: Annotated[
         list[str] | None,
@@ -38,7 +51,7 @@ def simulate(
     from msgspec.structs import replace
 
     from vnuioa.sim.scenario import load_scenario
-    from vnuioa.sim.simulation import Simulation, score
+    from vnuioa.sim.simulation import Simulation
     from vnuioa.sim.strategies import STRATEGIES
     from vnuioa.sim.workloads import WORKLOADS, lives
 
@@ -47,23 +60,48 @@ def simulate(
     settings = replace(settings_from(context, config), mode="active", rehome=())
     host, chosen = load_scenario(scenario, settings), WORKLOADS[workload]
     guests = lives(host, chosen, 60 * minutes, seed)
-    rows = []
+    results = []
     for name in policy or STRATEGIES:
         simulation = Simulation(host, guests, STRATEGIES[name], settings, noise=chosen.noise, seed=seed)
-        result = score(host.topology, simulation.run(60 * minutes))
-        moves, gib = simulation.actions("migrate_memory"), round(simulation.moved_mib / 1024, 1)
-        rows.append((name, result.throughput, result.local_io, simulation.actions("pin"), moves, gib))
+        score = simulation.score(simulation.run(60 * minutes))
+        results.append(
+            _PolicyResult(
+                policy=name,
+                throughput=score.throughput,
+                local_io=score.local_io,
+                unserved=score.unserved,
+                worst_unserved=score.worst_unserved,
+                pins=simulation.actions("pin"),
+                spills=simulation.host.spills.count,
+                memory_moves=simulation.actions("migrate_memory"),
+                moved_gib=round(simulation.moved_mib / 1024, 1),
+            )
+        )
     if json:
-        keys = ("policy", "throughput", "local_io", "pins", "memory_moves", "moved_gib")
-        results = [dict(zip(keys, row, strict=True)) for row in rows]
         print_json({"kind": "modelled", "workload": workload, "seed": seed, "guests": len(guests), "results": results})
         return
+    patterned = any(guest.cpu_pattern for guest in host.guests)
     print_table(
-        f"{len(guests)} guests over {minutes:g} minutes: {chosen.summary}",
-        ("POLICY", "", "THROUGHPUT", "LOCAL I/O", "PINS", "MOVES", "GIB MOVED"),
+        f"{len(guests)} guests over {minutes:g} minutes: {'as the scenario has them' if patterned else chosen.summary}",
+        ("POLICY", "THROUGHPUT", "UNSERVED", "WORST GUEST", "LOCAL I/O", "PINS", "SPILLS", "MOVES", "GIB MOVED"),
         (
-            (name, STRATEGIES[name].summary, f"{done:.1%}", number(local, ".0%"), *counts)
-            for name, done, local, *counts in rows
+            (
+                result.policy,
+                f"{result.throughput:.1%}",
+                f"{result.unserved:.1%}",
+                f"{result.worst_unserved:.1%}",
+                number(result.local_io, ".0%"),
+                result.pins,
+                result.spills,
+                result.memory_moves,
+                result.moved_gib,
+            )
+            for result in results
         ),
     )
-    say("All figures are modelled. Throughput is the share of the guests' demand that gets done.")
+    for result in results:
+        say(f"{result.policy}: {STRATEGIES[result.policy].summary}")
+    say_wrapped(
+        "All figures are modelled. Throughput is the share of the guests' demand that gets done. "
+        "Unserved is the share that had to wait for a CPU or share a core."
+    )

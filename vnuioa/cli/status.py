@@ -82,6 +82,17 @@ def _node_json(snapshot: Snapshot, node: int) -> dict[str, object]:
     return {"id": node, "cpu_share": snapshot.cpu_share_of(node), "memory_share": load.memory_share}
 
 
+def home_json(guest: Guest) -> dict[str, object] | None:
+    if (spills := guest.spills) is None:
+        return None
+    return {
+        "cpus": format_list(guest.vcpu_cpus),
+        "spilled_to": spills.to_cpus or None,
+        "spills": spills.count,
+        "share_at_home": spills.home_share if spills.is_watched else None,
+    }
+
+
 def _guest_json(snapshot: Snapshot, guest: Guest, target: GuestPlan) -> dict[str, object]:
     return {
         "name": guest.name,
@@ -95,7 +106,8 @@ def _guest_json(snapshot: Snapshot, guest: Guest, target: GuestPlan) -> dict[str
         "cpu_load": guest.cpu_load,
         "needs": need_of(guest),
         "cpu_nodes": snapshot.topology.nodes_of(guest.vcpu_cpus),
-        "threads": [{"tid": t.tid, "role": t.role, "cpus": format_list(t.cpus)} for t in guest.threads],
+        "threads": [{"tid": t.tid, "role": t.role, "cpus": format_list(guest.cpus_now(t))} for t in guest.threads],
+        "home": home_json(guest),
         "now": affinities(guest, snapshot.devices),
         "vmd": {"mib": guest.resident_mib, "source": guest.resident_source, "measured": guest.resident_measured},
         "vior": {

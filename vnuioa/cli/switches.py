@@ -9,10 +9,11 @@ import typer
 from vnuioa.bench.host_changes import restore_abandoned
 from vnuioa.cli.live import require_root
 from vnuioa.cli.options import Config, DryRun, Json, OptionalGuest, settings_anyhow
-from vnuioa.cli.output import print_json, say
+from vnuioa.cli.output import print_json, say, warn
 from vnuioa.cli.times import format_moment, parse_duration
 from vnuioa.control.connect import open_source
 from vnuioa.errors import BadInput, Failure
+from vnuioa.managers.cpu.spills import widen_for_good
 from vnuioa.managers.undoing import Undoing
 from vnuioa.model.definition import Definition, called
 from vnuioa.model.plan import Outcome
@@ -95,7 +96,7 @@ def pause(
     ] = None,
     config: Config = None,
 ) -> None:
-    """Stop vNUIOA from changing anything. Existing pins stay; guests that are held back are let go."""
+    """Stop vNUIOA from changing anything. Safe pins stay, narrow ones are widened, and held guests are let go."""
     settings, _ = settings_anyhow(context, config)
     until = None if span is None else time.time() + parse_duration(span)
     require_root("pause vNUIOA")
@@ -107,6 +108,11 @@ def pause(
     end = format_moment(until) if until else "`vnuioa resume`"
     say(f"Paused for {name} until {end}.")
     _note_switch(settings, "pause", {key: name}, f"paused until {end}")
+    # A paused guest cannot spill. The daemon would see to this too, but it may be what has gone wrong.
+    widened = widen_for_good(settings, open_source(settings), None if key == HOST else [key])
+    Recording(settings).add_outcomes(time.time(), widened, "pause")
+    for outcome in widened:
+        (say if outcome.ok else warn)(f"{outcome.vm}: {outcome.detail}")
 
 
 def resume(context: typer.Context, guest: OptionalGuest = None, config: Config = None) -> None:

@@ -26,7 +26,7 @@ class BackOff:
     def records(self) -> list[tuple[Process | None, Attempts]]:
         return list(self._records.items())
 
-    def note(self, guest: Guest, outcome: Outcome, now: float) -> None:
+    def note(self, guest: Guest, outcome: Outcome, now: float, *, repairs: bool = False) -> None:
         record = self._records.setdefault(guest.process, Attempts())
         if outcome.interrupted:
             if outcome.kind == "rehome":  # each try takes the guest's VF away
@@ -34,7 +34,7 @@ class BackOff:
                 record.keep_memory = max(record.keep_memory, (now + RETRY_MOVE_S, why))
             return
         if outcome.kind == "pin":
-            self._note_pin(record, outcome, now)
+            self._note_pin(record, outcome, now, repairs=repairs)
         elif outcome.kind in ("migrate_memory", "rehome"):
             self._note_move(record, outcome, now)
 
@@ -48,7 +48,7 @@ class BackOff:
         self._records.pop(guest.process, None)
 
     @staticmethod
-    def _note_pin(record: Attempts, outcome: Outcome, now: float) -> None:
+    def _note_pin(record: Attempts, outcome: Outcome, now: float, *, repairs: bool) -> None:
         if not outcome.ok:
             wait = min(RETRY_PIN_S * 2**record.failed_pins, FORGIVE_S)
             record.failed_pins = min(record.failed_pins + 1, 20)
@@ -56,6 +56,8 @@ class BackOff:
             record.hands_off = max(record.hands_off, (now + wait, why))
             return
         record.failed_pins = 0
+        if not repairs:  # a new home is our own decision, and no sign of a rival
+            return
         record.pinned_at = [*(time for time in record.pinned_at if time > now - TUG_WINDOW_S), now]
         if len(record.pinned_at) >= TUG_PINS:
             why = "its threads keep needing to be pinned again, so another program (numad?) may be moving them"

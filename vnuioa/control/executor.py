@@ -27,6 +27,7 @@ class Step(NamedTuple):
 
 # Asked just before each step, with the MiB that it would move.
 Permit = Callable[[Snapshot, Guest, Step, int], bool]
+Pin = Callable[[Guest, GuestPlan], Outcome]
 
 
 class Moving(NamedTuple):
@@ -60,9 +61,15 @@ def why_no_moves(snapshot: Snapshot) -> str | None:
 
 class Executor:
     def __init__(
-        self, host: Host, settings: Settings, permit: Permit, before_acting: Callable[[], None] = lambda: None
+        self,
+        host: Host,
+        settings: Settings,
+        permit: Permit,
+        before_acting: Callable[[], None] = lambda: None,
+        pin: Pin | None = None,
     ) -> None:
-        """`before_acting` comes between the permits and what they allow."""
+        """`before_acting` comes between the permits and what they allow. `pin` is for a caller that watches homes."""
+        self._pin = pin or host.pin
         self._host, self._settings, self._permit, self._before_acting = host, settings, permit, before_acting
         self.steps: list[Step] = []
         self.moving: Moving | None = None
@@ -119,7 +126,7 @@ class Executor:
         if pins:
             self._before_acting()
         for target in pins:
-            yield guests[target.uuid], self._host.pin(guests[target.uuid], target)
+            yield guests[target.uuid], self._pin(guests[target.uuid], target)
         if self.moving is None and not why_no_moves(snapshot):
             yield from self._start_move(snapshot, guests)
 
@@ -152,7 +159,7 @@ class Executor:
         self.steps.remove(step)
         guest = guests[step.target.uuid]
         if step.pin:
-            pinned = self._host.pin(guest, step.target)
+            pinned = self._pin(guest, step.target)
             yield guest, pinned
             if not pinned.ok:
                 return

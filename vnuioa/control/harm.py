@@ -18,7 +18,9 @@ WINDOW_S = 10.0
 GRACE_S = 2.0  # a move disturbs a guest while it lasts, and a moment longer
 DROP_SHARE = 0.01
 DROPS_PER_S = 10
-BUSIER = 1.3  # if this much more work is being done, the guests changed, and the move cannot be judged
+# A guest that now runs this many times what it asked for before, and this many CPUs more, has changed by itself.
+# The move then cannot be judged.
+BUSIER, BUSIER_CPUS = 1.3, 0.5
 LONGEST_GAP_S = 900.0  # after so long unwatched, what came before says nothing
 
 
@@ -57,12 +59,13 @@ class HarmChecks:
             self.begin(snapshot, guest, step.target)
 
     def begin(self, snapshot: Snapshot, guest: Guest, target: Placement) -> None:
-        """Call before acting. The neighbours are the guests on the nodes that it leaves and on those that it joins."""
+        """Call before acting. Its neighbours are the guests on the CPUs that it gets, and on nodes that it leaves."""
         if guest.process in self._open or not guest.threads:
             return
         topology = snapshot.topology
-        cpus = topology.cpus_of(topology.nodes_of(guest.vcpu_cpus | target.cpus.default))
-        group = (other.process for other in snapshot.guests if not cpus.isdisjoint(other.vcpu_cpus))
+        left = {*topology.nodes_of(guest.vcpu_cpus)} - {*topology.nodes_of(target.cpus.every)}
+        cpus = target.cpus.every | (guest.vcpu_cpus & topology.cpus_of(left))
+        group = (g.process for g in snapshot.guests if g.uuid == guest.uuid or not cpus.isdisjoint(g.vcpu_cpus))
         before = [(process, self._mean(process)) for process in group if self._recent.get(process)]
         back = placement_now(topology, guest)
         self._open[guest.process] = HarmCheck(
@@ -121,17 +124,21 @@ class HarmChecks:
         # A guest that works more waits more, so the earlier wait is scaled to what each guest does now.
         expected_wait = sum(old.wait * max(new.run / max(old.run, 0.05), 1) for old, new in pairs)
         expected_drops = before.drops * max(after.events / max(before.events, 1), 1)
-        comparable = after.run <= BUSIER * before.run + check.load
+        comparable = all(new.run <= BUSIER * (old.run + old.wait) + BUSIER_CPUS for old, new in pairs)
+        # A guest that has spilled does not wait, but it has not reached the place that its memory was moved for.
+        crowded_out = bool(guest.spills and lasted(guest.spills.crowded_out_s, WINDOW_S))
         waits = after.wait - expected_wait > max(WAIT_CPUS, WAIT_SHARE * check.load, expected_wait)
         drops = after.drops > max(DROPS_PER_S, DROP_SHARE * after.events, 3 * expected_drops)
         detail = (
             f"with its {max(len(pairs) - 1, 0)} neighbours, run-queue wait went from {before.wait:.2f} to "
             f"{after.wait:.2f} CPUs and drops from {before.drops:.0f} to {after.drops:.0f} a second"
         )
+        if crowded_out:
+            detail += ", and other work than the guests' keeps it from its new home"
         shuffled = bool(check.back.cell_nodes) and guest.cell_homes != check.back.cell_nodes
         moved = not guest.memory_pinned and (shuffled or guest.own_memory.keys() != {*check.memory_nodes})
         revert = Revert(check.back, ("pin", "migrate_memory") if moved else ("pin",))
-        return HarmResult(guest, detail, revert if comparable and (waits or drops) else None)
+        return HarmResult(guest, detail, revert if comparable and (waits or drops or crowded_out) else None)
 
 
 def conclude(result: HarmResult, snapshot: Snapshot, settings: Settings, *, acts: bool) -> Outcome:

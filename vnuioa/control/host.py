@@ -1,10 +1,14 @@
 """What the loop needs from a host, real or simulated."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+from msgspec.structs import replace
 
 from vnuioa.managers.irq.masks import IrqRound
-from vnuioa.model.plan import GuestPlan, IrqTarget, Outcome
+from vnuioa.model.cpusets import CpuSet
+from vnuioa.model.homes import Home
+from vnuioa.model.plan import CpuTarget, GuestPlan, IrqTarget, Outcome
 from vnuioa.model.reading import Process, Reading
 from vnuioa.model.snapshot import Guest, Snapshot
 
@@ -18,14 +22,72 @@ class Move(Protocol):
     def abort(self, why: str) -> Outcome: ...
 
 
+class CpuTimes(NamedTuple):
+    """The seconds that a guest's threads have run and waited for a CPU, as of some moment."""
+
+    at: float
+    run_s: float
+    wait_s: float
+
+
+class Widening(NamedTuple):
+    guest: Guest
+    narrower: Sequence[CpuTarget]  # a thread whose mask is none of these is no longer ours to change
+    masks: CpuTarget
+
+
+class SpillHost(Protocol):
+    """What it takes to watch the guests' homes. The first four may be called from the watcher's thread."""
+
+    def now(self) -> float: ...
+
+    def read_idle(self) -> Sequence[float]:
+        """The seconds that each CPU has been idle, by its id. Empty if that cannot be read."""
+
+    def read_times(self, guests: Iterable[Guest]) -> Mapping[str, CpuTimes]:
+        """By UUID, without the guests that have gone."""
+
+    def widen(self, widenings: Sequence[Widening]) -> None:
+        """Gives these guests wider masks, without waiting for a manager. `take_failures` tells what went wrong."""
+
+    def take_failures(self) -> list[Outcome]: ...
+
+    def keep_looking(self, look: Callable[[], float], at_risk: Mapping[Process, Collection[CpuSet]] | None) -> None:
+        """Calls `look` from now on, again after as many seconds as it returns, whatever the caller is doing.
+
+        `at_risk` has the guests that could be short, with their masks. With None the watch ends.
+        """
+
+    def homes(self) -> Mapping[str, Home]:
+        """By UUID, the homes that guests were given, by whichever process."""
+
+    def adopt(self, guest: Guest, home: Home) -> None:
+        """Records that the guest is watched, and may get any mask between its home and its reach. Raises Failure."""
+
+    def widen_unwatched(self, uuids: Collection[str]) -> list[Outcome]:
+        """Gives these guests masks that are safe while nobody watches them."""
+
+
+def after_widening(pinned: Outcome, widened: Sequence[Outcome]) -> Outcome:
+    """The outcome of a pin that nobody will watch, given what making it safe came to."""
+    for outcome in widened:
+        said = f"then widened it: it {outcome.detail}" if outcome.ok else f"but could not widen it: {outcome.detail}"
+        return replace(pinned, ok=outcome.ok, detail=f"{pinned.detail}, {said}")
+    return pinned
+
+
 class Host(Protocol):
+    @property
+    def spills(self) -> SpillHost: ...
+
     def now(self) -> float: ...
 
     def sleep(self, seconds: float) -> None: ...
 
     def read(self) -> Reading: ...
 
-    def pin(self, guest: Guest, target: GuestPlan) -> Outcome: ...
+    def pin(self, guest: Guest, target: GuestPlan) -> Outcome:
+        """Puts the guest on its home CPUs, or unless `spills` is watching, on those that are safe without that."""
 
     def move(self, guest: Guest, target: GuestPlan, *, partly: bool) -> Move | Outcome:
         """Starts moving memory, or says why not."""
@@ -48,8 +110,11 @@ class Host(Protocol):
     def is_awaited(self, uuid: str) -> bool:
         """Whether the guest's manager is waiting for it, so that its vCPUs must be able to answer."""
 
-    def has_stirred(self) -> bool:
-        """Whether a reading may show something new since this was last asked, or somebody wants to see one."""
+    def read_activity(self) -> str | None:
+        """Names in a word what has happened since the last call that a full reading should see. None if nothing has."""
+
+    def read_cpu_clocks(self) -> Mapping[Process, float]:
+        """The CPU seconds that each guest has used. It is cheap enough for every second of a rest."""
 
     def sample_heat(self, guests: Sequence[Guest]) -> Collection[Process]:
         """Has later readings tell the heat of just these guests. Returns those whose first sample is to come."""

@@ -1,12 +1,13 @@
 """The tick: read the host, plan, act, and check what that did."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
 from vnuioa.analyzer.snapshot import analyze
 from vnuioa.control.disk_holds import DiskControl
+from vnuioa.control.homes import HomeControl
 from vnuioa.control.host import Host
 from vnuioa.control.irqs import IrqControl
 from vnuioa.control.log import Announcer, log_outcome
@@ -16,6 +17,7 @@ from vnuioa.control.planning import Planning
 from vnuioa.control.resting import Rest
 from vnuioa.model.disks import Regulation
 from vnuioa.model.plan import Outcome, Plan
+from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
 from vnuioa.planner.placement.guests import Policy
@@ -41,11 +43,15 @@ class Controller:
         self._host, self._settings, self._dry_run = host, settings, dry_run
         self.past = Past(settings, checkpoint or Checkpoint(host.now()), host.now())
         self._planning, self._announcer = Planning(policy), Announcer()
-        self._placement = PlacementControl(host, settings, self.past, lambda: store(self.past.checkpoint()))
+        self._homes = HomeControl(host, settings)
+        self._placement = PlacementControl(
+            host, settings, self.past, self._homes, lambda: store(self.past.checkpoint())
+        )
         self._disks, self._irqs = DiskControl(host), IrqControl(host)
         self._reading, self._remark = host.read(), ""
         self._began, self.has_ticked = host.now(), False
         self._rest, self._awaits_heat = Rest(host.now()), False
+        self._clocks: tuple[float, Mapping[Process, float]] = 0.0, {}
         self.snapshot, self.plan = analyze(self._reading, self._reading, settings), Plan(settings.policy, (), ())
         self.recent: deque[Outcome] = deque(maxlen=RECENT_OUTCOMES)
         self.outcomes: list[Outcome] = []  # of the latest tick
@@ -78,13 +84,34 @@ class Controller:
         """After a slow tick the next still waits a little, since rates over no time are noise."""
         return max(last + self._settings.interval_s, self._host.now() + self._settings.interval_s / 2)
 
-    def rests(self) -> bool:
-        """Whether the next tick may be left out. Ask before each."""
+    @property
+    def ticks_by_cause(self) -> Mapping[str, int]:
+        return self._rest.ticks
+
+    def beat(self) -> bool:
+        """Makes the next tick, unless nothing has happened that calls for one. Returns whether it made it."""
         now = self._host.now()
         under_way = self.moving or self.past.checks.open or self.past.reverts or self._awaits_heat
-        if self._host.has_stirred() or under_way or now < self._began + self._settings.settle_s:
-            self._rest.stay_awake(now)
-        return self._rest.goes_on(now, self._settings)
+        activity = self._host.read_activity()
+        if now < self._began + self._settings.settle_s or not self.has_ticked:
+            self._rest.stay_awake(now, "start")
+        elif under_way or activity:
+            self._rest.stay_awake(now, activity or "action")
+        cause = self._rest.why_tick(now, self._settings, any_spilled=self._homes.any_spilled)
+        if cause is None and not self._homes.has_news:
+            self._sample_peaks(now)
+            return False
+        self._rest.record_tick(now, cause or "spill")
+        self.tick()
+        return True
+
+    def _sample_peaks(self, now: float) -> None:
+        """The mean over a whole rest would make a bursty guest look steady. Only L3 domains and cores depend on it."""
+        if self.snapshot.topology.has_chiplets or any(rule.dedicated for rule in self._settings.rule):
+            (then, before), self._clocks = self._clocks, (now, self._host.read_cpu_clocks())
+            seconds, after = now - then, self._clocks[1]
+            demand = {process: (after[process] - before[process]) / seconds for process in after.keys() & before.keys()}
+            self.past.smoother.observe_demand(demand.items(), seconds)
 
     def tick(self) -> None:
         self.outcomes, self.has_ticked, self.past.observed_at = [], True, self._host.now()
@@ -96,10 +123,13 @@ class Controller:
         self._report(self._placement.judge(snapshot, seconds, acts=self._acts))
         self._plan(acting)
         self._report(self._disks.carry_out(self.plan, snapshot, self._settings, act=acting))
-        if self._settings.mode in ("active", "start-only") and not self._dry_run:
+        if not self._dry_run:
+            self._report_placing(self._homes.adopt(snapshot, self.plan, watching=self._settings.places_guests))
+        if self._settings.places_guests and not self._dry_run:
             self._report(self._host.recover(snapshot))
             self._report(self._placement.release(self.plan, snapshot))
         self._report_placing(self._placement.advance(snapshot))
+        self._report(self._homes.tend(snapshot, self.plan))
         if acting:
             self._report(self._irqs.carry_out(self.plan, snapshot))
 
@@ -107,16 +137,20 @@ class Controller:
         self.outcomes, self.has_ticked = [], False
         self._report(self._disks.release_all())
         self._report_placing(self._placement.stop(why))
+        self._report(self._homes.stop())
         self.past.checks.interrupt()
 
     def reconfigure(self, settings: Settings) -> None:
         """Between ticks, or after `stop`. Back-offs, the budget, open harm checks and a revert under way all stay."""
         self._settings, self.outcomes = settings, []
         self.past.reconfigure(settings)
+        self._homes.settings = settings
+        if not settings.places_guests:
+            self._report(self._homes.stop())
         self._report(self._disks.release_all())  # the next tick takes again those that the new settings want
         self._report(self._placement.reconfigure(settings, acts=self._acts))
         self._planning.invalidate()
-        self._rest.stay_awake(self._host.now())
+        self._rest.stay_awake(self._host.now(), "command")
         self._reading = self._host.read()  # counters that were opened anew cannot be compared with the old
         if not self.has_ticked:
             self._began = self._host.now()
@@ -131,7 +165,7 @@ class Controller:
     def _observe(self, acting: bool) -> float:
         """Returns the seconds that the new snapshot covers."""
         before, self._reading, settings = self._reading, self._host.read(), self._settings
-        earlier, snapshot = self.snapshot, analyze(before, self._reading, settings)
+        earlier, snapshot = self.snapshot, self._homes.as_if_at_home(analyze(before, self._reading, settings))
         notes = [self._remark] if self._remark else []
         if self._acts and not acting:
             notes.append(f"Nothing is changed in the daemon's first {settings.settle_s:g} s (settle_s)")
@@ -175,5 +209,5 @@ class Controller:
         for outcome in outcomes:
             self.recent.append(outcome)
             self.outcomes.append(outcome)
-            self._rest.stay_awake(self._host.now())
+            self._rest.stay_awake(self._host.now(), "action")
             log_outcome(outcome)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from vnuioa.analyzer.snapshot import analyze
-from vnuioa.control.executor import Executor, Step, guests_to_release, steps_of, why_no_moves
+from vnuioa.control.executor import Executor, Pin, Step, guests_to_release, steps_of, why_no_moves
 from vnuioa.control.harm import HarmChecks, conclude
 from vnuioa.control.host import Host
 from vnuioa.model.irqs import IrqLimits
@@ -58,12 +58,16 @@ def glance(host: Host, settings: Settings) -> Snapshot:
     return analyze(reading, reading, settings)
 
 
-def take_steps(host: Host, settings: Settings, steps: list[Step], checks: HarmChecks) -> Iterator[Outcome]:
+def take_steps(
+    host: Host, settings: Settings, steps: list[Step], checks: HarmChecks, pin: Pin | None = None
+) -> Iterator[Outcome]:
+    """Carries out these steps. `pin` is for a caller that watches the guests' homes."""
+
     def permit(snapshot: Snapshot, guest: Guest, step: Step, _mib: int) -> bool:
         checks.before_step(snapshot, guest, step)
         return True
 
-    executor = Executor(host, settings, permit)
+    executor = Executor(host, settings, permit, pin=pin)
     executor.steps = list(steps)
     moves = {step.target.uuid: step for step in steps if step.move}
     try:

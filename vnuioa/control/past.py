@@ -19,22 +19,32 @@ FRESH_S = 900.0  # by then a running daemon too would have forgotten the means
 class Past:
     def __init__(self, settings: Settings, checkpoint: Checkpoint, now: float) -> None:
         fresh = now - checkpoint.at < FRESH_S
-        self.smoother = Smoother(settings.io_threshold, checkpoint.means if fresh else ())
+        self.smoother = Smoother(
+            settings.io_threshold, checkpoint.means if fresh else (), checkpoint.peaks if fresh else ()
+        )
         self.backoff, self.checks = BackOff(checkpoint.records), HarmChecks(checkpoint.checks)
         self.budget = MoveBudget(settings.move_gib_per_hour, checkpoint.spent)
         self.reverts = dict(checkpoint.reverts if fresh else ())
         self.observed_at = checkpoint.at
 
     def checkpoint(self) -> Checkpoint:
-        records, means, reverts = self.backoff.records(), self.smoother.means(), list(self.reverts.items())
-        return Checkpoint(self.observed_at, records, means, self.budget.spent, self.checks.open, reverts)
+        return Checkpoint(
+            at=self.observed_at,
+            records=self.backoff.records(),
+            means=self.smoother.means(),
+            spent=self.budget.spent,
+            checks=self.checks.open,
+            reverts=list(self.reverts.items()),
+            peaks=self.smoother.peaks(),
+        )
 
     def reconfigure(self, settings: Settings) -> None:
         self.smoother.threshold = settings.io_threshold
         self.budget = MoveBudget(settings.move_gib_per_hour, self.budget.spent)
 
-    def note(self, guest: Guest, outcome: Outcome, now: float) -> None:
-        self.backoff.note(guest, outcome, now)
+    def note(self, guest: Guest, outcome: Outcome, now: float, *, repairs: bool) -> None:
+        """A pin `repairs` if it gave the guest the very masks that it had been given before."""
+        self.backoff.note(guest, outcome, now, repairs=repairs)
         self.budget.spend(outcome.moved_mib, now)
         self.checks.after_step(guest, outcome)
 

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from vnuioa.control.executor import Executor, Moving, Step, guests_to_release, steps_of
 from vnuioa.control.harm import conclude
+from vnuioa.control.homes import HomeControl
 from vnuioa.control.host import Host
 from vnuioa.control.past import Past
 from vnuioa.model.plan import Outcome, Plan
@@ -16,9 +17,12 @@ RETRY_RELEASE_S = 30.0
 
 
 class PlacementControl:
-    def __init__(self, host: Host, settings: Settings, past: Past, before_acting: Callable[[], None]) -> None:
-        self._host, self._settings, self._past = host, settings, past
-        self._executor = Executor(host, settings, self._permit, before_acting)
+    def __init__(
+        self, host: Host, settings: Settings, past: Past, homes: HomeControl, before_acting: Callable[[], None]
+    ) -> None:
+        self._host, self._settings, self._past, self._homes = host, settings, past, homes
+        self._executor = Executor(host, settings, self._permit, before_acting, pin=homes.pin)
+        self._repairing: set[str] = set()  # the guests whose step gives them back the masks that they were given
         self._reasons: dict[str, str] = {}  # for the step that each guest is taking, which a later plan forgets
         self._release_after: dict[str, float] = {}
         self.over_budget = False
@@ -82,6 +86,8 @@ class PlacementControl:
             self.over_budget = True
             return False
         self._reasons[guest.uuid] = step.target.reason
+        if self._homes.is_home_of(guest.uuid, step.target.cpus):
+            self._repairing.add(guest.uuid)
         self._past.checks.before_step(snapshot, guest, step)
         return True
 
@@ -90,5 +96,6 @@ class PlacementControl:
         return self._noted(guest, outcome)
 
     def _noted(self, guest: Guest, outcome: Outcome) -> Outcome:
-        self._past.note(guest, outcome, self._host.now())
+        self._past.note(guest, outcome, self._host.now(), repairs=guest.uuid in self._repairing)
+        self._repairing.discard(guest.uuid)
         return replace(outcome, reason=self._reasons.get(guest.uuid, ""))

@@ -48,7 +48,10 @@ class Planning:
         self, snapshot: Snapshot, settings: Settings, constraints: Constraints, smooth: Callable[[], Snapshot]
     ) -> tuple[Plan, bool]:
         """With whether its placement is new."""
-        guests = [(g.definition, g.state, g.threads, g.fence, [*g.own_memory], g.heat) for g in snapshot.guests]
+        guests = [
+            (g.definition, g.state, g.threads, g.fence, [*g.own_memory], g.heat, g.spills_often)
+            for g in snapshot.guests
+        ]
         past = constraints.hands_off, constraints.keep_memory, constraints.reverts, snapshot.orders
         hardware = snapshot.topology, snapshot.reserved, snapshot.devices
         inputs = (past, snapshot.pauses, snapshot.busy, hardware, snapshot.notes, guests)

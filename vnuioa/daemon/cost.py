@@ -3,6 +3,7 @@
 import resource
 import time
 from collections import deque
+from collections.abc import Mapping
 
 from vnuioa.host.kernel_files import PAGE_BYTES, read_text
 from vnuioa.store.state import DaemonCost
@@ -14,7 +15,7 @@ class CostMeter:
     def __init__(self) -> None:
         self._past: deque[tuple[float, float]] = deque()
 
-    def read(self, tick_s: float) -> DaemonCost:
+    def read(self, tick_s: float, ticks: Mapping[str, int]) -> DaemonCost:
         """With its children, such as page movers."""
         children, now = resource.getrusage(resource.RUSAGE_CHILDREN), time.monotonic()
         cpu_s = time.process_time() + children.ru_utime + children.ru_stime
@@ -24,4 +25,6 @@ class CostMeter:
         then, earlier = self._past[0]
         pages = (read_text("/proc/self/statm") or "").split()[1:2]
         resident = int(pages[0]) * PAGE_BYTES if pages else None
-        return DaemonCost(cpu_s, (cpu_s - earlier) / (now - then) if now > then else None, resident, tick_s)
+        return DaemonCost(
+            cpu_s, (cpu_s - earlier) / (now - then) if now > then else None, resident, tick_s, dict(ticks)
+        )

@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from vnuioa.control.host import REHOMING, Move
+from vnuioa.control.host import REHOMING, Move, after_widening
+from vnuioa.daemon.live_spills import LiveSpills
 from vnuioa.daemon.rehome_job import RehomeJob
 from vnuioa.errors import Failure
 from vnuioa.guardian import Guardian, guard_holds
@@ -28,6 +29,7 @@ from vnuioa.managers.memory.page_move import PageMove
 from vnuioa.managers.recovery import Recovery
 from vnuioa.model.definition import Definition
 from vnuioa.model.durations import Period
+from vnuioa.model.homes import home_of
 from vnuioa.model.irqs import IrqLimits
 from vnuioa.model.plan import GuestPlan, IrqTarget, Outcome
 from vnuioa.model.profiles import STORM_S
@@ -64,19 +66,30 @@ class LiveHost:
         self._irqs, self._irq_limits = IrqManager(settings, root), IrqLimitReader(settings, root)
         self._disk_holds, self._recovery = DiskHolds(settings, root), Recovery(settings, source)
         self._guardian: Guardian | None = None
+        self._homes_guardian: Guardian | None = None
         self._orders, self._trials = OrderFile(settings), Trials(settings)
         self._due: list[Definition] = []
         self._due_period = Period(REREAD_S)
         self._warm = False
         self._pulse = Pulse(root) if lasting else None
-        self._marks: object = None
+        self._marks: dict[str, object] = {}
+        self._taps: tuple[object, frozenset[str]] = None, frozenset()
+        self.spills = LiveSpills(settings, source, self._sampler, root, lambda: self.now())
 
     def reconfigure(self, settings: Settings) -> None:
         """The directories are the same, so what only keeps files stays as it is."""
         if (settings.perf, settings.uplinks) != (self._settings.perf, self._settings.uplinks):
             self._sampler.reconfigure(perf=settings.perf, uplinks=settings.uplinks)
-        self._settings = settings
+        self._settings = self.spills.settings = settings
         self._recovery.reconfigure(settings)
+
+    def watch_in_background(self) -> None:
+        """Has a thread watch the homes that this process gives, and a guardian widen them should it be killed."""
+
+        def guard() -> None:
+            self._homes_guardian = self._homes_guardian or guard_holds(self._config)
+
+        self.spills.in_background, self.spills.on_watch = True, guard
 
     def now(self) -> float:
         return time.monotonic()
@@ -140,25 +153,39 @@ class LiveHost:
         )
         return frozenset({*self._journal.uuids(), *marked} - self._journal.not_the_daemons())
 
-    def has_stirred(self) -> bool:
+    def read_activity(self) -> str | None:
         if self._pulse is None:
-            return True
-        state, settings = self._settings.state_dir, self._settings
+            return "viewer"
+        settings, state = self._settings, self._settings.state_dir
         # The runtime directory is left out, since the daemon's own publishing changes it.
         stand_ins = (f"{settings.runtime_dir}/{name}" for name in ("pauses.json", "orders.json", "unwritten"))
         files = [f"{state}/{name}" for name in ("pauses.json", "orders.json", "calibration.json", "journal", "starts")]
-        marks, self._marks = (
+        earlier, self._marks = (
             self._marks,
-            (
-                self._source.guests,
-                self._source.trouble,
-                stamps((*files, *stand_ins, self._vfs.directory, self._trials.directory)),
-            ),
+            {
+                "guests": (self._source.guests, self._source.trouble),
+                "command": stamps((*files, *stand_ins, self._vfs.directory, self._trials.directory)),
+            },
         )
-        stirred = self._pulse.has_stirred(self.now(), self._sampler.pids, settings.io_threshold)
-        if self._pulse.rewired:
+        causes = [cause for cause, marks in self._marks.items() if marks != earlier.get(cause)]
+        if self._pulse.read_rewiring():
             self._sampler.rewire()
-        return stirred or marks != self._marks or is_watched(settings)
+            causes.append("devices")
+        if self._pulse.read_traffic_rise(self.now(), self._guests_taps(), settings.io_threshold):
+            causes.append("traffic")
+        if is_watched(settings):
+            causes.append("viewer")
+        return next(iter(causes), None)
+
+    def _guests_taps(self) -> frozenset[str]:
+        guests = self._source.guests
+        if self._taps[0] is not guests:
+            interfaces = (interface for definition, _ in guests.values() for interface in definition.interfaces)
+            self._taps = guests, frozenset(interface.tap for interface in interfaces if interface.tap)
+        return self._taps[1]
+
+    def read_cpu_clocks(self) -> Mapping[Process, float]:
+        return self._pulse.read_cpu_clocks(self._sampler.processes) if self._pulse else {}
 
     def sample_heat(self, guests: Sequence[Guest]) -> Collection[Process]:
         if not self._lasting:
@@ -171,15 +198,21 @@ class LiveHost:
         self._sampler.forget(uuid)
 
     def let_go(self) -> None:
+        """Closes what is open on the guests. Their homes must have been widened by now."""
+        if self._homes_guardian and not self.spills.look:
+            self._homes_guardian.dismiss()
+            self._homes_guardian = None
         self._heat.close()
         self._sampler.let_go()
 
     def pin(self, guest: Guest, target: GuestPlan) -> Outcome:
         def pin(definition: Definition, process: Process) -> Outcome:
             threads = ThreadManager(self._settings, self._source.pins)
-            detail = threads.pin(guest.uuid, definition, process, target.cpus, self._sampler.topology)
-            return Outcome("pin", guest.name, guest.uuid, True, detail)
+            detail = threads.pin(guest.uuid, definition, process, home_of(target), self._sampler.topology)
+            pinned = Outcome("pin", guest.name, guest.uuid, True, detail)
+            return pinned if self.spills.look else after_widening(pinned, self.spills.widen_unwatched([guest.uuid]))
 
+        self.spills.await_spill(guest.uuid)
         return self._act("pin", guest, pin)
 
     def move(self, guest: Guest, target: GuestPlan, *, partly: bool) -> Move | Outcome:
@@ -215,6 +248,7 @@ class LiveHost:
         return self._act("rehome", guest, lambda *_: RehomeJob(guest, self._config))
 
     def release(self, guest: Guest) -> Outcome | None:
+        self.spills.await_spill(guest.uuid)
         self._sampler.forget(guest.uuid)
         return Undoer(self._settings, self._source.pins, self._sampler.topology).let_go(self._source, guest)
 

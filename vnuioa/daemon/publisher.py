@@ -112,14 +112,16 @@ class Publisher:
         self._state: State | None = None
 
     def __call__(self, controller: Controller, tick_s: float = 0.0) -> None:
-        self._state = state = replace(state_of(controller, self._settings, time.time()), cost=self._meter.read(tick_s))
+        cost = self._meter.read(tick_s, controller.ticks_by_cause)
+        self._state = state = replace(state_of(controller, self._settings, time.time()), cost=cost)
         self._tell_each(lambda observer: observer(state, controller.outcomes))
 
     def rest(self) -> None:
         """Says that the last tick still stands: at once, and then often enough for readers to trust it."""
         last, now = self._state, time.time()
         if last and last.cost and not (last.resting and 0 <= now - last.written < VOUCH_S):
-            self._state = state = replace(last, written=now, resting=True, cost=self._meter.read(last.cost.tick_s))
+            cost = self._meter.read(last.cost.tick_s, last.cost.ticks)
+            self._state = state = replace(last, written=now, resting=True, cost=cost)
             self._tell_each(lambda observer: observer(state, ()))
 
     def reconfigure(self, settings: Settings) -> None:

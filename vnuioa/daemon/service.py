@@ -4,6 +4,7 @@ import logging
 import os
 import resource
 import signal
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import TextIO
 
@@ -15,12 +16,15 @@ from vnuioa.control.once import sample
 from vnuioa.daemon.live import LiveHost
 from vnuioa.errors import Failure
 from vnuioa.files import open_lock, try_lock
+from vnuioa.model.cpusets import format_list, parse_list
 from vnuioa.model.disks import Regulation
+from vnuioa.model.homes import Home, back_home, level_of, spill_levels
 from vnuioa.model.plan import Constraints
 from vnuioa.model.settings import Settings
+from vnuioa.model.snapshot import Snapshot, Spills
 from vnuioa.planner.plan import make_plan
 from vnuioa.store.bundle import Look
-from vnuioa.store.state import read_fresh_state
+from vnuioa.store.state import State, read_fresh_state
 from vnuioa.text import plain
 
 
@@ -92,13 +96,48 @@ def connect(settings: Settings, config: str | None = None) -> LiveHost:
 
 
 def look(host: Host, settings: Settings) -> Look:
-    """One sample and its plan. With what only the daemon knows: guests' heat, and which drives it keeps calm."""
+    """One sample and its plan as the daemon would make it: with spilled guests at home, and with what it knows."""
     snapshot, state = sample(host, settings), read_fresh_state(settings, irqs=False)
-    if hot := {guest.process: guest for guest in state.snapshot.guests if guest.heat} if state else {}:
-        guests = (
-            replace(g, heat=hot[g.process].heat, vna=hot[g.process].vna) if g.process in hot else g
-            for g in snapshot.guests
-        )
-        snapshot = replace(snapshot, guests=tuple(guests))
+    if state:
+        snapshot = _with_what_the_daemon_knows(snapshot, state)
     constraints = Constraints(regulation=state.plan.regulation if state else Regulation())
-    return Look(snapshot, constraints, make_plan(snapshot, settings, constraints))
+    homes = host.spills.homes()
+    at_home = _as_if_at_home(snapshot, homes)
+    plan = make_plan(at_home, settings, constraints)
+    # A guest that was left on CPUs that it may no longer use must be pinned anew.
+    reach = {target.uuid: parse_list(target.reach) for target in plan.vms}
+    lawful = {uuid: home for uuid, home in homes.items() if home.reach <= reach.get(uuid, home.reach)}
+    if lawful != homes:
+        at_home = _as_if_at_home(snapshot, lawful)
+        plan = make_plan(at_home, settings, constraints)
+    return Look(at_home, constraints, plan)
+
+
+def _with_what_the_daemon_knows(snapshot: Snapshot, state: State) -> Snapshot:
+    """A sample of two seconds shows neither a guest's usual load, nor its bursts and spills, nor its hot memory."""
+    known = {guest.process: guest for guest in state.snapshot.guests}
+    targets = {target.uuid: target for target in state.plan.vms}
+    guests = []
+    for guest in snapshot.guests:
+        watched, target = known.get(guest.process), targets.get(guest.uuid)
+        if watched and watched.heat:
+            guest = replace(guest, heat=watched.heat, vna=watched.vna)
+        if watched and target and target.cpu_load is not None:
+            guest = replace(guest, cpu_load=target.cpu_load, cpu_peak=target.cpu_peak, spills=watched.spills)
+        guests.append(guest)
+    return replace(snapshot, guests=tuple(guests))
+
+
+def _as_if_at_home(snapshot: Snapshot, homes: Mapping[str, Home]) -> Snapshot:
+    """Goes by the journal, so it also knows a guest that was left wide because no daemon watches it."""
+    guests = []
+    for guest in snapshot.guests:
+        home = homes.get(guest.uuid)
+        levels = spill_levels(snapshot.topology, home, guest.definition.operator_pins) if home else []
+        if level := level_of(guest, levels):
+            spills = replace(guest.spills or Spills(), to_cpus=format_list(levels[level].every))
+            guest = replace(back_home(guest, levels), spills=spills)
+        elif guest.spills:
+            guest = replace(guest, spills=replace(guest.spills, to_cpus=""))
+        guests.append(guest)
+    return replace(snapshot, guests=tuple(guests))

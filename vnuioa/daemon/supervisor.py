@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from vnuioa.control.connect import open_source
-from vnuioa.control.log import log
+from vnuioa.control.log import log, log_outcome
 from vnuioa.control.loop import Controller
 from vnuioa.daemon.live import LiveHost
 from vnuioa.daemon.publisher import Publisher
@@ -21,6 +21,7 @@ from vnuioa.errors import Failure
 from vnuioa.host.notify import Notifier
 from vnuioa.install.paths import START_UNIT
 from vnuioa.install.proxmox import update_drop_ins
+from vnuioa.managers.cpu.spills import widen_for_good
 from vnuioa.model.durations import Period
 from vnuioa.model.settings import Settings
 from vnuioa.sources.proxmox.files import REREAD_S, ProxmoxFiles
@@ -72,6 +73,7 @@ class Daemon:
         try:
             if self._settings.mode == "off":
                 log.info(OFF)
+                self._widen_what_was_left()
             else:
                 self._wake()
             self._report_status()
@@ -88,16 +90,21 @@ class Daemon:
             self._notifier.stopping()
             self._rest("the daemon is stopping")
 
+    def _widen_what_was_left(self) -> None:
+        """An earlier daemon may have left masks that are safe only while they are watched."""
+        if not self._dry_run:
+            for outcome in widen_for_good(self._settings, self._source):
+                log_outcome(outcome)
+            self._source.close()
+
     def _beat(self, controller: Controller) -> None:
-        if controller.rests() and controller.has_ticked:
-            if self._publisher:
-                self._publisher.rest()
-        else:
-            began = time.monotonic()
-            controller.tick()
+        began = time.monotonic()
+        if controller.beat():
             self._tick_s = time.monotonic() - began
             self._publish(controller)
             self._report_status()
+        elif self._publisher:
+            self._publisher.rest()
         self._follow_proxmox()
 
     def _hung_up_before(self, due: float) -> bool:
@@ -121,6 +128,7 @@ class Daemon:
             self._reconfigure(self._controller)
         else:
             self._host = LiveHost(settings, self._source, self._config, self._root, lasting=True)
+            self._host.watch_in_background()
             self._controller = Controller(
                 self._host, settings, dry_run=self._dry_run, checkpoint=self._checkpoints.load(), store=self._store
             )
@@ -231,4 +239,4 @@ def serve(settings: Settings, load: Callable[[], Settings], config: str | None, 
     try:
         daemon.run()
     except Stop:
-        log.info("Stopped. Pins stay until `vnuioa undo`")
+        log.info("Stopped. The pins that are safe without watching stay until `vnuioa undo`")

@@ -83,4 +83,4 @@ def _without_us(snapshot: Snapshot, guest: Guest, target: GuestPlan, entry: Entr
     if entry and entry.memory_before and not place.cell_nodes:
         scale = sum(guest.resident_mib.values()) / sum(entry.memory_before.values())
         place = replace(place, memory_mib={node: round(scale * mib) for node, mib in entry.memory_before.items()})
-    return as_target(target, place)
+    return replace(as_target(target, place), reach="")  # without us, nothing would widen it

@@ -4,9 +4,12 @@ import random
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from vnuioa.analyzer.snapshot import analyze
 from vnuioa.control.executor import Step
 from vnuioa.control.harm import HarmChecks
+from vnuioa.control.homes import HomeControl
 from vnuioa.control.host import Host
 from vnuioa.control.once import take_steps
 from vnuioa.errors import Failure
@@ -14,7 +17,7 @@ from vnuioa.experiment.arms import Arms
 from vnuioa.experiment.measures import LOWER_IS_BETTER, OWN, PER_PACKET, WAIT, OwnMeasure, Totals
 from vnuioa.experiment.statistics import CONFIDENCE, compare
 from vnuioa.model.experiment import Difference, ExperimentResult, GuestResult
-from vnuioa.model.plan import GuestPlan
+from vnuioa.model.plan import GuestPlan, Plan
 from vnuioa.model.reading import SETTLED_STATES, WHOLE_HOST
 from vnuioa.model.settings import Settings, is_less_bold
 from vnuioa.model.snapshot import Guest, Snapshot
@@ -53,11 +56,21 @@ class Experiment:
         self._taking_part = {each.guest.uuid: each for each in arms}
         self._values: dict[tuple[str, int, bool], dict[str, float]] = {}  # by guest, block and whether placed
         self._checks = HarmChecks()
+        # A placed guest spills as it would under the daemon, which has let go of it meanwhile.
+        self._homes = HomeControl(host, self._settings)
+        self._switched = [each for each in arms if each.differ]
+        self._plan = Plan(self._settings.policy, tuple(each.placed for each in self._switched), ())
         self._reading = host.read()
         self._snapshot = analyze(self._reading, self._reading, self._settings)
 
     def run(self) -> None:
         """Raises Failure if it must end early. What was measured until then still counts."""
+        try:
+            self._run_blocks()
+        finally:
+            self._homes.stop()
+
+    def _run_blocks(self) -> None:
         coin, design = random.Random(self._design.seed), self._design
         self._watch(LOOK_S)  # for the harm check to compare with
         for block in range(design.blocks):
@@ -109,7 +122,9 @@ class Experiment:
                 self._drop(arms, "it is no longer vNUIOA's to place")
         if not placed:
             self._checks.abandon()  # the placement that they would judge is over
-        for outcome in take_steps(self._host, settings, steps, self._checks):
+        targets = (each.placed if placed else each.unplaced for each in self._switched)
+        self._plan = replace(self._plan, vms=tuple(targets))
+        for outcome in take_steps(self._host, settings, steps, self._checks, self._homes.pin):
             if not (outcome.ok or outcome.partial) and outcome.uuid in self._taking_part:
                 self._drop(self._taking_part[outcome.uuid], outcome.detail)
         self._reading = self._host.read()
@@ -120,12 +135,20 @@ class Experiment:
         while (left := end - self._host.now()) > 0.05:
             self._host.sleep(min(left, LOOK_S))
             before, self._reading = self._reading, self._host.read()
-            self._snapshot, span = analyze(before, self._reading, self._settings), self._reading.time - before.time
+            self._snapshot = self._homes.as_if_at_home(analyze(before, self._reading, self._settings))
+            span = self._reading.time - before.time
+            self._tend_homes()
             self._check(self._snapshot, span)
             for guest in self._snapshot.guests:
                 if guest.uuid in totals:
                     totals[guest.uuid].add(self._snapshot, guest, span)
         return totals
+
+    def _tend_homes(self) -> None:
+        in_hand = self._snapshot.placed.intersection(each.guest.uuid for each in self._switched)
+        snapshot = replace(self._snapshot, placed=in_hand)
+        self._homes.adopt(snapshot, self._plan, watching=True)
+        self._homes.tend(snapshot, self._plan)
 
     def _check(self, snapshot: Snapshot, seconds: float) -> None:
         if pause := snapshot.pauses.get(WHOLE_HOST):

@@ -10,7 +10,7 @@ from vnuioa.model.definition import Definition
 from vnuioa.model.plan import Plan
 from vnuioa.model.reading import SETTLED_STATES, WHOLE_HOST
 from vnuioa.model.settings import WATCHED_ONLY, Settings
-from vnuioa.model.snapshot import Device, Guest, Snapshot
+from vnuioa.model.snapshot import Device, Guest, Snapshot, Spills
 from vnuioa.planner.placement.rehoming import OTHER_DEVICE, has_other_device, why_impossible, why_unsafe
 from vnuioa.planner.placement.wishes import DRAIN, PLACE
 
@@ -55,6 +55,8 @@ class Remedies:
             return Remedy(f"its operator pinned it away from {pins.device}", advice, command)
         if not verdict.pending and (ruled := _for_rules(verdict, name, host)):
             return ruled
+        if guest.spills and guest.is_spilled and not (verdict.pending or verdict.stranded_mib):
+            return _not_ours(snapshot, self._settings, guest, name, host) or _for_spill(guest.spills, host)
         if not (verdict.pending or verdict.misplaced):
             return None
         if theirs := _not_ours(snapshot, self._settings, guest, name, host):
@@ -168,6 +170,15 @@ def _for_pinned_memory(guest: Guest, name: str, host: Circumstances) -> Remedy:
         "Stop it, and the hook places it when it is started again",
         host.commands("stop", guest.definition, name),
     )
+
+
+def _for_spill(spills: Spills, host: Circumstances) -> Remedy:
+    if spills.is_watched:
+        return Remedy("its home was short of CPU", "The daemon brings it back once its home has had room for a while")
+    blocker = "no daemon watches it, so it could not spill if its home got short"
+    if host.mode in ("active", "start-only"):
+        return Remedy(blocker, "Start the daemon", "systemctl enable --now vnuioa")
+    return Remedy(blocker, f'Set mode = "active" in {host.config}, and run the daemon')
 
 
 def _for_pending(host: Circumstances) -> Remedy:

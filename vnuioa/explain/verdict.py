@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from vnuioa.explain.contention import Contention, Trouble
 from vnuioa.model.affinity import Affinities, affinities, local_share, main_device, remote_events_per_s, shares
+from vnuioa.model.cpusets import format_list
 from vnuioa.model.disks import Regulation
 from vnuioa.model.plan import ActionKind, GuestPlan, Plan
 from vnuioa.model.reading import SETTLED_STATES
@@ -13,7 +14,7 @@ from vnuioa.model.snapshot import Device, Guest, Snapshot
 from vnuioa.model.squeezing import WAIT_CPUS, WAIT_SHARE
 from vnuioa.model.wrong_pins import WrongPins
 from vnuioa.planner.placement.view import QUIET_LOAD
-from vnuioa.text import listed
+from vnuioa.text import counted, duration, listed
 
 NEGLIGIBLE_SHARE = 0.1
 ASTRAY_SHARE = 0.25  # of a guest's memory; a little spills from any node
@@ -86,6 +87,8 @@ def judge(
         stranded, disk = stranded_memory(snapshot, guest), contention.trouble_of(guest)
         troubles = _troubles(snapshot, guest, remote if target and target.io_intensive else None, away, stranded)
         status = "moving" if guest.uuid == moving else _doing(snapshot, guest, target, kinds, acting)
+        if guest.is_spilled and not status:
+            status = "spilled"
         status = status or next(iter(troubles), None) or _untroubled(guest, remote)
         if contention.is_held(guest):
             status = "held"
@@ -105,6 +108,20 @@ def judge(
             disk=disk,
         )
     return verdicts
+
+
+def home_words(guest: Guest) -> str:
+    """Says whether the guest is on its home CPUs, and how much it has been. Empty for a guest that is not watched."""
+    spills, home = guest.spills, format_list(guest.vcpu_cpus)
+    if spills is None:
+        return ""
+    if not spills.is_watched:
+        return f"It may use CPUs {spills.to_cpus}, as its home on CPUs {home} is safe only while the daemon watches it."
+    now = (
+        f"It has spilled from its home on CPUs {home} to CPUs {spills.to_cpus}." if spills.to_cpus else "It is at home."
+    )
+    watched, times = duration(spills.home_s + spills.spilled_s), counted(spills.count, "time")
+    return f"{now} Over {watched} it has spilled {times}, and been at home {spills.home_share:.0%} of the time."
 
 
 def _troubles(

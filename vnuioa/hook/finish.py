@@ -5,10 +5,12 @@ from contextlib import suppress
 from vnuioa.errors import Failure
 from vnuioa.host.cpu.topology import read_topology
 from vnuioa.managers.cpu.masks import threads_of
+from vnuioa.managers.cpu.spills import SpillManager, daemon_watches
 from vnuioa.managers.cpu.starts import Starts, limit_of
 from vnuioa.managers.cpu.threads import ThreadManager
 from vnuioa.model.cpusets import parse_list
 from vnuioa.model.definition import Definition
+from vnuioa.model.homes import Home
 from vnuioa.model.plan import CpuTarget
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
@@ -45,7 +47,8 @@ def _hand_over(settings: Settings, start: Start, definition: Definition, process
         start.reason = f"{start.reason} {landing}".strip()
 
     def pin() -> None:
-        ThreadManager(settings, None).pin(start.uuid, definition, process, target, topology, just_started=True)
+        home = Home(target, parse_list(start.reach), start.dedicated)
+        ThreadManager(settings, None).pin(start.uuid, definition, process, home, topology, just_started=True)
 
     limit = limit_of(start)
     if limit and (why := limit.why_ineffective(process.pid, target.every)):
@@ -58,6 +61,11 @@ def _hand_over(settings: Settings, start: Start, definition: Definition, process
     # Before Linux 6.2, a change of its cpuset resets every thread's affinity.
     if any(thread.cpus != target.of(thread.group) for thread in threads_of(process)):
         pin()
+    # Only the guest on which `setup` tries placement has no reach. It never runs, and must be seen confined.
+    if start.reach and not daemon_watches(settings):
+        for outcome in SpillManager(settings, None, topology).widen_unwatched([start.uuid], lambda _: definition):
+            widened = f"It {outcome.detail}." if outcome.ok else f"It could not be widened: {outcome.detail}."
+            start.reason, landing = f"{start.reason} {widened}", f"{landing} {widened}".strip()
     return landing
 
 

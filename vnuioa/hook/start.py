@@ -174,6 +174,8 @@ def _start(snapshot: Snapshot, target: GuestPlan, boot_id: str, manager: Process
         file_backed=guest.definition.file_backed,
         vcpus=guest.definition.vcpus,
         cell_nodes=target.cell_nodes if spread else (),
+        reach=target.reach,
+        dedicated=target.dedicated,
     )
 
 

@@ -79,8 +79,8 @@ class Sampler:
         self._listing = {}
 
     @property
-    def pids(self) -> list[int]:
-        return [reader.process.pid for reader in self._readers.values()]
+    def processes(self) -> list[Process]:
+        return [reader.process for reader in self._readers.values()]
 
     def let_go(self) -> None:
         """Closes what is open on each guest, until the next reading. An agent's channel takes only one reader."""

@@ -18,7 +18,18 @@ from vnuioa.text import plain
 PREFIX = "vnuioa_"
 RESULTS = ("ok", "failed", "interrupted")
 # These start at 0, because increase() cannot see the step that creates a series.
-ACTION_KINDS = ("pin", "migrate_memory", "rehome", "pin_irqs", "ban_irqs", "release", "undo", *HOLD_KINDS)
+ACTION_KINDS = (
+    "pin",
+    "migrate_memory",
+    "rehome",
+    "pin_irqs",
+    "ban_irqs",
+    "release",
+    "undo",
+    "spill",
+    "widen",
+    *HOLD_KINDS,
+)
 _GUEST, _DEVICE, _POOL = ("name", "uuid"), ("device", "kind"), ("node", "page_size")
 _DRIVE, _USE = ("drive",), (*_GUEST, "drive", "volume")
 
@@ -29,6 +40,7 @@ CATALOGUE: dict[str, tuple[tuple[str, ...], str]] = {
     "daemon_cpu_seconds_total": ((), "CPU time that the daemon and its helpers have used"),
     "daemon_resident_memory_bytes": ((), "The daemon's memory"),
     "daemon_tick_seconds": ((), "How long its last full tick took"),
+    "daemon_ticks_total": (("cause",), "The full ticks that it has made, by what called for them"),
     "overload_threshold_ratio": ((), "The share of a node past which it is overloaded"),
     "paused": ((), "1 while `vnuioa pause` holds for the whole host"),
     "guests": ((), "Guests on the host"),
@@ -64,6 +76,10 @@ CATALOGUE: dict[str, tuple[tuple[str, ...], str]] = {
     "guest_actions_total": ((*_GUEST, "result"), "Actions on it that the daemon has ended, holds aside"),
     "guest_moved_bytes_total": (_GUEST, "Its memory moved between nodes"),
     "guest_reverted_moves_total": (_GUEST, "Its moves that did harm and were reverted"),
+    "guest_spilled": (_GUEST, "1 while it may use more CPUs than its home's, as those were too few"),
+    "guest_spills_total": (_GUEST, "The times that it has spilled from its home"),
+    "guest_home_seconds_total": (_GUEST, "The time that it has spent at home"),
+    "guest_spilled_seconds_total": (_GUEST, "The time that it has spent spilled"),
     "drive_info": ((*_DRIVE, "node"), "A drive that guests use, with its node if that is known"),
     "drive_traffic_bytes_per_second": (_DRIVE, "What it reads and writes, for guests and the host"),
     "drive_requests_per_second": (_DRIVE, "The requests that it completes"),
@@ -110,6 +126,8 @@ def cost_samples(state: State) -> Iterator[SeriesSample]:
         yield "daemon_cpu_seconds_total", (), cost.cpu_s
         yield "daemon_resident_memory_bytes", (), cost.resident_bytes
         yield "daemon_tick_seconds", (), cost.tick_s
+        for cause, count in cost.ticks.items():
+            yield "daemon_ticks_total", (cause,), count
 
 
 def host_samples(snapshot: Snapshot, settings: Settings, tally: ActionCounts) -> Iterator[SeriesSample]:
@@ -167,6 +185,11 @@ def guest_samples(state: State, tallies: dict[str, ActionCounts]) -> Iterator[Se
         yield "guest_operator_pinned", labels, guest.definition.operator_pinned
         yield "guest_memory_pinned", labels, guest.memory_pinned
         yield "guest_paused", labels, state.snapshot.pause_of(guest.uuid) is not None
+        if spills := guest.spills:
+            yield "guest_spilled", labels, guest.is_spilled
+            yield "guest_spills_total", labels, spills.count
+            yield "guest_home_seconds_total", labels, spills.home_s
+            yield "guest_spilled_seconds_total", labels, spills.spilled_s
         if target := targets.get(guest.uuid):
             yield "guest_io_intensive", labels, target.io_intensive
             yield "guest_managed", labels, target.managed

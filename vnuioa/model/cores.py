@@ -1,8 +1,12 @@
 """Whole cores for one guest."""
 
+import math
+
 from vnuioa.model.cpusets import NO_CPUS, CpuSet
 from vnuioa.model.snapshot import Guest
 from vnuioa.model.topology import Topology
+
+KEPT_SURPLUS = 1.5  # a guest keeps this many times the cores that it needs, so that noise takes none away
 
 
 def whole_cores(topology: Topology, cpus: CpuSet) -> list[CpuSet]:
@@ -11,12 +15,30 @@ def whole_cores(topology: Topology, cpus: CpuSet) -> list[CpuSet]:
 
 
 def has_own_cores(topology: Topology, guest: Guest) -> bool:
-    """Whether its vCPUs are kept to as few whole cores as hold them."""
+    """Whether its vCPUs are kept to whole cores, with at least a CPU and at most a core for each."""
     cpus, nodes = guest.vcpu_cpus, topology.nodes_of(guest.vcpu_cpus)
     if not cpus or topology.with_siblings(cpus) != cpus or any(topology.node_by_id[n].cpus <= cpus for n in nodes):
         return False
-    threads = len(topology.with_siblings(frozenset({min(cpus)})))
-    return guest.definition.vcpus <= len(cpus) < guest.definition.vcpus + threads * len(nodes)
+    vcpus = guest.definition.vcpus
+    return vcpus <= len(cpus) and topology.core_count(cpus) < vcpus + len(nodes)
+
+
+def cores_needed(guest: Guest, overload: float) -> float:
+    """The cores that a guest needs so that its threads share none, also in its bursts."""
+    if guest.cpu_load is None:
+        return guest.load
+    # Without that headroom, a guest whose peak is not known would be short whenever it passed its mean.
+    with_headroom = min(guest.load / overload, max(guest.definition.vcpus, guest.load))
+    return max(guest.peak, with_headroom)
+
+
+def dedicated_cpu_count(topology: Topology, guest: Guest, overload: float) -> int:
+    """The CPUs that a guest with cores of its own is to have: one for each vCPU at least, and its load in cores."""
+    vcpus, cpus_per_core = guest.definition.vcpus, len(topology.cpus) / topology.core_count(topology.cpus)
+    cores = vcpus if guest.spills_often else min(math.ceil(cores_needed(guest, overload) - 1e-9), vcpus)
+    wanted = max(vcpus, math.ceil(cores * cpus_per_core))
+    had = len(guest.vcpu_cpus) if has_own_cores(topology, guest) else 0
+    return had if wanted <= had <= KEPT_SURPLUS * wanted else wanted
 
 
 def pick_cores(topology: Topology, free: CpuSet, count: int, had: CpuSet = NO_CPUS) -> list[CpuSet] | None:

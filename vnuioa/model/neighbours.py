@@ -12,6 +12,7 @@ class Neighbours(NamedTuple):
     guests: list[Guest]
     host_cpu: dict[int, float]
     yielding: Yielding
+    watches_homes: bool = False  # the daemon lets a placed guest spill, so its mask may be narrow
 
 
 def yielding_in(plan: Plan) -> Yielding:

@@ -61,6 +61,10 @@ class GuestPlan(Placement, frozen=True, kw_only=True):
     squeezed: bool = False  # it has too few now, so any placement of ours is taken back
     rules: tuple[RuleResult, ...] = ()
     wrong_pins: WrongPins | None = None
+    cpu_load: float | None = None  # as the plan took it to be
+    cpu_peak: float | None = None
+    reach: str = ""  # all the CPUs that it may spill to
+    dedicated: bool = False  # no other guest of ours runs on its CPUs
 
 
 class IrqTarget(Struct, frozen=True):

@@ -89,6 +89,11 @@ class Settings(Struct, frozen=True, forbid_unknown_fields=True):
         return parse_list(cpus if isinstance(cpus, str) else ",".join(map(str, cpus)))
 
     @property
+    def places_guests(self) -> bool:
+        """Whether the mode lets vNUIOA confine guests, be it only as they start."""
+        return self.mode in ("active", "start-only")
+
+    @property
     def overload(self) -> float:
         return self.overload_percent / 100
 

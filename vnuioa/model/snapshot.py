@@ -5,7 +5,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
+from vnuioa.model.cpu_pattern import CpuPattern
+from vnuioa.model.cpusets import NO_CPUS, CpuSet, parse_list, union
 from vnuioa.model.definition import ORDINARY, Attach, Definition
 from vnuioa.model.disks import DiskUse, DriveLoad
 from vnuioa.model.heat import Heat
@@ -103,6 +104,27 @@ class Vna(Struct, frozen=True):
         return {key: count / sum(counts.values()) for key, count in sorted(counts.items()) if count}
 
 
+class Spills(Struct, frozen=True):
+    """How a guest has fared at home, since the daemon began to watch it."""
+
+    to_cpus: str = ""  # the CPUs that it has spilled to. Empty while it is at home
+    count: int = 0
+    home_s: float = 0.0
+    spilled_s: float = 0.0
+    frequent: bool = False  # it has lately spilled so often or so long that it needs a larger home
+    crowded_out_s: float = 0.0  # for how long work that is no placed guest's has kept it from its home
+
+    @property
+    def is_watched(self) -> bool:
+        """False for a guest that was left wide because no daemon runs."""
+        return bool(self.home_s or self.spilled_s or not self.to_cpus)
+
+    @property
+    def home_share(self) -> float:
+        watched_s = self.home_s + self.spilled_s
+        return self.home_s / watched_s if watched_s else float(not self.to_cpus)
+
+
 class Guest(Struct, frozen=True):
     uuid: str
     definition: Definition
@@ -127,6 +149,9 @@ class Guest(Struct, frozen=True):
     major_faults_per_s: float | None = None  # the part of its disk requests that swap and mapped files caused
     demoted: tuple[int, ...] = ()  # the nodes without CPUs that hold some of its memory
     heat: Heat | None = None
+    cpu_peak: float | None = None  # the CPUs that it asks for in its bursts. Only the daemon and scenarios know it
+    cpu_pattern: CpuPattern = ()  # only a scenario's guest has one
+    spills: Spills | None = None  # None unless the daemon watches it. While it is spilled, `threads` show its home
 
     @property
     def name(self) -> str:
@@ -135,6 +160,23 @@ class Guest(Struct, frozen=True):
     @property
     def load(self) -> float:
         return self.definition.vcpus / 2 if self.cpu_load is None else self.cpu_load
+
+    @property
+    def peak(self) -> float:
+        return max(self.cpu_peak or 0, self.load)
+
+    @property
+    def is_spilled(self) -> bool:
+        return bool(self.spills and self.spills.to_cpus)
+
+    @property
+    def spills_often(self) -> bool:
+        return bool(self.spills and self.spills.frequent)
+
+    def cpus_now(self, thread: Thread) -> CpuSet:
+        """The CPUs that one of its threads may use at this moment. During a spill those are more than its home's."""
+        spilled_to = parse_list(self.spills.to_cpus) if self.spills else NO_CPUS
+        return thread.cpus | (spilled_to & self.definition.operator_pins.get(thread.group, spilled_to))
 
     @property
     def page_kib(self) -> int:

@@ -99,6 +99,12 @@ class Topology(Struct, frozen=True, dict=True):
         cores = {self._core_of.get(cpu) or frozenset((cpu,)) for cpu in cpus}
         return sum(1 + SIBLING_WORTH if len(core & cpus) > 1 else 1 for core in cores)
 
+    @cached_property
+    def core_count(self) -> Callable[[CpuSet], int]:
+        """How many threads these CPUs can run before two must share a core. It is asked often, so answers are kept."""
+        core_of = self._core_of
+        return lru_cache(1024)(lambda cpus: len({core_of.get(cpu, cpu) for cpu in cpus}))
+
     def nearest(self, firsts: tuple[int, ...], among: tuple[int, ...], count: int) -> tuple[int, ...]:
         """So many nodes: these, and those closest to any of them."""
         others = sorted(among, key=lambda node: min(self.distance(first, node) for first in firsts))

@@ -110,6 +110,7 @@ def _vm(snapshot: Snapshot, guest: Guest) -> VmTable:
         memory_mib=definition.memory_mib,
         state="running" if guest.state in SETTLED_STATES else "migrating",
         cpu_load=None if guest.cpu_load is None else round(guest.cpu_load, 2),
+        cpu_pattern=list(guest.cpu_pattern),
         cpu_nodes=list(cpu_nodes) or None,
         resident_mib={node: max(int(mib * scale), 1) for node, mib in memory.items()},
         hugepage=_page_name(definition.hugepage_kib) if definition.hugepage_kib else None,

@@ -2,18 +2,20 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from vnuioa.control.host import Move
+from vnuioa.control.host import Move, after_widening
 from vnuioa.host.irq.irqbalance import REQUEST_BYTES
 from vnuioa.managers.irq.masks import IrqRound
+from vnuioa.model.cpu_pattern import PatternPlayer
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, union
 from vnuioa.model.definition import vcpu_group
 from vnuioa.model.disks import Drive, DriveCounters, Volume, VolumeCounters
-from vnuioa.model.plan import CpuTarget, GuestPlan, IrqTarget, Outcome, Placement
+from vnuioa.model.homes import Confined, Home, home_of
+from vnuioa.model.plan import CpuTarget, GuestPlan, IrqTarget, Outcome
 from vnuioa.model.reading import (
     DiskRate,
     GuestReading,
@@ -31,9 +33,11 @@ from vnuioa.model.reading import (
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.model.squeezing import floating_cpus, vcpu_masks
+from vnuioa.model.traffic_rise import TrafficRise
+from vnuioa.sim.cpus import SimCpus
 from vnuioa.sim.drives import asks_of, serve
-from vnuioa.sim.performance import Parameters
-from vnuioa.sim.scheduler import run_on_masks
+from vnuioa.sim.scheduler import Runnable
+from vnuioa.sim.spills import SimSpills
 from vnuioa.sim.workloads import PACKET_BITS
 from vnuioa.text import counted, node_names, size
 
@@ -50,7 +54,11 @@ class SimGuest:
     cpus: CpuSet = NO_CPUS
     cpu_nodes: tuple[int, ...] = ()
     cell_nodes: tuple[int, ...] = ()
-    placed: bool = False
+    home: Home | None = None  # None unless vNUIOA has placed it
+    confined: Confined | None = None  # if it was left on its nodes with nobody watching
+    pattern: PatternPlayer | None = None  # sets `load` as time goes by
+    demanded_s: float = 0.0  # CPU seconds that it asked for
+    unserved_s: float = 0.0  # of those, the ones lost to waiting or to sharing a core
     cpu_s: float = 0.0
     wait_s: float = 0.0
     run_s: dict[int, float] = field(default_factory=lambda: defaultdict(float))
@@ -109,6 +117,12 @@ class SimMove:
 class SimHost:
     def __init__(self, start: Snapshot, settings: Settings) -> None:
         self.topology, self._settings = start.topology, settings
+        self.cpus, self.spills = SimCpus(start.topology), SimSpills(self)
+        self.numa_balancing = True
+        self.host_load = {node: load.host_cpu for node, load in start.nodes.items() if self.topology.cpus_of([node])}
+        self._host_s: dict[int, float] = dict.fromkeys(start.nodes, 0.0)
+        self._changed_at = 0.0  # when any demand or mask last did
+        self._traffic, self._marks = TrafficRise(), object()
         self.pools = {node: dict(load.pools) for node, load in start.nodes.items()}
         self._nics = {nic.name: nic for nic in start.topology.nics}
         self._devices, self._drive_bounds, self.irqs = start.devices, start.drive_bounds, start.irqs
@@ -127,10 +141,13 @@ class SimHost:
         for drive in start.drives:
             self._run_drive(drive, 0)
 
-    def start(self, guest: Guest, placement: Placement) -> None:
-        simulated = self._adopt(guest, {}, placement.cpus)
-        simulated.cell_nodes, simulated.placed = placement.cell_nodes, True
-        self.set_resident(simulated, placement.memory_mib)
+    def start(self, guest: Guest, target: GuestPlan) -> None:
+        """Does what the hook does."""
+        simulated = self._adopt(guest, {}, target.cpus)
+        simulated.cell_nodes, simulated.home = target.cell_nodes, home_of(target)
+        self.set_resident(simulated, target.memory_mib)
+        if not self.spills.is_watching:
+            self.spills.widen_unwatched([guest.uuid])
 
     def remove(self, uuid: str) -> None:
         guest = self.guests.pop(uuid)
@@ -142,6 +159,7 @@ class SimHost:
         """Takes on a guest whose memory the pools already count."""
         simulated = SimGuest(guest, guest.load, [link.events_per_s or 0 for link in guest.links], resident)
         simulated.asks = asks_of(guest, self._devices)
+        simulated.pattern = PatternPlayer(guest.cpu_pattern, self._time) if guest.cpu_pattern else None
         self.set_cpus(simulated, cpus)
         self.guests[guest.uuid] = simulated
         return simulated
@@ -166,20 +184,62 @@ class SimHost:
     def now(self) -> float:
         return self._time
 
-    def sleep(self, seconds: float) -> None:
-        self._time += seconds
-        demands = [(guest.demand, guest.cpus) for guest in self.guests.values()]
-        for where, load in self.unseen_load.items():
-            demands.append((load, self.topology.cpus_of([where]) if isinstance(where, int) else where))
-        served = run_on_masks(self.topology, demands, Parameters().sibling_yield)
-        for guest, slices in zip(self.guests.values(), served, strict=False):
-            for node, share, use in slices:
-                wanted = share * guest.demand * seconds
-                ran = wanted / max(use, 1)
+    def preferred_node(self, guest: SimGuest) -> int | None:
+        """Where NUMA balancing draws a guest whose mask lets it. It sees neither pinned memory nor hugepages."""
+        definition = guest.guest.definition
+        is_seen = self.numa_balancing and not (definition.memory_pinned or definition.hugepage_kib)
+        if not is_seen or len(guest.cpu_nodes) < 2 or len({*guest.cell_nodes}) > 1:
+            return None
+        return max(guest.resident, key=guest.resident.__getitem__, default=None)
+
+    def other_work(self) -> list[Runnable]:
+        """All that runs besides the guests."""
+        loads = (*self.host_load.items(), *self.unseen_load.items())
+        return [
+            Runnable(load, self.topology.cpus_of([where]) if isinstance(where, int) else where)
+            for where, load in loads
+            if load
+        ]
+
+    def _run_cpus(self, end: float) -> None:
+        """Goes from one event to the next: a change in some guest's demand, or a look of the spill watcher."""
+        while self._time < end:
+            changes_at = end
+            for guest in self.guests.values():
+                if guest.pattern:
+                    guest.load, until = guest.pattern.at(self._time)
+                    changes_at = min(changes_at, until)
+            runnables = [Runnable(g.demand, g.cpus, self.preferred_node(g)) for g in self.guests.values()]
+            if self.cpus.set_runnables([*runnables, *self.other_work()]):
+                self._changed_at = self._time
+            looks_at = self.spills.next_look(self._changed_at, changes_at)
+            until = max(min(changes_at, looks_at), self._time)
+            self._count_cpu_time(until - self._time)
+            self._time = until
+            if looks_at <= until:
+                self.spills.look()
+
+    def _count_cpu_time(self, seconds: float) -> None:
+        """As the kernel does, it counts a thread that shares a core as running."""
+        self.cpus.run(seconds)
+        for guest, slices in zip(self.guests.values(), self.cpus.schedule.slices, strict=False):
+            demanded = guest.demand * seconds
+            guest.demanded_s += demanded
+            for node, share, use, served in slices:
+                wanted = share * demanded
+                ran = wanted / use if use > 1 else wanted
                 guest.cpu_s += ran
                 guest.wait_s += wanted - ran
+                guest.unserved_s += wanted * (1 - served)
                 guest.run_s[node] += ran
                 self._busy_s[node] += ran
+
+    def sleep(self, seconds: float) -> None:
+        self._run_cpus(self._time + seconds)
+        for node, load in self.host_load.items():
+            self._host_s[node] += load * seconds
+            self._busy_s[node] += load * seconds
+        for guest in self.guests.values():
             for index, rate in enumerate(guest.rates):
                 guest.events[index] += round(rate * seconds)
         for drive in {drive for guest in self.guests.values() for drive in guest.asks}:
@@ -202,7 +262,7 @@ class SimHost:
         )
 
     def read(self) -> Reading:
-        nodes = {node: NodeReading(dict(pools), self._busy_s[node], 0.0) for node, pools in self.pools.items()}
+        nodes = {n: NodeReading(dict(pools), self._busy_s[n], self._host_s[n]) for n, pools in self.pools.items()}
         guests = tuple(map(self._read_guest, self.guests.values()))
         return Reading(
             self._time,
@@ -214,17 +274,15 @@ class SimHost:
             drives=tuple(self._drives.values()),
             pauses=dict(self.pauses),
             orders=self.orders,
-            placed=frozenset(uuid for uuid, guest in self.guests.items() if guest.placed),
+            placed=frozenset(uuid for uuid, guest in self.guests.items() if guest.home),
             drive_bounds=self._drive_bounds,
         )
 
     def _read_guest(self, simulated: SimGuest) -> GuestReading:
         guest = simulated.guest
-        # One vCPU on each node stands for all that run there.
-        vcpus = (
-            VcpuReading(node, simulated.run_s[node], simulated.wait_s / len(simulated.cpu_nodes), self._a_cpu_on[node])
-            for node in simulated.cpu_nodes
-        )
+        # One vCPU on each node stands for all that run there. One more has all the waiting, wherever that was.
+        vcpus = [VcpuReading(node, simulated.run_s[node], None, self._a_cpu_on[node]) for node in simulated.cpu_nodes]
+        vcpus.append(VcpuReading(-1, 0, simulated.wait_s, None))
         interfaces = (
             InterfaceReading(link.attach, (self._nics[link.device],), (str(n),), (_counter(simulated.events[n]),))
             for n, link in enumerate(guest.links)
@@ -284,8 +342,20 @@ class SimHost:
     def is_awaited(self, uuid: str) -> bool:
         return False  # a simulated guest has no manager
 
-    def has_stirred(self) -> bool:
-        return True  # its readings cost no guest anything
+    def read_activity(self) -> str | None:
+        """As on a real host, only the traffic through taps is seen between ticks."""
+        packets: dict[Hashable, float] = {
+            (uuid, index): guest.events[index]
+            for uuid, guest in self.guests.items()
+            for index, link in enumerate(guest.guest.links)
+            if link.network and link.attach == "virtio"
+        }
+        has_risen = self._traffic.update(packets, self._time, self._settings.io_threshold)
+        earlier, self._marks = self._marks, ([g.guest for g in self.guests.values()], dict(self.pauses), self.orders)
+        return "guests" if earlier != self._marks else "traffic" if has_risen else None
+
+    def read_cpu_clocks(self) -> Mapping[Process, float]:
+        return {each.guest.process: each.cpu_s for each in self.guests.values() if each.guest.process}
 
     def sample_heat(self, guests: Sequence[Guest]) -> Collection[Process]:
         return ()  # all simulated memory is equally hot
@@ -296,14 +366,15 @@ class SimHost:
     def release(self, guest: Guest) -> Outcome | None:
         floating = floating_cpus(self.topology, guest.definition.fence, None)
         self.set_cpus(self.guests[guest.uuid], CpuTarget(floating, guest.definition.operator_pins))
-        self.guests[guest.uuid].placed = False
+        self.guests[guest.uuid].home = self.guests[guest.uuid].confined = None
         why = "it had too few CPUs" if self._settings.is_ours(guest.definition) else "it is no longer ours"
         return Outcome("release", guest.name, guest.uuid, True, why)
 
     def pin(self, guest: Guest, target: GuestPlan) -> Outcome:
         self.set_cpus(self.guests[guest.uuid], target.cpus)
-        self.guests[guest.uuid].placed = True
-        return Outcome("pin", guest.name, guest.uuid, True, f"pinned to CPUs {format_list(target.cpus.default)}")
+        self.spills.adopt(guest, home_of(target))
+        pinned = Outcome("pin", guest.name, guest.uuid, True, f"pinned to CPUs {format_list(target.cpus.default)}")
+        return pinned if self.spills.is_watching else after_widening(pinned, self.spills.widen_unwatched([guest.uuid]))
 
     def rehome(self, guest: Guest) -> Move | Outcome:
         return Outcome("rehome", guest.name, guest.uuid, False, "a simulated guest has no standby")

@@ -7,7 +7,7 @@ from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot
 from vnuioa.sim.host import SimHost
 from vnuioa.sim.performance import Parameters, throughput
-from vnuioa.sim.simulation import demand_of
+from vnuioa.sim.simulation import frame_of
 
 # Standard deviations, all assumed. The slow ones are what makes a naive comparison claim too much.
 DEMAND, DEMAND_S = 0.10, 120.0
@@ -31,9 +31,9 @@ class NoisyHost(SimHost):
             self._noise[uuid] = demand, self._wander(efficiency, EFFICIENCY, seconds / EFFICIENCY_S)
             load, rates = self._usual[uuid]
             guest.load, guest.rates = load * math.exp(demand), [rate * math.exp(demand) for rate in rates]
-        demands = [demand_of(self, guest, self._start.devices, self._settings) for guest in self.guests.values()]
+        demands = frame_of(self, self._start.devices, self._settings)
         speeds = throughput(self.topology, demands, self._model).speeds
-        for (uuid, guest), speed in zip(self.guests.items(), speeds, strict=True):
+        for (uuid, guest), speed in zip(self.guests.items(), speeds, strict=False):
             jitter = self._rng.gauss(0, JITTER / math.sqrt(max(seconds, 1)))
             guest.load *= math.exp(self._noise[uuid][1] + jitter + self._drift * self.now()) / speed
         super().sleep(seconds)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.topology import Topology
-from vnuioa.sim.scheduler import Slice, run_on_masks
+from vnuioa.sim.scheduler import Runnable, Slice, run_on_masks
 
 # A guest two hops from its NIC against one beside it, at line rate, in the paper.
 PAPER_GAINS = {10: 0.03, 40: 0.351}
@@ -52,11 +52,14 @@ class GuestDemand(NamedTuple):
     traffic: tuple[tuple[int, float], ...] = ()  # each device's node, and the Gb/s through it
     moving_gb_per_s: float = 0.0
     own_cells: bool = False
+    preferred_node: int | None = None
+    is_guest: bool = True  # the host's own work competes like a guest's, and is left out of the totals
 
 
 class Throughput(NamedTuple):
     done: float  # CPUs' worth of work
     demanded: float
+    served: float  # of the demand, what was not lost to waiting or to sharing a core
     local_gbps: float  # to memory on the NIC's node
     total_gbps: float
     speeds: tuple[float, ...] = ()  # of each guest while it runs; its wait for a CPU is not in it
@@ -64,8 +67,8 @@ class Throughput(NamedTuple):
 
 def _by_node(slices: list[Slice]) -> dict[int, float]:
     time: dict[int, float] = defaultdict(float)
-    for node, share, _ in slices:
-        time[node] += share
+    for part in slices:
+        time[part.node] += part.share
     return time
 
 
@@ -116,14 +119,15 @@ def throughput(topology: Topology, guests: list[GuestDemand], model: Parameters)
         distance = topology.distance(first, second)
         return max(distance - 10, 0) / 11 if distance <= 21 else (distance - 11) / 10
 
-    served = run_on_masks(topology, [(guest.demand, guest.cpus) for guest in guests], model.sibling_yield)
+    runnables = [Runnable(guest.demand, guest.cpus, guest.preferred_node) for guest in guests]
+    served = run_on_masks(topology, runnables, model.sibling_yield).slices
     times = list(map(_by_node, served))
     accesses = [_accesses(guest, time) for guest, time in zip(guests, times, strict=True)]
     drawn: dict[int, float] = defaultdict(float)  # GB/s from each node's memory
     crossing: dict[int, float] = defaultdict(float)  # of that, for another socket
     dma: dict[int, float] = defaultdict(float)  # Gb/s times hops, from each node's NICs
     for guest, slices, rows in zip(guests, served, accesses, strict=True):
-        running = guest.demand * sum(part.share / max(part.use, 1) for part in slices)
+        running = guest.demand * sum(part.share * part.served for part in slices)
         for here, there, share in rows:
             amount = share * (running * model.bandwidth_use * model.core_bandwidth + 2 * guest.moving_gb_per_s)
             drawn[there] += amount
@@ -137,7 +141,7 @@ def throughput(topology: Topology, guests: list[GuestDemand], model: Parameters)
         for n in drawn
     }
 
-    done = local_gbps = 0.0
+    done = demanded = given_cpu = local_gbps = 0.0
     speeds: list[float] = []
     losses = _cache_losses(topology, guests, times, model)
     for guest, slices, time, rows, loss in zip(guests, served, times, accesses, losses, strict=True):
@@ -147,13 +151,16 @@ def throughput(topology: Topology, guests: list[GuestDemand], model: Parameters)
         )
         speed = 1 / (1 - model.stall_share + model.stall_share * latency) / (1 + loss)
         # Delay sets in near the 80% at which the paper saw performance begin to fall.
-        running = sum(share / max(use, 1) / (1 + model.queueing * min(use, 1) ** 8) for _, share, use in slices)
+        running = sum(part.share * part.served / (1 + model.queueing * min(part.use, 1) ** 8) for part in slices)
         gbps = sum(amount for _, amount in guest.traffic)
         for home, amount in guest.traffic:
             away = sum(share * hops(home, node) for part in (time, guest.memory) for node, share in part.items()) / 2
             speed /= 1 + amount / gbps * away * (model.hop_delay + (dma[home] / model.interconnect_gbps) ** 2)
             local_gbps += amount * guest.memory.get(home, 0)
         speeds.append(speed)
-        done += guest.demand * speed * running * (1 - model.moving_loss if guest.moving_gb_per_s else 1)
+        if guest.is_guest:
+            done += guest.demand * speed * running * (1 - model.moving_loss if guest.moving_gb_per_s else 1)
+            demanded += guest.demand
+            given_cpu += guest.demand * sum(part.share * part.served for part in slices)
     total_gbps = sum(amount for guest in guests for _, amount in guest.traffic)
-    return Throughput(done, sum(guest.demand for guest in guests), local_gbps, total_gbps, tuple(speeds))
+    return Throughput(done, demanded, given_cpu, local_gbps, total_gbps, tuple(speeds))

@@ -12,8 +12,9 @@ from vnuioa.analyzer.latency import describe_nic, describe_passed
 from vnuioa.errors import BadInput
 from vnuioa.files import read_toml
 from vnuioa.model.affinity import estimated_vna, shares
+from vnuioa.model.cpu_pattern import mean_of, peak_of
 from vnuioa.model.cpusets import ID_LIMIT, NO_CPUS, CpuSet, common, format_list, parse_list, union
-from vnuioa.model.definition import ORDINARY, Attach, Binding, Cell, Definition, Interface, vcpu_group
+from vnuioa.model.definition import EMULATOR, ORDINARY, Attach, Binding, Cell, Definition, Interface, vcpu_group
 from vnuioa.model.irqs import Irq
 from vnuioa.model.reading import PassedDevice, Pool, Process, Thread
 from vnuioa.model.settings import Settings
@@ -213,6 +214,8 @@ def _check_vm(vm: VmTable, topology: Topology) -> None:
             raise ValueError(f"vm {vm.name!r} uses nic {link.name!r}, which is not defined")
         if link.cell is not None and link.cell >= len(vm.cells):
             raise ValueError(f"vm {vm.name!r} has nic {link.name!r} on cell {link.cell}, which is not defined")
+    if (most := max((cpus for _, cpus in vm.cpu_pattern), default=0)) > vm.vcpus:
+        raise ValueError(f"the cpu_pattern of vm {vm.name!r} asks for {most:g} CPUs, but it has {vm.vcpus} vCPUs")
     resident = sum(vm.resident_mib.values())
     if vm.state == "starting" and resident:
         raise ValueError(f"vm {vm.name!r} is starting, so it cannot have resident_mib")
@@ -254,7 +257,7 @@ def guest_of(vm: VmTable, topology: Topology, index: int) -> Guest:
     )
     cpus = topology.cpus_of(vm.cpu_nodes) if vm.cpu_nodes else floating_cpus(topology, fence, None)
     cpus = exact or (fence and common(cpus, fence)) or cpus
-    running = vm.state != "starting"
+    running, pattern = vm.state != "starting", tuple(vm.cpu_pattern)
     cpu_share = shares(topology.cpus_per_node(cpus)) if running else {}
     resident = {node: mib for node, mib in sorted(vm.resident_mib.items()) if mib}
     cell_mib = tuple(cell.resident_mib for cell in vm.cells if cell.resident_mib)
@@ -268,7 +271,9 @@ def guest_of(vm: VmTable, topology: Topology, index: int) -> Guest:
         threads=_threads(definition, cpus, cell_mib, topology),
         fence=fence,
         cell_mib=cell_mib,
-        cpu_load=vm.cpu_load,
+        cpu_load=mean_of(pattern) if pattern and vm.cpu_load is None else vm.cpu_load,
+        cpu_peak=peak_of(pattern) if pattern else None,
+        cpu_pattern=pattern,
         cpu_share=cpu_share,
         resident_mib=resident,
         resident_source="scenario",
@@ -309,16 +314,19 @@ def _threads(
     """One vCPU stands for each cell's, and is taken to be with that cell's memory if the guest runs just there."""
     if definition.vcpu_pins:  # or for all that have the same pin, or none
         pins = {definition.operator_pins.get(group): group for group in map(vcpu_group, range(definition.vcpus))}
-        return tuple(
-            Thread(0, "vcpu", group, (pin and (common(pin, cpus) or pin)) or cpus) for pin, group in pins.items()
-        )
+        masks = {group: (pin and (common(pin, cpus) or pin)) or cpus for pin, group in pins.items()}
+        # vCPU pins leave the emulator's threads where they were.
+        emulator = definition.operator_pins.get(EMULATOR) or floating_cpus(topology, definition.fence, None)
+        vcpu_threads = (Thread(0, "vcpu", group, mask) for group, mask in masks.items())
+        return *vcpu_threads, Thread(0, "emulator", EMULATOR, emulator)
     homes = [max(memory, key=memory.__getitem__) for memory in cell_mib]
     together = homes and {*homes} == {*topology.nodes_of(cpus)}
-    masks = (
+    cell_masks = (
         [common(cpus, topology.node_by_id[node].cpus) for node in homes] if together else [cpus] * len(definition.cells)
     )
     vcpus = [min(cell.vcpus) for cell in definition.cells]
-    return tuple(Thread(0, "vcpu", vcpu_group(n), mask) for n, mask in zip(vcpus or [0], masks or [cpus], strict=True))
+    pairs = zip(vcpus or [0], cell_masks or [cpus], strict=True)
+    return tuple(Thread(0, "vcpu", vcpu_group(vcpu), mask) for vcpu, mask in pairs)
 
 
 def _node_load(table: NodeTable, topology: Topology, guests: tuple[Guest, ...]) -> NodeLoad:

@@ -9,19 +9,17 @@ from msgspec.structs import replace
 
 from vnuioa.control.loop import Controller
 from vnuioa.model.affinity import shares
-from vnuioa.model.durations import Period
 from vnuioa.model.neighbours import yielding_in
-from vnuioa.model.reading import Process
+from vnuioa.model.reading import Process, Thread
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Device, Guest, NodeLoad, Snapshot
-from vnuioa.model.topology import Topology
 from vnuioa.planner.placement.starting import plan_start
 from vnuioa.sim.host import SimGuest, SimHost
 from vnuioa.sim.performance import GuestDemand, Parameters, throughput
 from vnuioa.sim.strategies import Strategy
 from vnuioa.sim.workloads import PACKET_BITS, Life
 
-FRAME_S = 10
+FRAME_S = 10  # on average. Frames are taken at random, so that they cannot keep step with a guest's bursts
 
 GuestDemands = list[GuestDemand]
 
@@ -29,6 +27,8 @@ GuestDemands = list[GuestDemand]
 class Score(NamedTuple):
     throughput: float  # the share of the demanded work that gets done
     local_io: float | None  # the share of traffic whose memory is on its NIC's node
+    unserved: float  # the share of all CPU demand that had to wait or share a core
+    worst_unserved: float  # the same for the guest that fared worst
 
 
 class Simulation:
@@ -48,24 +48,45 @@ class Simulation:
         self._living: dict[str, Life] = {}
         self._started = len(host.guests)
         self.host = SimHost(host, settings)
+        self.host.spills.enabled, self.host.numa_balancing = strategy.spills, strategy.numa_balancing
+        self._stopped: list[tuple[float, float]] = []  # the CPU seconds that each such guest asked for, and lost
+        self._frame_rng = random.Random(f"frames {seed}")
         self.daemon = Controller(self.host, settings, policy=strategy.running) if strategy.running else None
         self.counts: Counter[tuple[str, str]] = Counter()  # actions by kind and guest
         self.moved_mib = 0
 
     def run(self, seconds: float) -> list[GuestDemands]:
         """Returns the guests' state every few seconds."""
-        frames, period = [], Period(FRAME_S, -self.host.now() - self._settings.interval_s)
-        for _ in range(round(seconds / self._settings.interval_s)):
-            self.tick()
-            if period.is_due(self.host.now()):
-                frames.append(
-                    [demand_of(self.host, g, self._start.devices, self._settings) for g in self.host.guests.values()]
-                )
+        frames, ticks = [], round(seconds / self._settings.interval_s)
+        ticks_per_frame = max(round(FRAME_S / self._settings.interval_s), 1)
+        for first in range(0, ticks, ticks_per_frame):
+            count = min(ticks_per_frame, ticks - first)
+            chosen = self._frame_rng.randrange(count)
+            for index in range(count):
+                self.tick()
+                if index == chosen:
+                    frames.append(frame_of(self.host, self._start.devices, self._settings))
         return frames
+
+    def score(self, frames: Iterable[GuestDemands], model: Parameters | None = None) -> Score:
+        """The frames give the guests' speed. They would miss a spill's delay, so waiting is counted all the time."""
+        results = [throughput(self.host.topology, frame, model or Parameters()) for frame in frames]
+        running = [(guest.demanded_s, guest.unserved_s) for guest in self.host.guests.values()]
+        seconds = [(demanded, lost) for demanded, lost in (*self._stopped, *running) if demanded]
+        unserved = sum(lost for _, lost in seconds) / sum(demanded for demanded, _ in seconds) if seconds else 0.0
+        served, total_gbps = sum(each.served for each in results), sum(each.total_gbps for each in results)
+        speed = sum(each.done for each in results) / served if served else 1.0
+        return Score(
+            throughput=speed * (1 - unserved),
+            local_io=sum(each.local_gbps for each in results) / total_gbps if total_gbps else None,
+            unserved=unserved,
+            worst_unserved=max((lost / demanded for demanded, lost in seconds), default=0.0),
+        )
 
     def tick(self) -> None:
         now = self.host.now()
         for uuid in [uuid for uuid, life in self._living.items() if life.leaves <= now]:
+            self._stopped.append((self.host.guests[uuid].demanded_s, self.host.guests[uuid].unserved_s))
             self.host.remove(self._living.pop(uuid).guest.uuid)
         while self._waiting and self._waiting[0].arrives <= now:
             life = self._waiting.popleft()
@@ -76,8 +97,7 @@ class Simulation:
             factor = max(self._rng.gauss(1, self._noise), 0)
             guest.load, guest.rates = min(load * factor, life.guest.definition.vcpus), [rate * factor for rate in rates]
         self.host.sleep(self._settings.interval_s)
-        if self.daemon:
-            self.daemon.tick()
+        if self.daemon and self.daemon.beat():
             while self.daemon.recent:
                 outcome = self.daemon.recent.popleft()
                 self.counts[outcome.kind, outcome.vm] += 1
@@ -92,23 +112,35 @@ class Simulation:
 
     def _admit(self, guest: Guest) -> bool:
         """Plays the hook. A guest that the host has no memory for does not start."""
-        nodes = {node: NodeLoad(pools) for node, pools in self.host.pools.items()}
+        nodes = {
+            node: NodeLoad(pools, host_cpu=self.host.host_load.get(node, 0)) for node, pools in self.host.pools.items()
+        }
         for page, mib in guest.definition.by_page(guest.definition.memory_mib).items():
             if mib > sum(load.pools[page].free_mib for load in nodes.values() if page in load.pools):
                 return False
         # Nothing is known of a new guest's load and I/O, nor of the others' until the daemon has measured them.
         measured = {other.uuid: other.cpu_load for other in self.daemon.smoothed.guests} if self.daemon else {}
         others = (
-            replace(other.guest, threads=other.threads, resident_mib=other.resident, cpu_load=measured.get(uuid))
+            replace(other.guest, threads=_at_home(other), resident_mib=other.resident, cpu_load=measured.get(uuid))
             for uuid, other in self.host.guests.items()
         )
         links = tuple(replace(link, events_per_s=None) for link in guest.links)
-        snapshot = replace(self._start, nodes=nodes, guests=(replace(guest, cpu_load=None, links=links), *others))
+        snapshot = replace(
+            self._start, nodes=nodes, guests=(replace(guest, cpu_load=None, cpu_peak=None, links=links), *others)
+        )
         yielding = yielding_in(self.daemon.plan) if self.daemon else None
         target = plan_start(snapshot, self._settings, yielding=yielding, policy=self._strategy.start)
         self._started += 1
         self.host.start(replace(guest, state="running", process=Process(self._started, 0)), target)
         return True
+
+
+def _at_home(guest: SimGuest) -> tuple[Thread, ...]:
+    """Its threads as the daemon tells the hook of them."""
+    home = guest.home
+    return (
+        tuple(replace(thread, cpus=home.masks.of(thread.group)) for thread in guest.threads) if home else guest.threads
+    )
 
 
 def demand_of(host: SimHost, guest: SimGuest, devices: Mapping[str, Device], settings: Settings) -> GuestDemand:
@@ -122,10 +154,14 @@ def demand_of(host: SimHost, guest: SimGuest, devices: Mapping[str, Device], set
         traffic=tuple((node, rate * PACKET_BITS / 1e9) for node, rate in busy if node is not None),
         moving_gb_per_s=settings.move_mib_per_s / 1000 if moving else 0,
         own_cells=len({*guest.cell_nodes}) > 1,
+        preferred_node=host.preferred_node(guest),
     )
 
 
-def score(topology: Topology, frames: Iterable[GuestDemands], model: Parameters | None = None) -> Score:
-    results = [throughput(topology, frame, model or Parameters()) for frame in frames]
-    done, demanded, local, total = (sum(result[:4][field] for result in results) for field in range(4))
-    return Score(done / demanded if demanded else 1.0, local / total if total else None)
+def frame_of(host: SimHost, devices: Mapping[str, Device], settings: Settings) -> GuestDemands:
+    """What runs at this moment: each guest in turn, and then the host's own work, whose memory is local."""
+    own_work = (
+        GuestDemand(work.threads, work.cpus, shares(host.topology.cpus_per_node(work.cpus)), is_guest=False)
+        for work in host.other_work()
+    )
+    return [*(demand_of(host, guest, devices, settings) for guest in host.guests.values()), *own_work]

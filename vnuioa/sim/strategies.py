@@ -22,6 +22,8 @@ class Strategy(NamedTuple):
     summary: str
     start: Policy
     running: Policy | None = None  # None: a guest stays as it started
+    spills: bool = False  # otherwise its masks are hard walls
+    numa_balancing: bool = True
 
 
 def _starting(choose: Callable[[HostView, Tally, Guest], Placement]) -> Policy:
@@ -93,8 +95,9 @@ def _like_nova(view: HostView, tally: Tally, guest: Guest) -> Placement:
 
 
 def _like_the_kernel(view: HostView) -> dict[str, Placement]:
-    """NUMA balancing at its best: it gathers a guest where most of its memory is, unless that leaves CPUs idle.
+    """NUMA balancing at its best: it gathers a guest's memory where most of it is, unless that leaves CPUs idle.
 
+    It sets no mask: the scheduler's model keeps a guest beside its memory for as long as that node has an idle core.
     It sees neither pinned memory nor hugepages, whose guests go on floating. Its faults cost nothing here.
     """
     seen = [g for g in view.managed if not (g.is_new or g.memory_pinned or g.definition.hugepage_kib)]
@@ -102,7 +105,7 @@ def _like_the_kernel(view: HostView) -> dict[str, Placement]:
     tally = Tally(view, spots)
     for guest in view.managed:
         tally.add(guest, Placement((), guest.own_memory))
-    for guest in sorted(seen, key=lambda guest: (len(view.cpu_nodes_now(guest)) > 1, -guest.load)):
+    for guest in sorted(seen, key=lambda guest: (len(guest.own_memory) > 1, -guest.load)):
         memory = guest.own_memory
         mib, home = sum(memory.values()), max(memory, key=memory.__getitem__)
         tally.remove(guest, Placement((), memory))
@@ -114,7 +117,8 @@ def _like_the_kernel(view: HostView) -> dict[str, Placement]:
         place = Placement(tuple(view.cpus_for(guest)), memory) if node is None else Placement((node,), memory)
         spots[guest.uuid] = Placement((node,), {node: mib}) if node is not None and node in fitting else place
         tally.add(guest, spots[guest.uuid])
-    return {guest.uuid: spots.get(guest.uuid) or view.present(guest) for guest in view.managed}
+    floating = {g.uuid: Placement(tuple(view.cpus_for(g)), spots[g.uuid].memory_mib) for g in seen}
+    return {guest.uuid: floating.get(guest.uuid) or view.present(guest) for guest in view.managed}
 
 
 def _balance(view: HostView) -> dict[str, Placement]:
@@ -142,12 +146,12 @@ def _balance(view: HostView) -> dict[str, Placement]:
 
 
 STRATEGIES = {
-    "none": Strategy("no placement, and NUMA balancing off", _starting(_anywhere)),
+    "none": Strategy("no placement, and NUMA balancing off", _starting(_anywhere), numa_balancing=False),
     "kernel": Strategy("a stock kernel, with NUMA balancing", _starting(_anywhere), _like_the_kernel),
     "balancer": Strategy("NIC-blind balancer, like numad", _starting(_anywhere), _balance),
     "nic-node": Strategy("everything pinned to its NIC's node", _starting(_on_nic_node)),
     "at-start": Strategy("placed at start only", _starting(_by_devices_and_vcpus)),
     "nova": Strategy("Nova's fitting rule", _starting(_like_nova)),
-    "paper": Strategy("vNUIOA, policy paper", POLICIES["paper"], POLICIES["paper"]),
-    "default": Strategy("vNUIOA, default policy", POLICIES["default"], POLICIES["default"]),
+    "paper": Strategy("vNUIOA, policy paper", POLICIES["paper"], POLICIES["paper"], spills=True),
+    "default": Strategy("vNUIOA, default policy", POLICIES["default"], POLICIES["default"], spills=True),
 }

@@ -4,7 +4,11 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
+from msgspec.structs import replace
+
+from vnuioa.model.cpu_pattern import CpuPattern, mean_of, peak_of
 from vnuioa.model.definition import ORDINARY, Attach
 from vnuioa.model.snapshot import Guest, Snapshot
 from vnuioa.sim.scenario import guest_of
@@ -14,6 +18,8 @@ PACKET_BITS = 12_000
 NIC_FILL = 0.8  # of each NIC's line rate, with all its guests busy
 CALM_RATE = 20.0
 CALM_LOAD = 0.2  # of its busy load
+SHORTEST_BURST_S, LONGEST_BURST_S = 1.0, 60.0
+BETWEEN_BURSTS = 0.2  # of a bursting guest's mean load
 
 
 @dataclass(frozen=True)
@@ -25,12 +31,14 @@ class Workload:
     busy_s: float = math.inf
     calm_s: float = 0.0
     noise: float = 0.1
+    cpu_bursts: bool = False
 
 
 WORKLOADS = {
     "steady": Workload("long-lived guests at a steady load"),
     "churn": Workload("guests live for 20 minutes on average, and others take their place", lifetime_s=1200),
     "bursts": Workload("I/O guests burst for a minute in every three", cpu_fill=0.65, busy_s=60, calm_s=120),
+    "cpu-bursts": Workload("guests idle, and burst on every vCPU for 1 to 60 s", cpu_fill=0.4, cpu_bursts=True),
     "phases": Workload("I/O guests work and rest for ten minutes each", cpu_fill=0.65, busy_s=600, calm_s=600),
     "io-heavy": Workload("more I/O guests than their NICs' nodes hold", io_share=0.8),
     "overcommitted": Workload("a fifth more demand than the host has CPUs", cpu_fill=1.2),
@@ -67,9 +75,32 @@ def lives(host: Snapshot, workload: Workload, seconds: float, seed: int) -> list
             rhythm = (
                 (workload.busy_s, workload.calm_s, rng.uniform(0, workload.busy_s + workload.calm_s)) if varies else ()
             )
+            if workload.cpu_bursts and not guest.cpu_pattern:
+                guest = with_pattern(guest, bursts(guest.definition.vcpus, guest.load, seconds, rng))
             result.append(Life(guest, arrives, leaves, *rhythm))
             guest, arrives = _successor(first, host, len(result)), leaves + rng.uniform(1, 120)
     return result
+
+
+def bursts(vcpus: int, mean: float, seconds: float, rng: random.Random) -> CpuPattern:
+    """So many seconds with this mean load, nearly all of it in bursts of 1 to 60 s on every vCPU."""
+    calm = min(BETWEEN_BURSTS * mean, vcpus)
+    left_s = seconds * min((mean - calm) / (vcpus - calm), 1) if calm < vcpus else 0
+    lengths = []
+    while left_s >= SHORTEST_BURST_S:
+        # Evenly spread on a logarithmic scale, since short bursts are the commonest and the hardest to follow.
+        lengths.append(min(SHORTEST_BURST_S * (LONGEST_BURST_S / SHORTEST_BURST_S) ** rng.random(), left_s))
+        left_s -= lengths[-1]
+    calm_s = seconds - sum(lengths)
+    calm += left_s * (vcpus - calm) / calm_s if calm_s > 0 else 0  # what was too little for a burst
+    cuts = sorted(rng.uniform(0, calm_s) for _ in lengths)
+    gaps = [end - start for start, end in pairwise((0, *cuts, calm_s))]
+    parts = [part for gap, length in zip(gaps, (*lengths, 0), strict=True) for part in ((gap, calm), (length, vcpus))]
+    return tuple((length, min(cpus, vcpus)) for length, cpus in parts if length > 1e-3)
+
+
+def with_pattern(guest: Guest, pattern: CpuPattern) -> Guest:
+    return replace(guest, cpu_pattern=pattern, cpu_load=mean_of(pattern), cpu_peak=peak_of(pattern))
 
 
 def _successor(guest: Guest, host: Snapshot, number: int) -> Guest:
@@ -80,6 +111,7 @@ def _successor(guest: Guest, host: Snapshot, number: int) -> Guest:
         memory_mib=guest.definition.memory_mib,
         state="starting",
         cpu_load=guest.cpu_load,
+        cpu_pattern=list(guest.cpu_pattern),
         hugepage=f"{page}K" if page else None,
         nics=[
             LinkTable(link.device, link.attach, link.events_per_s)
@@ -120,7 +152,7 @@ def _tables(host: Snapshot, workload: Workload, rng: random.Random) -> Iterator[
     number = 0
     while wanted > 0:
         vcpus = min(rng.choice((2, 2, 4, 4, 8)), max(widest, 1))
-        load = vcpus * rng.uniform(0.2, 0.8)
+        load = vcpus * (rng.uniform(0.05, 0.4) if workload.cpu_bursts else rng.uniform(0.2, 0.8))
         busy = rng.random() < workload.io_share
         attach: Attach = "vf" if busy and rng.random() < 0.4 else "virtio"
         rate = load * rng.uniform(0.3, 3) if busy else CALM_RATE

@@ -69,6 +69,7 @@ class Checkpoint(Struct, frozen=True):
     spent: Sequence[tuple[float, int]] = ()
     checks: Sequence[HarmCheck] = ()
     reverts: Sequence[tuple[Process | None, Revert]] = ()
+    peaks: Sequence[tuple[Process | None, float]] = ()
 
 
 class _Stored(Struct):

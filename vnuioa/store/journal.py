@@ -1,5 +1,8 @@
 """The pins that vNUIOA has made, kept so that they can be undone, also after a crash."""
 
+from vnuioa.model.cpusets import format_list, parse_list
+from vnuioa.model.homes import Home
+from vnuioa.model.plan import CpuTarget
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 from vnuioa.store.records import Header, Records
@@ -18,6 +21,25 @@ class Entry(Header, kw_only=True):
     owner: Process | None = None  # the `bench` whose own guest this is. Pauses and the daemon then have no say
     fences: dict[str, str] = {}  # the operator's pins that we placed within, by thread group
     waits_for: str = ""  # it was undone but for these CPUs, which could not be had
+    home: str = ""  # the CPUs that it was placed on. It may be on wider ones of `ours`
+    home_groups: dict[str, str] = {}  # the thread groups that have a home of their own
+    reach: str = ""  # all that it may spill to
+    dedicated: bool = False
+    vcpus: int = 0
+    is_watched: bool = True  # its masks may be safe only while they are watched, so they are widened when that ends
+    confined_to: str = ""  # the CPUs of its nodes, if it was left on those with nobody watching
+
+    def record_home(self, home: Home, vcpus: int) -> None:
+        self.home = format_list(home.masks.default)
+        self.home_groups = {group: format_list(cpus) for group, cpus in home.masks.groups.items()}
+        self.reach, self.dedicated, self.vcpus = format_list(home.reach), home.dedicated, vcpus
+        self.is_watched, self.confined_to = True, ""
+
+    def recorded_home(self) -> Home | None:
+        if not self.home:
+            return None
+        groups = {group: parse_list(cpus) for group, cpus in self.home_groups.items()}
+        return Home(CpuTarget(parse_list(self.home), groups), parse_list(self.reach), self.dedicated)
 
 
 class Journal(Records[Entry]):

@@ -40,6 +40,8 @@ class Start(Header, kw_only=True):
     vcpus: int = 1
     cell_nodes: tuple[int, ...] = ()  # where each of its cells is meant to land, if QEMU touches them at once
     follower: Process | None = None  # what steers QEMU from cell to cell
+    reach: str = ""  # all the CPUs that it may spill to
+    dedicated: bool = False
 
     def promise(self) -> Promise:
         reason = self.reason if self.cpus else ""

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from vnuioa.errors import Failure
 from vnuioa.files import store_json
+from vnuioa.host.cpu.processes import identify
 from vnuioa.model.cpusets import format_list, parse_list
 from vnuioa.model.definition import Definition, vcpu_group
 from vnuioa.model.neighbours import Neighbours, Yielding, yielding_in
@@ -43,6 +44,7 @@ class _StoredNeighbours(Versioned, kw_only=True):
     guests: list[_StoredGuest]
     host_cpu: dict[int, float]
     yielding: Yielding
+    watches_homes: bool = False
 
 
 class NeighbourFile:
@@ -59,6 +61,7 @@ class NeighbourFile:
             guests=[*map(_stored, snapshot.guests)],
             host_cpu={node: load.host_cpu for node, load in snapshot.nodes.items()},
             yielding=yielding_in(plan) if settings.mode == "active" else {},
+            watches_homes=settings.places_guests,
         )
         store_json(self.path, stored)
 
@@ -73,9 +76,9 @@ class NeighbourFile:
         except (Failure, OSError):
             return None
         fresh = stored and stored.version == VERSION and age < FRESH_S + stored.interval_s
-        if not (stored and fresh and os.path.exists(f"/proc/{stored.pid}")):
+        if not (stored and fresh and identify("", stored.pid)):
             return None
-        return Neighbours([*map(_guest, stored.guests)], stored.host_cpu, stored.yielding)
+        return Neighbours([*map(_guest, stored.guests)], stored.host_cpu, stored.yielding, stored.watches_homes)
 
 
 def _stored(guest: Guest) -> _StoredGuest:

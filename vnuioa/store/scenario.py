@@ -11,6 +11,7 @@ ORDINARY_PAGES = "ordinary"
 Mib = Annotated[int, Meta(ge=0, le=1 << 32)]
 Load = Annotated[float, Meta(ge=0, le=1e5)]
 Pci = Annotated[str, Meta(pattern=r"^[0-9a-fA-F]{4,8}:[0-9a-fA-F]{2}:[0-9a-fA-F]{2}\.[0-7]$")]
+PatternSeconds = Annotated[float, Meta(ge=0.01, le=1e9)]
 Name = Annotated[str, Meta(min_length=1)]
 
 
@@ -92,6 +93,7 @@ class VmTable(TomlTable):
     pins: dict[Annotated[str, Meta(pattern=r"^(emulator|(vcpu|iothread)(0|[1-9]\d{0,4}))$")], str] = {}
     numatune: str = ""
     page_mib: dict[str, Mib] = {}
+    cpu_pattern: Annotated[list[tuple[PatternSeconds, Load]], Meta(max_length=100_000)] = []
 
 
 class Scenario(TomlTable):

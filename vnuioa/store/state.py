@@ -24,6 +24,7 @@ class DaemonCost(Struct, frozen=True):
     cpu_share: float | None  # of one CPU, over the last minutes
     resident_bytes: int | None
     tick_s: float  # how long the last full tick took
+    ticks: dict[str, int] = {}  # the full ticks so far, by their cause
 
 
 class State(Struct, frozen=True, kw_only=True):

@@ -109,6 +109,7 @@ class GuestTable:
             Column("DEV", 3, lambda row: str(row.device.node) if row.device else UNKNOWN),
             Column("VCPU", 8 if wide else 4, lambda row: format_list(row.cpu_nodes) or UNKNOWN),
             Column("L3", 7 if wide else 3, lambda row: format_list(topology.l3_of(row.guest.vcpu_cpus)) or UNKNOWN),
+            Column("HOME", 4, lambda row: f"{row.guest.spills.home_share:.0%}" if row.guest.spills else UNKNOWN, True),
             Column("MEMORY", memory, lambda row: spread(row.guest.resident_mib, memory)),
             Column("FOCUS", 5, lambda row: number(row.now.a_m), True),
             Column("NEAR CPU", 8, lambda row: number(row.now.a_n), True),
@@ -116,7 +117,9 @@ class GuestTable:
             Column("STATUS", 12, lambda row: row.status),
         ]
         shown = {"DISK": disks, "LOAD": wide, "DEVICE": wide, "L3": topology.has_chiplets}
-        shown["FOCUS"] = wide
+        # Its room is that of a column that says less.
+        shown["HOME"] = any(row.guest.spills and row.guest.spills.home_share < 1 for row in rows)
+        shown["FOCUS"], shown["TREND"] = wide and not shown["HOME"], wide or not shown["HOME"]
         columns = [column for column in columns if shown.get(column.header, True)]
         name = max([NAME_WIDTH, *(cell_len(plain(row.guest.name)) for row in rows)])
         if width is not None:
@@ -127,7 +130,7 @@ class GuestTable:
         return cell("  ") + Text(" ").join(cell(c.header, "bold", c.width, right=c.right) for c in self._columns)
 
     def line(self, row: Verdict, *, selected: bool = False) -> Text:
-        busy = row.status in ("moving", "will move", "will pin", *DISK_STATUSES)
+        busy = row.status in ("moving", "will move", "will pin", "spilled", *DISK_STATUSES)
         alarm = "yellow" if busy else "red" if row.misplaced else ""
         styles = (
             {}

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from rich.text import Text
 
 from vnuioa.explain.contention import Contention
-from vnuioa.explain.verdict import Verdict
+from vnuioa.explain.verdict import Verdict, home_words
 from vnuioa.model.affinity import shares
 from vnuioa.model.cpusets import format_list
 from vnuioa.model.snapshot import Guest, Snapshot
@@ -29,12 +29,14 @@ HELP = {
         "DISK     MiB read and written a second, while some drive is busy",
         "DEV, VCPU, MEMORY   the nodes of its main device, its vCPUs and its memory",
         "L3       the cache domains of its vCPUs, where a node has several",
+        "HOME     the share of its time on its home CPUs, once some guest has spilled",
         "FOCUS    how much each vCPU's accesses keep to one node, from 0 to 1 (A_m)",
         "NEAR CPU, MEM   its vCPUs (A_n) and memory (A_b) to the device; 1 is beside it",
     ),
     "Status": (
         "ok, quiet        placement is not its trouble: it is near, or does little I/O",
         "will, moving     the daemon is seeing to it",
+        "spilled          its home was short of CPU, so it may use more for now",
         "would            planned, but no daemon in mode active is running",
         "stays far, split, CPU wait   there is no better place for it now",
         "stranded         a device pins its memory on the wrong node",
@@ -101,6 +103,7 @@ def guest_page(frame: Frame, row: Verdict | None) -> list[Text]:
         *_section_if_any("Disks (cgroup and block counters, measured)", disks),
         *_section(f"Memory (VMD){_source(guest.resident_source, guest.resident_measured)}", memory),
         *_section(f"Accesses (VNA){_source(vna.source, vna.measured) if vna else ''}", _flows(guest)),
+        *_section_if_any("Home", [home_words(guest)] if guest.spills else []),
         *_section("Threads", _threads(snapshot, guest)),
         *_section("IRQs", _irqs(snapshot, guest)),
         *_section("Recent actions", outcomes),
@@ -137,7 +140,7 @@ def _flows(guest: Guest) -> Iterator[str]:
 
 
 def _threads(snapshot: Snapshot, guest: Guest) -> Iterator[str]:
-    for (role, cpus), count in Counter((thread.role, thread.cpus) for thread in guest.threads).items():
+    for (role, cpus), count in Counter((thread.role, guest.cpus_now(thread)) for thread in guest.threads).items():
         yield f"{count:>2} {role:<8} on CPUs {format_list(cpus)}, node {format_list(snapshot.topology.nodes_of(cpus))}"
 
 

@@ -61,15 +61,32 @@ def test_switched_off_it_places_nothing_and_takes_back_what_it_did():
     assert Planned(start, manage_l3=False).actions == [("release", "placed")]
 
 
-def test_a_guest_that_grows_gets_another_domain_at_once():
-    start = epyc(vm("g", vcpus=16, load=7))
+@pytest.mark.parametrize("keys", [{"load": 0.3}, {"load": None, "cpu_pattern": [[12, 0.3], [2, 8]]}])
+@pytest.mark.parametrize("where", [{}, {"cpus": "0-15"}])
+def test_an_idle_or_bursty_guest_is_confined_to_no_domain(keys, where):
+    if where and keys["load"]:
+        keys = {"load": 0.2}  # one that is there stays until it is clearly idle
+    assert len(domains(Planned(epyc(vm("g", **keys | where))), "g")) == 4
+
+
+def test_a_home_is_sized_in_cores_for_the_peaks_of_a_guest_and_its_neighbours():
+    peaky = {"vcpus": 16, "load": None, "cpu_pattern": [[10, 5], [2, 10]]}
+    assert len(domains(Planned(epyc(vm("g", **peaky))), "g")) == 2
+    plan = Planned(epyc(*(vm(f"g{n}", load=None, cpu_pattern=[[10, 3], [2, 5]]) for n in range(5))))
+    assert sorted(len(domains(plan, f"g{n}")) for n in range(5)) == [1, 1, 1, 1, 2]
+
+
+def test_a_guest_that_grows_spills_at_once_and_later_gets_a_larger_home():
+    start = epyc(vm("g", vcpus=16, load=6))
     running = simulation(start, [])
-    running.run(120)
+    running.run(300)
     guest = running.host.guests[start.guests[0].uuid]
     assert len(guest.cpus) == 16
     running._living[guest.guest.uuid] = Life(replace(guest.guest, cpu_load=11))
-    running.run(5)
-    assert len(guest.cpus) == 32
+    running.run(1)
+    assert (len(guest.cpus), len(guest.home.masks.default)) == (64, 16)
+    running.run(2400)
+    assert len(guest.cpus) == len(guest.home.masks.default) == 32
 
 
 def test_a_domain_that_hurts_is_given_up():

@@ -114,7 +114,10 @@ def test_a_start_follows_the_guests_that_already_run(keys, other_on, node):
 
 def test_dedicated_cores_are_whole_and_every_other_guest_leaves_them_even_an_idle_one():
     snapshot = host(
-        vm("nfv", 0, vcpus=3, io=9e4), vm("web", 1, io=9e4), vm("idle", 1, load=0, cpu_nodes=[0, 1]), node_keys=SMT
+        vm("nfv", 0, vcpus=3, load=1.5, io=9e4),
+        vm("web", 1, io=9e4),
+        vm("idle", 1, load=0, cpu_nodes=[0, 1]),
+        node_keys=SMT,
     )
     plan = planned(snapshot, ("nfv", {"dedicated": True}))
     assert plan["nfv"].cpus.default == {28, 29, 30, 31}
@@ -125,6 +128,27 @@ def test_dedicated_cores_are_whole_and_every_other_guest_leaves_them_even_an_idl
         Planned(after, Constraints({plan["nfv"].uuid: "it rests"}), rule=(Rule(("nfv",), dedicated=True),)).actions
         == []
     )
+
+
+@pytest.mark.parametrize(
+    ("keys", "cores"),
+    [
+        ({"load": 0.2}, 3),
+        ({"load": 3}, 4),
+        ({"load": 6}, 6),
+        ({"load": None, "cpu_pattern": [[12, 0.3], [2, 6]]}, 6),
+        ({"load": 0.2, "cpus": "20-31"}, 3),
+        ({"load": 3, "cpus": "22-31"}, 5),
+    ],
+)
+def test_a_guest_gets_as_many_dedicated_cores_as_its_load_needs_and_keeps_a_few_more(keys, cores):
+    snapshot = host(vm("nfv", 1, vcpus=6, io=9e4, **keys), node_keys=SMT)
+    assert len(planned(snapshot, ("nfv", {"dedicated": True}))["nfv"].cpus.default) == 2 * cores
+
+
+def test_where_cores_are_scarce_it_gets_fewer_than_its_load_needs_rather_than_none():
+    plan = planned(host(vm("nfv", 1, load=8, io=9e4, attach="vf"), node_keys=SMT), ("nfv", {"dedicated": True}))
+    assert (len(plan["nfv"].cpus.default), broken(plan["nfv"])) == (14, [])
 
 
 def test_no_cores_are_dedicated_that_another_guest_needs():

@@ -12,6 +12,7 @@ from vnuioa.host.cpu.topology import read_topology
 from vnuioa.managers.cpu.threads import ThreadManager
 from vnuioa.model.cpusets import format_list, parse_list
 from vnuioa.model.dedication import dedicated_cpus
+from vnuioa.model.homes import Home
 from vnuioa.model.plan import CpuTarget, Placement
 from vnuioa.model.settings import Settings
 from vnuioa.planner.plan import make_plan
@@ -89,7 +90,7 @@ def test_nor_does_a_dated_plan_get_one_past_the_thread_manager(tmp_path, monkeyp
     definition, process = machine.libvirt.describe(guest.uuid)[0], identify("", guest.pid)
     with pytest.raises(Failure, match="4 vCPUs would share CPUs 4-6"):
         ThreadManager(machine.settings, None).pin(
-            guest.uuid, definition, process, CpuTarget(parse_list("4-7")), topology
+            guest.uuid, definition, process, Home(CpuTarget(parse_list("4-7"))), topology
         )
     assert (guest.floats(), machine.journalled()) == (True, [])
 

@@ -47,9 +47,18 @@ def test_an_emulator_pin_decides_where_pinned_memory_lands_and_the_operator_is_w
 
 def test_memory_follows_vcpus_that_have_a_cpu_each_and_the_emulator_keeps_off_them():
     plan = within(pinned(vcpus("16", "17", "18", "19"), cpu_nodes=[1]), vm("other", 1, load=9, io=9e4))
-    assert plan.actions == [("pin", "other"), ("migrate_memory", "g")]
+    assert plan.actions == [("pin", "other"), ("pin", "g"), ("migrate_memory", "g")]
     assert (plan["g"].cpus.of("vcpu2"), plan["g"].cpus.of("emulator")) == ({18}, {*range(20, 32)})
     assert (plan.where("g"), plan.where("other")) == (([1], [1]), ([1], [1]))
+
+
+@pytest.mark.parametrize("on", [0, None])
+def test_the_other_threads_of_a_lone_guest_with_a_cpu_for_each_vcpu_get_the_other_cores_of_its_node(on):
+    keys = {node: {"threads_per_core": 2} for node in (0, 1)}
+    plan = within(pinned(vcpus("4", "5", "6", "8"), on, load=4), nics={"eth0": 0}, node_keys=keys)
+    others = NODE_0 - {4, 5, 6, 7, 8, 9}
+    assert [plan["g"].cpus.of(group) for group in ("vcpu3", "emulator", "iothread1")] == [{8}, others, others]
+    assert plan.actions == [("place" if on is None else "pin", "g")]
 
 
 def test_a_binding_keeps_the_memory_and_the_vcpus_join_it():

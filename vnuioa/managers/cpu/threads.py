@@ -11,9 +11,11 @@ from vnuioa.host.cpu.topology import read_online
 from vnuioa.host.kernel_files import link_name
 from vnuioa.host.pci import is_variant_driver
 from vnuioa.managers.cpu.masks import Withdrawn, pin_groups, set_masks, threads_of, widest
+from vnuioa.managers.cpu.spills import masks_in
 from vnuioa.managers.cpu.unpinning import Unpinning, available_cpus
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list
 from vnuioa.model.definition import Definition
+from vnuioa.model.homes import Home, spill_levels
 from vnuioa.model.plan import CpuTarget
 from vnuioa.model.reading import Process, Thread
 from vnuioa.model.settings import Settings
@@ -35,16 +37,19 @@ class ThreadManager:
         uuid: str,
         definition: Definition,
         process: Process,
-        target: CpuTarget,
+        home: Home,
         topology: Topology,
         *,
         just_started: bool = False,
     ) -> str:
-        """Returns what was done. Raises Failure unless every thread ends on its target."""
-        threads, topology = threads_of(process), _as_of_now(topology)
+        """Puts the guest on its home CPUs, and says what was done. Raises Failure unless every thread ends there.
+
+        The caller must then watch the guest, or have `SpillManager` widen it to what is safe without watching.
+        """
+        target, threads, topology = home.masks, threads_of(process), _as_of_now(topology)
         available = available_cpus(process, topology)
         manager = self._manager if self._wants_libvirt(definition, target) else None
-        wanted = {format_list(cpus) for cpus in (target.default, *target.groups.values())}
+        wanted = {*map(format_list, masks_in(spill_levels(topology, home, definition.operator_pins)))}
         with self._journal.lock():
             entry = self._journal.entry_for(uuid, definition.name, process)
             if not entry.owner and (why := self._pauses.read().why(uuid, process)):
@@ -59,6 +64,7 @@ class ThreadManager:
                 entry.online = format_list(topology.cpus)
             _check_width(definition, target, threads, entry, floating_cpus(topology, definition.fence, available))
             entry.ours = sorted({*entry.ours, *wanted})
+            entry.record_home(home, definition.vcpus)
             entry.fences = {group: format_list(pin) for group, pin in definition.operator_pins.items()}
             entry.via_libvirt |= manager is not None
             entry.damaged, entry.waits_for, entry.pinning = False, "", processes.identify("", os.getpid())

@@ -8,9 +8,11 @@ from msgspec.structs import replace
 
 from vnuioa.errors import Failure
 from vnuioa.guardian import guard_holds
+from vnuioa.managers.cpu.spills import daemon_watches, widen_for_good
 from vnuioa.managers.cpu.threads import ThreadManager
 from vnuioa.managers.memory.page_move import PageMove
 from vnuioa.managers.memory.unplugging import VfManager
+from vnuioa.model.homes import home_of
 from vnuioa.model.plan import GuestPlan, Outcome
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest
@@ -38,7 +40,7 @@ class Rehoming:
             self._vfs.unplug(hold, definition, unplug_s)
             # First, so that the pages that the VF pins on its return are allocated on the new node too.
             threads = ThreadManager(self._settings, self._source.pins)
-            pinned = threads.pin(guest.uuid, definition, guest.process, target.cpus, topology)
+            pinned = threads.pin(guest.uuid, definition, guest.process, home_of(target), topology)
             self._progress(pinned[0].upper() + pinned[1:])
             outcome = self._move(replace(guest, definition=self._vfs.hotplug.describe(guest.uuid)[0]), target)
         finally:
@@ -47,7 +49,14 @@ class Rehoming:
             # Unless it is told, the guardian takes over: it retries, and waits for an unplug that comes late.
             if guest.uuid not in self._vfs.uuids():
                 guardian.dismiss()
+            if not daemon_watches(self._settings):
+                self._widen(guest.uuid)
         return replace(outcome, kind="rehome")
+
+    def _widen(self, uuid: str) -> None:
+        """Only once the VF is back, since the pages that it pins are allocated where the threads run."""
+        for outcome in widen_for_good(self._settings, self._source, [uuid]):
+            self._progress(f"It {outcome.detail}" if outcome.ok else f"It could not be widened: {outcome.detail}")
 
     def _move(self, guest: Guest, target: GuestPlan) -> Outcome:
         self._progress(f"Moving {size(sum(target.memory_mib.values()))} to {node_names(target.memory_mib)}")

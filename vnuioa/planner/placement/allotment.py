@@ -32,6 +32,7 @@ class Allotment:
         self.own_cpus = {uuid: f.cpus for uuid, f in self.pin_fences.items() if f.own and f.cpus} | dict(cores)
         self._aside = topology.isolated | snapshot.reserved
         free = topology.cpus - self._aside - topology.with_siblings(dedicated.union(*cores.values()))
+        self.shared = free  # neither set aside nor dedicated
         # Where every guest is fenced, as under Nova, the CPUs outside the fences are no room for any of them.
         fences = {guest.fence for guest in self.guests if not guest.definition.operator_pinned}
         fences |= {fence.cpus for fence in self.pin_fences.values()}

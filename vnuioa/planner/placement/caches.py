@@ -1,4 +1,4 @@
-"""Within their nodes, gives busy guests the L3 domains that cost least: as few as hold each, and the emptiest."""
+"""Within their nodes, gives steadily busy guests as few L3 domains as hold each, and the emptiest."""
 
 import math
 from collections import defaultdict
@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from vnuioa.model.cores import cores_needed
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
 from vnuioa.model.definition import vcpu_group
 from vnuioa.model.plan import CpuTarget, Placement
@@ -16,6 +17,10 @@ from vnuioa.planner.placement.view import HostView
 
 ROUNDS = 4
 CLEARLY = 0.5  # a guest leaves domains that hold it only for some where its neighbours weigh this much less
+BUSY_LOAD = 0.5  # CPUs. A guest with less and no I/O gains too little from a shared cache to be confined for it
+BURSTY = 2.0  # a guest is bursty if its peak is this many times its load, and BUSY_LOAD more
+SLACK = 1.15  # how far a guest and its neighbours may outgrow their domains before it leaves. Until then it spills
+STAYING = 2.0  # how much idler or burstier than that a guest must get before it loses the domains that it has
 Domains = tuple[int, ...]
 
 
@@ -26,7 +31,18 @@ class Part(NamedTuple):
     node: int
     vcpus: CpuSet  # by index. Empty for a share of a guest whose vCPUs all have the same CPUs
     width: int
-    load: float
+    share: float  # of the guest's load
+
+    @property
+    def load(self) -> float:
+        return self.share * self.guest.load
+
+
+def is_steadily_busy(view: HostView, guest: Guest, tolerance: float = 1) -> bool:
+    """Whether the guest is worth confining to L3 domains. The others would only wait there, or spill all the time."""
+    is_busy = tolerance * guest.load >= BUSY_LOAD or view.is_intensive(guest)
+    is_bursty = guest.peak > tolerance * BURSTY * guest.load + BUSY_LOAD
+    return is_busy and not is_bursty and not guest.spills_often
 
 
 def keep_in_l3(view: HostView, spots: dict[str, Placement]) -> dict[str, Placement]:
@@ -66,10 +82,10 @@ def _parts(view: HostView, guest: Guest, spot: Placement) -> Iterator[Part]:
     if len(cells) > 1 and {*homes} == {*spot.cpu_nodes} and seated >= definition.vcpus:
         for cell, node in zip(cells, homes, strict=True):
             if cell.vcpus:
-                yield Part(guest, node, cell.vcpus, len(cell.vcpus), guest.load * len(cell.vcpus) / seated)
+                yield Part(guest, node, cell.vcpus, len(cell.vcpus), len(cell.vcpus) / seated)
         return
     for node, share in view.cpu_shares(guest, spot.cpu_nodes).items():
-        yield Part(guest, node, NO_CPUS, math.ceil(definition.vcpus * share - 1e-9), guest.load * share)
+        yield Part(guest, node, NO_CPUS, math.ceil(definition.vcpus * share - 1e-9), share)
 
 
 class _Packing:
@@ -77,8 +93,9 @@ class _Packing:
 
     def __init__(self, view: HostView, domains: list[CpuSet], parts: list[Part]) -> None:
         self._view, self._domains, self._parts = view, domains, parts
-        self._capacity = [view.topology.capacity(domain) for domain in domains]
-        self._load = [0.0] * len(domains)
+        self._capacity = [view.topology.core_count(domain) for domain in domains]
+        self._load = [0.0] * len(domains)  # the cores that the guests there need
+        self._needs = [part.share * cores_needed(part.guest, view.settings.overload) for part in parts]
         self._chosen: list[Domains] = [()] * len(parts)
         self._siblings: dict[str, list[int]] = defaultdict(list)
         for index, part in enumerate(parts):
@@ -88,13 +105,14 @@ class _Packing:
                 within = self._touched(guest.vcpu_cpus)
                 inside = sum(len(guest.vcpu_cpus & domains[index]) for index in within)
                 if within and len(within) < len(domains):
-                    self._add(within, guest.load * inside / len(guest.vcpu_cpus))
+                    self._add(within, cores_needed(guest, view.settings.overload) * inside / len(guest.vcpu_cpus))
 
     def run(self) -> list[Domains]:
         order = sorted(range(len(self._parts)), key=lambda index: -self._parts[index].load)
         now = [self._present(part) for part in self._parts]
         for index in order:  # those that stay count first, and may fill their domains
-            if now[index] and self._holds(index, now[index], 1.0):
+            may_stay = now[index] and is_steadily_busy(self._view, self._parts[index].guest, STAYING)
+            if may_stay and self._holds(index, now[index], SLACK):
                 self._seat(index, now[index])
         for _ in range(ROUNDS):
             before = list(self._chosen)
@@ -119,22 +137,19 @@ class _Packing:
             self._load[index] += load * self._capacity[index] / capacity
 
     def _seat(self, index: int, domains: Domains) -> None:
-        self._add(self._chosen[index], -self._parts[index].load)
-        self._add(domains, self._parts[index].load)
+        self._add(self._chosen[index], -self._needs[index])
+        self._add(domains, self._needs[index])
         self._chosen[index] = domains
 
     def _holds(self, index: int, domains: Domains, fill: float) -> bool:
-        """Whether they have a CPU for each vCPU, and room for its load. It must not be seated."""
+        """Whether they have a CPU for each vCPU, and cores for its needs and its neighbours'. It must not be seated."""
         part, topology = self._parts[index], self._view.topology
         cpus = union(self._domains[each] for each in domains) & self._view.cpus_for(part.guest)[part.node]
         if len(cpus) < part.width or any({*domains} & {*self._chosen[n]} for n in self._siblings[part.guest.uuid]):
             return False
-        capacity = sum(self._capacity[each] for each in domains)
-        own = capacity if len(cpus) == sum(len(self._domains[each]) for each in domains) else topology.capacity(cpus)
-        crowd = part.load + sum(self._load[each] for each in domains)
-        # A guest that fills its domains cannot show how much more it would do, so its own load never gets the slack.
-        own_fill = min(fill, self._view.settings.overload + 2 * self._view.constraints.tolerance)
-        return part.load <= own_fill * own + 1e-9 and crowd <= fill * capacity + 1e-9
+        need, cores = self._needs[index], sum(self._capacity[each] for each in domains)
+        with_neighbours = need + sum(self._load[each] for each in domains)
+        return need <= fill * topology.core_count(cpus) + 1e-9 and with_neighbours <= fill * cores + 1e-9
 
     def _share_of_others(self, domains: Domains) -> float:
         every = domains or range(len(self._domains))
@@ -146,7 +161,7 @@ class _Packing:
 
     def _improve(self, index: int, now: Domains) -> None:
         part, had = self._parts[index], self._chosen[index]
-        if self._view.is_quiet(part.guest):
+        if not is_steadily_busy(self._view, part.guest):
             return
         self._seat(index, ())
         emptiest = sorted(
@@ -162,8 +177,6 @@ class _Packing:
     def _fewest(self, index: int, emptiest: list[int]) -> Domains:
         for count in range(1, min(len(emptiest) + 1, len(self._domains))):
             for first in range(len(emptiest) - count + 1):  # domains can differ in size
-                if self._holds(
-                    index, domains := tuple(sorted(emptiest[first : first + count])), self._view.settings.overload
-                ):
+                if self._holds(index, domains := tuple(sorted(emptiest[first : first + count])), 1):
                     return domains
         return ()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from vnuioa.model.affinity import main_device
+from vnuioa.model.definition import vcpu_group
 from vnuioa.model.plan import Placement
 from vnuioa.model.rules import RuleResult
 from vnuioa.model.snapshot import Guest
@@ -70,7 +71,7 @@ class Compliance:
             if guest.definition.vcpu_pins:
                 return "its operator has pinned its vCPUs"
             return view.left_alone.get(guest.uuid) or "too few cores would be left for the other guests"
-        if not self._placements[guest.uuid].cpus.default <= cores:
+        if not self._placements[guest.uuid].cpus.of(vcpu_group(0)) <= cores:
             return "there is no room for its memory beside them"
         ours = (other for other in view.guests if other is not guest and view.settings.is_ours(other.definition))
         intruders = [other.name for other in ours if not cores.isdisjoint(self._placements[other.uuid].cpus.default)]

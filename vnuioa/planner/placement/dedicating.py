@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Container, Mapping
 
-from vnuioa.model.cores import has_own_cores, pick_cores
+from vnuioa.model.cores import dedicated_cpu_count, has_own_cores, pick_cores
 from vnuioa.model.cpusets import NO_CPUS, CpuSet
 from vnuioa.model.plan import Placement
 from vnuioa.model.snapshot import Guest
@@ -17,18 +17,26 @@ def choose_cores(view: HostView, spots: Mapping[str, Placement]) -> dict[str, Cp
     wanting = [g for g in view.managed if view.wants(g, "dedicated") and not g.definition.vcpu_pins]
     chosen: dict[str, CpuSet] = {}
     for guest in sorted(wanting, key=lambda guest: (not has_own_cores(topology, guest), -view.priority(guest))):
-        spot, taken = spots[guest.uuid], NO_CPUS.union(*chosen.values())
-        had = guest.vcpu_cpus if has_own_cores(topology, guest) else NO_CPUS
-        cores = NO_CPUS
-        for node, count in _vcpus_by_node(guest, spot).items():
-            free = view.cpus_for(guest).get(node, NO_CPUS) - taken
-            if (picked := cores_for(view, free, count, had)) is None:
-                break
-            cores = cores.union(*picked)
-        else:
-            if others_can_spare(view, taken | cores, {guest.uuid, *chosen}):
+        taken, vcpus = NO_CPUS.union(*chosen.values()), guest.definition.vcpus
+        # Where its load in cores cannot be had, it takes fewer and spills, down to one CPU for each vCPU.
+        for count in range(dedicated_cpu_count(topology, guest, view.settings.overload), vcpus - 1, -1):
+            cores = _pick(view, guest, spots[guest.uuid], count / vcpus, taken)
+            if cores and others_can_spare(view, taken | cores, {guest.uuid, *chosen}):
                 chosen[guest.uuid] = cores
+                break
     return chosen
+
+
+def _pick(view: HostView, guest: Guest, spot: Placement, cpus_per_vcpu: float, taken: CpuSet) -> CpuSet | None:
+    """Whole cores on each of the guest's nodes, or None if some node has too few."""
+    had = guest.vcpu_cpus if has_own_cores(view.topology, guest) else NO_CPUS
+    cores = NO_CPUS
+    for node, vcpus in _vcpus_by_node(guest, spot).items():
+        free = view.cpus_for(guest).get(node, NO_CPUS) - taken
+        if (picked := cores_for(view, free, math.ceil(vcpus * cpus_per_vcpu - 1e-9), had)) is None:
+            return None
+        cores = cores.union(*picked)
+    return cores
 
 
 def _vcpus_by_node(guest: Guest, spot: Placement) -> Mapping[int, int]:

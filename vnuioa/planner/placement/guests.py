@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection
 from msgspec.structs import replace
 
 from vnuioa.model.affinity import affinities
+from vnuioa.model.cpusets import format_list
+from vnuioa.model.homes import Home, on_whole_nodes
 from vnuioa.model.plan import Action, ActionKind, Constraints, CpuTarget, GuestPlan, Placement, Plan
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Snapshot
@@ -38,6 +40,14 @@ def _is_squeezed(view: HostView, guest: Guest) -> bool:
     floating = view.floating(guest)
     herded = guest.uuid in view.shortages and not masks.default >= floating
     return herded or why_squeezed(guest.definition, masks, floating) is not None
+
+
+def _way_back(view: HostView, guest: Guest, back: Placement) -> Placement:
+    """A guest rests for long after a revert, so it returns to its whole nodes rather than to an L3 domain."""
+    if guest.uuid in view.own_cpus:
+        return back
+    home = Home(back.cpus, view.reach(guest))
+    return replace(back, cpus=on_whole_nodes(view.topology, home, guest.definition.operator_pins))
 
 
 def _ruled_first(view: HostView, policy: Policy) -> dict[str, Placement]:
@@ -84,7 +94,11 @@ def place_guests(
             reason += f" {pins.sentence}"
         kinds[guest.uuid] = actions_for(guest, spot, placement.cpus) if managed else []
         if revert := view.constraints.reverts.get(guest.uuid):
-            placement, managed, reason = revert.back, True, "Its last move did harm, so it goes back."
+            placement, managed, reason = (
+                _way_back(view, guest, revert.back),
+                True,
+                "Its last move did harm, so it goes back.",
+            )
         targets.append(
             GuestPlan(
                 name=guest.name,
@@ -102,6 +116,10 @@ def place_guests(
                 squeezed=_is_squeezed(view, guest),
                 rules=tuple(rules.values()),
                 wrong_pins=pins,
+                cpu_load=guest.cpu_load,
+                cpu_peak=guest.cpu_peak,
+                reach=format_list(view.reach(guest)),
+                dedicated=guest.uuid in view.own_cpus,
             )
         )
 

@@ -2,8 +2,7 @@
 
 from msgspec.structs import replace
 
-from vnuioa.model.cpusets import NO_CPUS, CpuSet, union
-from vnuioa.model.definition import EMULATOR
+from vnuioa.model.cpusets import CpuSet, union
 from vnuioa.model.plan import ActionKind, CpuTarget, Placement
 from vnuioa.model.snapshot import Guest
 from vnuioa.planner.placement.cells import vcpu_targets
@@ -21,7 +20,7 @@ def completed(view: HostView, guest: Guest, spot: Placement) -> Placement:
         cpus = CpuTarget(default, spot.cpus.groups or vcpu_targets(view, guest, spot))
         if fence := view.pin_fences.get(guest.uuid):
             if fence.own:  # its other threads must not disturb vCPUs that have a CPU each
-                cpus = CpuTarget(default, _beside(view, guest, spot))
+                cpus = CpuTarget(_beside(view, guest, spot))
             cpus = inside_pins(view.topology, guest.definition, cpus, view.floating(guest))
     if guest.is_new and not spot.memory_mib:
         return replace(spot, cpus=cpus, memory_mib=view.first_touch(guest))
@@ -29,10 +28,10 @@ def completed(view: HostView, guest: Guest, spot: Placement) -> Placement:
     return replace(spot, cpus=cpus, memory_mib=demoted | spot.memory_mib if spot.moves(guest) else guest.resident_mib)
 
 
-def _beside(view: HostView, guest: Guest, spot: Placement) -> dict[str, CpuSet]:
-    shared = view.usable.get(spot.cpu_nodes[0], NO_CPUS) & view.floating(guest) or view.floating(guest)
-    groups = {EMULATOR, *(thread.group for thread in guest.threads), *guest.definition.operator_pins}
-    return {group: shared for group in sorted(groups) if not group.startswith("vcpu")}
+def _beside(view: HostView, guest: Guest, spot: Placement) -> CpuSet:
+    """For every thread but the vCPUs: the shared CPUs of their node, or failing that any that are not theirs."""
+    reach, not_its_own = view.reach(guest), view.floating(guest) - view.own_cpus[guest.uuid]
+    return reach & view.topology.cpus_of(spot.cpu_nodes) or reach or not_its_own or view.floating(guest)
 
 
 def actions_for(guest: Guest, spot: Placement, cpus: CpuTarget) -> list[ActionKind]:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from vnuioa.model.bindings import bound_mib
-from vnuioa.model.cores import has_own_cores
-from vnuioa.model.cpusets import CpuSet
+from vnuioa.model.cores import dedicated_cpu_count, has_own_cores
+from vnuioa.model.cpusets import CpuSet, common
 from vnuioa.model.definition import ORDINARY
 from vnuioa.model.plan import Constraints, Placement
 from vnuioa.model.reading import SETTLED_STATES
@@ -94,7 +94,7 @@ class HostView(Allotment):
             return 0.0
         if self.wishes and self._chosen is None and self.wants(guest, "dedicated"):
             worth = sum(self.capacity.values()) / max(sum(map(len, self.usable.values())), 1)
-            return guest.definition.vcpus * worth * self.settings.overload
+            return dedicated_cpu_count(self.topology, guest, self.settings.overload) * worth * self.settings.overload
         return guest.load
 
     def _follow_wishes(self, guest: Guest) -> None:
@@ -127,6 +127,14 @@ class HostView(Allotment):
         room = sum(max(self.room(guest, node, self.used), 0) for node in homes)
         fits = room >= guest.definition.memory_mib + self.overhead_mib(guest)
         return None if fits else f"there is room for only {size(room)} of it there"
+
+    def reach(self, guest: Guest) -> CpuSet:
+        """The CPUs that the guest may spill to: the shared ones that it would float on, within rules and drains."""
+        cpus = common(self.shared, self.floating(guest))
+        for wish in self.wishes.get(guest.uuid, ()):
+            if wish.asks == "nodes":
+                cpus = common(cpus, self.topology.cpus_of(wish.nodes & self.topology.node_by_id.keys())) or cpus
+        return cpus
 
     def is_astray(self, guest: Guest, spot: Placement) -> bool:
         """Whether its memory lies where a rule or an order forbids."""

@@ -1,0 +1,93 @@
+"""The thread that calls the spill watcher: on a timer, or where the kernel can raise an alarm, only after one."""
+
+import math
+import os
+import select
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection
+
+from vnuioa.control.log import REMIND_S, log
+from vnuioa.control.spill_watcher import LOOK_S
+from vnuioa.host.cpu.contention import ALARM_WINDOW_S, open_pressure_alarm
+from vnuioa.model.reading import Process
+
+# Each alarm has a kernel thread that reads every CPU's counters twenty times a second. One poll serves all guests.
+MOST_ALARMS = 16
+SWITCH_INTERVAL_S = 0.0005  # how long a busy planner may keep this thread from running. Python's default is 5 ms
+
+
+class Lookout:
+    def __init__(self, look: Callable[[], float]) -> None:
+        self._look = look
+        self._guests: frozenset[Process] = frozenset()
+        self._waiting_shows_all = False
+        self._ended = False
+        self._alarms: dict[Process, int | None] = {}  # only the thread touches these
+        self._failed_at = -math.inf
+        self._nudge = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
+        self._thread = threading.Thread(target=self._run, name="spill watcher", daemon=True)
+        self._thread.start()
+
+    def watch(self, guests: Collection[Process], *, waiting_shows_all: bool) -> None:
+        """Names the guests at risk. Where two threads can share a core, a guest can be short without waiting."""
+        if (frozenset(guests), waiting_shows_all) != (self._guests, self._waiting_shows_all):
+            self._guests, self._waiting_shows_all = frozenset(guests), waiting_shows_all
+            os.eventfd_write(self._nudge, 1)
+
+    def end(self) -> None:
+        self._ended = True
+        os.eventfd_write(self._nudge, 1)
+        self._thread.join()
+        os.close(self._nudge)
+
+    def _run(self) -> None:
+        while not self._ended:
+            guests = self._guests
+            use_alarms = self._waiting_shows_all and len(guests) <= MOST_ALARMS
+            self._open_alarms(guests if use_alarms else frozenset())
+            alarms = [alarm for alarm in self._alarms.values() if alarm is not None]
+            self._watch_until_nudged(alarms if len(alarms) == len(guests) else None)
+        self._open_alarms(frozenset())
+
+    def _open_alarms(self, guests: frozenset[Process]) -> None:
+        for process in self._alarms.keys() - guests:
+            if (alarm := self._alarms.pop(process)) is not None:
+                os.close(alarm)
+        for process in guests - self._alarms.keys():
+            self._alarms[process] = open_pressure_alarm(process.pid)
+
+    def _watch_until_nudged(self, alarms: list[int] | None) -> None:
+        """With no `alarms` to rely on, it looks all the time."""
+        events = select.poll()
+        events.register(self._nudge, select.POLLIN)
+        for alarm in alarms or ():
+            events.register(alarm, select.POLLPRI)
+        alert_until = math.inf if alarms is None else time.monotonic() + ALARM_WINDOW_S
+        due = time.monotonic()
+        while True:
+            now = time.monotonic()
+            for descriptor, event in events.poll(None if now > alert_until else 1000 * max(due - now, 0)):
+                if descriptor == self._nudge:
+                    os.eventfd_read(self._nudge)
+                    return
+                if event & select.POLLERR:  # the guest has stopped
+                    events.unregister(descriptor)
+                # An alarm goes off at most once in its window, so a burst within that must be found by looking.
+                alert_until = max(alert_until, time.monotonic() + ALARM_WINDOW_S)
+            if time.monotonic() >= due:
+                delay_s = self._look_and_survive()
+                due = time.monotonic() + delay_s
+                if delay_s < LOOK_S:  # it has found a crowd
+                    alert_until = max(alert_until, due + LOOK_S)
+
+    def _look_and_survive(self) -> float:
+        try:
+            return self._look()
+        except Exception:  # without this thread, every confined guest would be unwatched and nobody would know
+            if time.monotonic() - self._failed_at > REMIND_S:
+                self._failed_at = time.monotonic()
+                log.exception("The spill watcher failed, and goes on")
+            return LOOK_S

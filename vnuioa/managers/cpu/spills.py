@@ -1,0 +1,176 @@
+"""Widens placed guests: one that is short of CPU at home, and those that nobody is going to watch.
+
+Every mask that a guest may spill to is journalled with its home, so a spill itself writes nothing. Nothing here ever
+narrows a mask, and nothing touches a mask that is not ours.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+
+from vnuioa.errors import Failure
+from vnuioa.host import cgroups
+from vnuioa.host.cgroup_controls import write_cpuset
+from vnuioa.host.cpu.processes import is_alive, read_allowed
+from vnuioa.host.cpu.topology import read_topology
+from vnuioa.managers.cpu.masks import Withdrawn, pin_groups, set_mask, threads_of, widest
+from vnuioa.managers.cpu.unpinning import available_cpus
+from vnuioa.model.cpusets import CpuSet, format_list, parse_list
+from vnuioa.model.definition import Definition
+from vnuioa.model.homes import Confined, Home, masks_of, safe_without_watching, spill_levels
+from vnuioa.model.plan import CpuTarget, Outcome
+from vnuioa.model.reading import Process, Thread
+from vnuioa.model.settings import Settings
+from vnuioa.model.topology import Topology
+from vnuioa.sources.protocol import Pins, Source, SourceFiles
+from vnuioa.store.experiments import Trials
+from vnuioa.store.journal import Entry, Journal
+from vnuioa.store.neighbours import NeighbourFile
+from vnuioa.store.pauses import PauseFile
+
+Describe = Callable[[str], Definition | None]  # a running guest as it is now, by its UUID
+
+
+def masks_in(levels: Iterable[CpuTarget]) -> set[CpuSet]:
+    return {cpus for level in levels for cpus in (level.default, *level.groups.values())}
+
+
+def widen_threads(threads: Iterable[Thread], ours: Collection[CpuSet], masks: CpuTarget) -> None:
+    """Gives each thread its wider mask, if the one that it has at this moment is among `ours`."""
+    for thread in threads:
+        present, wanted = read_allowed("", thread.tid), masks.of(thread.group)
+        if present is not None and present in ours and not wanted <= present:
+            set_mask(thread.tid, wanted | present)
+
+
+def still_confined(process: Process, ours: Collection[CpuSet], masks: CpuTarget, topology: Topology) -> list[Thread]:
+    """Reads back: the threads that have a mask of ours with less than `masks` gives them."""
+    available = available_cpus(process, topology)
+    return [t for t in threads_of(process) if t.cpus in ours and not masks.of(t.group) & available <= t.cpus]
+
+
+class SpillManager:
+    def __init__(self, settings: Settings, manager: Pins | None, topology: Topology) -> None:
+        """Without a `manager`, a pin that was made through libvirt is widened in its cgroup alone."""
+        self._settings, self._manager, self._topology = settings, manager, topology
+        self._journal = Journal(settings)
+
+    def adopt(self, uuid: str, definition: Definition, process: Process, home: Home) -> None:
+        """Journals that the guest is watched, with every mask that it may spill to."""
+        threads, available = threads_of(process), available_cpus(process, self._topology)
+        with self._journal.lock():
+            stored = self._journal.read(uuid)
+            if stored is None and not definition.our_pins:
+                raise Withdrawn("its placement was undone meanwhile")
+            entry = stored or self._journal.entry_for(uuid, definition.name, process)
+            ours = {cpus & available for cpus in (*map(parse_list, entry.ours), *definition.our_pins.values())}
+            if any(thread.cpus not in ours for thread in threads if thread.role == "vcpu"):
+                raise Withdrawn("another program has changed its masks")
+            if entry.is_watched and entry.recorded_home() == home:
+                return
+            levels = spill_levels(self._topology, home, definition.operator_pins)
+            entry.record_home(home, definition.vcpus)
+            entry.ours = sorted({*entry.ours, *map(format_list, masks_in(levels))})
+            entry.via_libvirt |= bool(definition.our_pins)
+            self._journal.write(entry)
+
+    def widen(
+        self, uuid: str, definition: Definition | None, process: Process, ours: Collection[CpuSet], masks: CpuTarget
+    ) -> None:
+        """Widens every thread, and the pins of ours that confine them. Raises Failure unless that worked."""
+        our_pins = definition.our_pins if definition else {}
+        pins = {group: masks.of(group) | pin for group, pin in our_pins.items() if not masks.of(group) <= pin}
+        if pins:
+            self._widen_pins(uuid, process, our_pins, pins)
+        widen_threads(threads_of(process), ours, masks)
+        if stuck := still_confined(process, ours, masks, self._topology):
+            raise Failure(f"{len(stuck)} threads are still confined; a cgroup's cpuset may be holding them")
+
+    def _widen_pins(self, uuid: str, process: Process, ours: dict[str, CpuSet], pins: dict[str, CpuSet]) -> None:
+        if self._manager:
+            with suppress(Failure):  # the guest must not stay short because libvirt is down
+                pin_groups(self._manager, uuid, ours, pins)
+                return
+        for group, cpus in pins.items():
+            for path in cgroups.thread_cpusets("", process.pid, group):
+                write_cpuset(path, cpus)
+
+    def widen_unwatched(self, uuids: Collection[str] | None, describe: Describe) -> Iterator[Outcome]:
+        """Gives these guests, or with None all, masks that are safe while nobody watches them.
+
+        There is an outcome for each guest that had to be widened, or could not be.
+        """
+        in_experiments = Trials(self._settings).of_others()
+        entries = [entry for entry in self._journal.current() if uuids is None or entry.uuid in uuids]
+        # Those that come first keep their node: a guest with pins through libvirt has a VF, and small ones fit best.
+        for entry in sorted(entries, key=lambda entry: (not entry.via_libvirt, entry.vcpus)):
+            is_in_other_hands = entry.owner or entry.waits_for or entry.uuid in in_experiments
+            if entry.is_watched and not is_in_other_hands:
+                try:
+                    if detail := self._make_safe(entry, describe(entry.uuid)):
+                        yield Outcome("widen", entry.name, entry.uuid, True, detail)
+                except Withdrawn:
+                    continue
+                except (Failure, OSError) as error:
+                    yield Outcome("widen", entry.name, entry.uuid, False, str(error))
+
+    def _make_safe(self, entry: Entry, definition: Definition | None) -> str:
+        """Says what was done, or nothing if the guest's masks were safe already."""
+        topology, process = self._topology, entry.process
+        threads, available = threads_of(process), available_cpus(process, topology)
+        ours = {cpus & available for cpus in map(parse_list, entry.ours)}
+        if not any(thread.cpus in ours for thread in threads):
+            return ""
+        vcpus = entry.vcpus or sum(thread.role == "vcpu" for thread in threads)
+        home = entry.recorded_home() or Home(masks_of(threads), frozenset(), self._is_dedicated(entry.name))
+        if not home.reach:  # as an earlier release or an experiment's end left it, which name none
+            floating = widest(definition, topology) & available
+            home = home._replace(reach=floating - self._settings.reserved - topology.isolated)
+        masks = self._reserve_safe_masks(entry.uuid, home, vcpus, masks_of(threads).default)
+        if all(masks.of(thread.group) & available <= thread.cpus for thread in threads if thread.cpus in ours):
+            return ""
+        self.widen(entry.uuid, definition, process, ours, masks)
+        cpus, at_home = format_list(masks.every), format_list(home.masks.every)
+        return f"may use CPUs {cpus}, as its home on CPUs {at_home} is safe only while the daemon watches it"
+
+    def _reserve_safe_masks(self, uuid: str, home: Home, vcpus: int, present: CpuSet) -> CpuTarget:
+        """Decides under the journal's lock, so that guests that start together do not all count on the same CPUs."""
+        with self._journal.lock():
+            entry = self._journal.read(uuid)
+            if entry is None or PauseFile(self._settings).read().is_undone(uuid, entry.process):
+                raise Withdrawn("its placement was undone meanwhile")
+            if entry.pinning and is_alive("", entry.pinning):
+                raise Withdrawn("another process is placing it")
+            others = [other for other in self._journal.current() if other.uuid != uuid]
+            confined = [Confined(other.vcpus, parse_list(other.confined_to)) for other in others if other.confined_to]
+            host_vcpus = vcpus + sum(other.vcpus for other in others)
+            operator_pins = {group: parse_list(pin) for group, pin in entry.fences.items()}
+            levels = spill_levels(self._topology, home, operator_pins)
+            masks = safe_without_watching(self._topology, home, vcpus, operator_pins, confined, host_vcpus)
+            entry.record_home(home, vcpus)
+            entry.ours = sorted({*entry.ours, *map(format_list, masks_in(levels))})
+            entry.is_watched = False
+            if not (home.dedicated or home.reach <= masks.default | present):
+                entry.confined_to = format_list(masks.default)
+            with suppress(Failure):  # a hold is released even where that cannot be recorded
+                self._journal.write(entry, anyhow=True)
+        return masks
+
+    def _is_dedicated(self, name: str) -> bool:
+        return any(rule.dedicated and rule.names(name) for rule in self._settings.rule)
+
+
+def describer(files: SourceFiles) -> Describe:
+    """Describes guests from their manager's files, which show a pin of a moment ago and cannot hang."""
+    return lambda uuid: files.running(uuid).get(uuid)
+
+
+def widen_for_good(settings: Settings, source: Source, uuids: Collection[str] | None = None) -> list[Outcome]:
+    """For the commands after which nobody watches these guests, or with None any. It works while libvirt is down."""
+    manager = SpillManager(settings, source.pins, read_topology(devices=False))
+    return list(manager.widen_unwatched(uuids, describer(source.files)))
+
+
+def daemon_watches(settings: Settings) -> bool:
+    """Whether a daemon is running that lets placed guests spill."""
+    neighbours = NeighbourFile(settings).read()
+    return bool(neighbours and neighbours.watches_homes)
