@@ -14,14 +14,14 @@ Packager:       The vNUIOA project <vnuioa@example.org>
 AutoReqProv:    no
 Requires:       python3 >= %{oldest_python}, python3 < %{too_new_python}
 Requires:       numactl-libs
-Recommends:     python3-libvirt, python3-scipy
+Recommends:     python3-scipy
 Requires:       coreutils, findutils, grep, sed
 Recommends:     systemd-container
-Suggests:       perf
+Suggests:       python3-libvirt, perf
 
 %description
 vNUIOA keeps the vCPUs, memory and interrupts of KVM guests beside the
-NIC that carries their traffic.
+NIC that carries their traffic. A libvirt host also needs python3-libvirt.
 
 Installing it starts nothing. Run "vnuioa setup", then enable vnuioa.service.
 

@@ -39,7 +39,7 @@ def test_the_steps_work_in_their_order_and_leave_the_guest_as_it_was(lab, bare, 
                 wait_for(lambda: lab.succeeds("vnuioa report"), "the first record", 120, 1)
             said[step] = bare(f"{step} {answer}")
             print(f"$ {step}\n{said[step]}")
-            if step.startswith("apt"):
+            if step.startswith("apt install ./"):
                 bare(web_is_busy)
             elif step.startswith("vnuioa experiment"):
                 assert ("not enough data" in said[step], web.masks()) == (True, masks)

@@ -11,6 +11,7 @@ from vnuioa import __version__
 from vnuioa.cli.options import Config
 from vnuioa.cli.output import warn
 from vnuioa.errors import Failure
+from vnuioa.install.bindings import install_command_for
 
 
 class Command(NamedTuple):
@@ -93,7 +94,8 @@ def main(arguments: list[str] | None = None) -> None:
         arguments = sys.argv[1:] if arguments is None else arguments
         build_app(arguments)(arguments, prog_name="vnuioa")
     except Failure as error:
-        warn(str(error))
+        command = install_command_for(error)
+        warn(f"{error}. On this host, run: {command}" if command else str(error))
         sys.exit(error.exit_status)
     except OSError as error:
         advice = "; run this as root" if isinstance(error, PermissionError) else ""

@@ -11,6 +11,7 @@ from vnuioa.doctor.facts import HostFacts
 from vnuioa.doctor.findings import Finding, NoEvidence, Severity, command
 from vnuioa.host.cpu.processes import is_alive
 from vnuioa.host.kernel_files import read_text
+from vnuioa.install.bindings import install_command_for
 from vnuioa.sources.deadlines import TimedOut
 from vnuioa.store.neighbours import FRESH_S
 from vnuioa.store.pauses import HOST, PauseFile
@@ -78,7 +79,7 @@ def check_libvirt(facts: HostFacts) -> Iterator[Finding]:
         yield Finding("libvirt-hung", severity, f"{trouble}. No guest is touched meanwhile.", restart)
     elif trouble:
         remedy = restart if os.geteuid() == 0 else f"sudo {facts.vnuioa('doctor')}"
-        yield Finding("libvirt-unreachable", severity, str(trouble), remedy)
+        yield Finding("libvirt-unreachable", severity, str(trouble), install_command_for(trouble) or remedy)
     else:
         for uuid, (definition, state) in domains.items():
             if state == "unresponsive" and definition.platform == "libvirt":

@@ -1,9 +1,23 @@
 ---
-# The package only recommends them, since a host without libvirt needs none.
+# The package only suggests them, since a host without libvirt needs none. What they recommend is a second libvirt
+# daemon and QEMU, which a host whose libvirt runs in a container must not get.
 - name: Install libvirt's Python bindings
-  ansible.builtin.package:
-    name: python3-libvirt
   when: __vnuioa_hypervisor_found.libvirt and not __vnuioa_hypervisor_found.bindings
+  block:
+    - name: Install the bindings with apt
+      ansible.builtin.apt:
+        name: python3-libvirt
+        install_recommends: false
+      # needrestart would otherwise restart other services, libvirt among them.
+      environment:
+        NEEDRESTART_SUSPEND: "1"
+      when: __vnuioa_hypervisor_found.manager == 'apt'
+
+    - name: Install the bindings with dnf
+      ansible.builtin.dnf:
+        name: python3-libvirt
+        install_weak_deps: false
+      when: __vnuioa_hypervisor_found.manager == 'dnf'
 
 - name: Install the package
   ansible.builtin.include_role:

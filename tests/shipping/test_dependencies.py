@@ -1,0 +1,68 @@
+"""Installing vNUIOA never installs a hypervisor, and a host that lacks libvirt's bindings is told what to run."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from testbed.sick_host import SickHost
+from vnuioa.sources.libvirt.hypervisor import bindings
+
+PROJECT = Path(__file__).parents[2]
+APT = "apt-get install --no-install-recommends python3-libvirt"
+DNF = "dnf install --setopt=install_weak_deps=False python3-libvirt"
+WEAK_DEPENDENCY_SWITCHES = {"ansible.builtin.apt": "install_recommends", "ansible.builtin.dnf": "install_weak_deps"}
+
+
+@pytest.mark.parametrize("path", ["debian/vnuioa.control", "debian/vnuioa-agent.control", "vnuioa.spec"])
+def test_no_package_pulls_in_libvirt_or_qemu(path):
+    text = (PROJECT / "packaging" / path).read_text()
+    installed_along = re.findall(r"^(?:Depends|Requires|Recommends):(.*)", text, re.MULTILINE)
+    assert installed_along
+    assert [line for line in installed_along if re.search("libvirt|qemu", line)] == []
+
+
+def flattened(tasks):
+    for task in tasks:
+        yield task
+        for section in ("block", "rescue", "always"):
+            yield from flattened(task.get(section, []))
+
+
+def test_no_role_installs_weak_dependencies():
+    files = PROJECT.glob("ansible/roles/*/tasks/*.yml")
+    tasks = [task for file in files for task in flattened(yaml.safe_load(file.read_text()))]
+    assert [task["name"] for task in tasks if "ansible.builtin.package" in task] == []
+    for module, switch in WEAK_DEPENDENCY_SWITCHES.items():
+        installs = [task[module] for task in tasks if module in task and task[module].get("state") != "absent"]
+        assert {arguments.get(switch) for arguments in installs} == {False}
+
+
+@pytest.fixture
+def without_bindings(tmp_path, cli, monkeypatch):
+    """A libvirt host whose Python sees the system's packages, as the packaged one does."""
+    monkeypatch.setitem(sys.modules, "libvirt", None)
+    monkeypatch.setattr("vnuioa.sources.libvirt.hypervisor.bindings", bindings.__wrapped__)
+    monkeypatch.setattr("site.PREFIXES", [sys.prefix, sys.base_prefix])
+    monkeypatch.setattr("shutil.which", lambda program: program == "apt-get")
+    host = SickHost(tmp_path, cli, monkeypatch)
+    host.prepare()
+    return host
+
+
+@pytest.mark.parametrize(("manager", "command"), [("apt-get", APT), ("dnf", DNF), (None, "pip install libvirt-python")])
+def test_a_command_says_how_to_install_the_bindings(without_bindings, cli, monkeypatch, manager, command):
+    monkeypatch.setattr("shutil.which", lambda program: program == manager)
+    ran = cli("status", "--config", without_bindings.config)
+    assert (ran.status, ran.err.strip().endswith(command)) == (1, True)
+
+
+def test_an_isolated_virtual_environment_is_sent_to_pip(without_bindings, cli, monkeypatch):
+    monkeypatch.setattr("site.PREFIXES", ["/opt/isolated"])
+    assert "pip install libvirt-python" in cli("status", "--config", without_bindings.config).err
+
+
+def test_doctor_gives_that_command_and_not_a_restart_of_libvirt(without_bindings):
+    assert APT in without_bindings.findings()["libvirt-unreachable"].values()
