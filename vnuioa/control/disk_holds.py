@@ -5,8 +5,8 @@ import math
 from msgspec.structs import replace
 
 from vnuioa.control.host import Host
-from vnuioa.errors import Failure
 from vnuioa.managers.disk_holds import RELEASED
+from vnuioa.managers.faults import failed_outcome
 from vnuioa.model.disks import Regulation
 from vnuioa.model.plan import Constraints, Outcome, Plan
 from vnuioa.model.settings import Settings
@@ -59,9 +59,9 @@ class DiskControl:
         self._held.add(guest.uuid)
         try:
             self._host.hold(guest, plan.byte_limits.get(guest.uuid))
-        except (Failure, OSError) as error:
+        except Exception as error:
             self._spared_until[guest.uuid] = now + BACK_OFF_S
-            return [Outcome("hold", guest.name, guest.uuid, False, str(error)), *self._release({guest.uuid})]
+            return [failed_outcome("hold", guest.name, guest.uuid, error), *self._release({guest.uuid})]
         goes_on, self._spells[guest.uuid] = guest.uuid in self._spells, (guest.name, now)
         if goes_on:
             return []

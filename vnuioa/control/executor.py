@@ -1,9 +1,14 @@
-"""Carries out a plan's placement: pins at once, and memory one guest at a time."""
+"""Carries out a plan's placement: pins at once, and memory one guest at a time.
 
-from collections.abc import Callable, Iterator, Mapping
+Whatever a guest's step raises becomes a failed outcome for that guest, and the other steps go on.
+"""
+
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import NamedTuple
 
 from vnuioa.control.host import REHOMING, Host, Move
+from vnuioa.errors import Failure
+from vnuioa.managers.faults import attempt, failed_outcome
 from vnuioa.model.definition import ORDINARY
 from vnuioa.model.plan import ActionKind, GuestPlan, Outcome, Plan
 from vnuioa.model.reading import SETTLED_STATES
@@ -24,6 +29,13 @@ class Step(NamedTuple):
     revert: bool = False
     rehome: bool = False
 
+    @property
+    def kind(self) -> ActionKind:
+        """Names the largest action of the step, which is the one that fails if the step cannot begin."""
+        if self.rehome:
+            return "rehome"
+        return "migrate_memory" if self.move else "pin"
+
 
 # Asked just before each step, with the MiB that it would move.
 Permit = Callable[[Snapshot, Guest, Step, int], bool]
@@ -34,6 +46,19 @@ class Moving(NamedTuple):
     guest: Guest
     target: GuestPlan
     move: Move
+    kind: ActionKind = "migrate_memory"
+
+    def abort(self, why: str) -> Outcome:
+        """Stops the move, and returns how it ended."""
+        return attempt(self.kind, self.guest.name, self.guest.uuid, lambda: self.move.abort(why))
+
+
+class StepFit(NamedTuple):
+    """How much of a step's memory has room on its target nodes."""
+
+    step: Step
+    needed_mib: int
+    possible_mib: int
 
 
 def steps_of(plan: Plan) -> list[Step]:
@@ -81,10 +106,14 @@ class Executor:
         """Collects the move under way if it is over, or stops it if it should be."""
         if self.moving is None:
             return None
-        guest, move = self.moving.guest, self.moving.move
-        outcome = move.poll()
-        if outcome is None and (why := self._why_stop(guest, snapshot)):
-            outcome = move.abort(why)
+        moving, guest = self.moving, self.moving.guest
+        try:
+            outcome = moving.move.poll()
+            if outcome is None and (why := self._why_stop(guest, snapshot)):
+                outcome = moving.abort(why)
+        except Exception as error:
+            outcome = failed_outcome(moving.kind, guest.name, guest.uuid, error)
+            moving.abort("it can no longer be watched")  # or its pages would go on moving beside the next guest's
         if outcome is None:
             return None
         self.moving = None
@@ -93,7 +122,7 @@ class Executor:
     def stop(self, why: str) -> Done | None:
         self.steps = []
         moving, self.moving = self.moving, None
-        return (moving.guest, moving.move.abort(why)) if moving else None
+        return (moving.guest, moving.abort(why)) if moving else None
 
     @staticmethod
     def _why_stop(guest: Guest, snapshot: Snapshot) -> str | None:
@@ -118,11 +147,14 @@ class Executor:
         guests = {guest.uuid: guest for guest in snapshot.guests}
         steps = [step for step in self.steps if step.target.uuid in guests]
         self.steps = [step for step in steps if step.move or step.rehome]
-        pins = [
-            step.target
-            for step in steps
-            if step.pin and not step.move and self._permit(snapshot, guests[step.target.uuid], step, 0)
-        ]
+        pins = []
+        for step in steps:
+            if (
+                step.pin
+                and not step.move
+                and (yield from self._ask_permit(snapshot, guests[step.target.uuid], step, 0))
+            ):
+                pins.append(step.target)
         if pins:
             self._before_acting()
         for target in pins:
@@ -130,48 +162,88 @@ class Executor:
         if self.moving is None and not why_no_moves(snapshot):
             yield from self._start_move(snapshot, guests)
 
-    def _start_rehome(self, snapshot: Snapshot, guest: Guest, step: Step) -> Iterator[Done]:
-        if self._permit(snapshot, guest, step, guest.definition.memory_mib):
-            self.steps.remove(step)
-            yield from self._watch(guest, step, self._host.rehome(guest))
+    def _ask_permit(self, snapshot: Snapshot, guest: Guest, step: Step, mib: int) -> Generator[Done, None, bool]:
+        """Returns whether the step may be taken now. If asking raises, it yields the step's failure first."""
+        try:
+            return self._permit(snapshot, guest, step, mib)
+        except Exception as error:
+            yield self._give_up(guest, step, error)
+            return False
 
-    def _watch(self, guest: Guest, step: Step, move: Move | Outcome) -> Iterator[Done]:
+    def _give_up(self, guest: Guest, step: Step, error: Exception) -> Done:
+        """Drops a step that cannot begin, and returns its failure."""
+        self.steps = [other for other in self.steps if other is not step]
+        return guest, failed_outcome(step.kind, guest.name, guest.uuid, error)
+
+    def _pin(self, guest: Guest, target: GuestPlan) -> Outcome:
+        return attempt("pin", guest.name, guest.uuid, lambda: self._host.pin(guest, target))
+
+    def _start_rehome(self, snapshot: Snapshot, guest: Guest, step: Step) -> Iterator[Done]:
+        if (yield from self._ask_permit(snapshot, guest, step, guest.definition.memory_mib)):
+            self.steps.remove(step)
+            yield from self._watch(guest, step, lambda: self._host.rehome(guest))
+
+    def _watch(self, guest: Guest, step: Step, start: Callable[[], Move | Outcome]) -> Iterator[Done]:
+        """Starts a move and keeps it for `check_move`, or yields its outcome if it is over at once."""
+        move = attempt(step.kind, guest.name, guest.uuid, start)
         if isinstance(move, Outcome):
             yield guest, move
         else:
-            self.moving = Moving(guest, step.target, move)
+            self.moving = Moving(guest, step.target, move, step.kind)
 
     def _start_move(self, snapshot: Snapshot, guests: Mapping[str, Guest]) -> Iterator[Done]:
         if self.steps and self.steps[0].rehome:  # a plan has it only by itself
             yield from self._start_rehome(snapshot, guests[self.steps[0].target.uuid], self.steps[0])
             return
-        fits = [(*self._fit(snapshot, guests[step.target.uuid], step.target), step) for step in self.steps]
-        ready = [(needed, step) for needed, possible, step in fits if possible >= needed]
+        fits = []
+        for step in list(self.steps):
+            try:
+                fits.append(self._fit(snapshot, guests[step.target.uuid], step))
+            except Exception as error:
+                yield self._give_up(guests[step.target.uuid], step, error)
+        ready = [(fit.needed_mib, fit.step) for fit in fits if fit.possible_mib >= fit.needed_mib]
         partly = not ready
         if partly and len(fits) > 1:
             # Each waits for the room that another holds, so they take turns.
-            _, possible, roomiest = max(fits, key=lambda fit: fit[1])
-            ready = [(possible, roomiest)] if possible >= PARTIAL_MOVE_MIN_MIB else []
-        step = next((step for mib, step in ready if self._permit(snapshot, guests[step.target.uuid], step, mib)), None)
-        if step is None:
-            return
+            roomiest = max(fits, key=lambda fit: fit.possible_mib)
+            ready = [(roomiest.possible_mib, roomiest.step)] if roomiest.possible_mib >= PARTIAL_MOVE_MIN_MIB else []
+        for mib, step in ready:
+            guest = guests[step.target.uuid]
+            if (yield from self._ask_permit(snapshot, guest, step, mib)):
+                yield from self._pin_and_move(guest, step, partly=partly)
+                return
+
+    def _pin_and_move(self, guest: Guest, step: Step, *, partly: bool) -> Iterator[Done]:
         self._before_acting()
         self.steps.remove(step)
-        guest = guests[step.target.uuid]
         if step.pin:
             pinned = self._pin(guest, step.target)
             yield guest, pinned
             if not pinned.ok:
                 return
-        yield from self._watch(guest, step, self._host.move(guest, step.target, partly=partly))
+        yield from self._watch(guest, step, lambda: self._host.move(guest, step.target, partly=partly))
 
-    def _fit(self, snapshot: Snapshot, guest: Guest, target: GuestPlan) -> tuple[int, int]:
-        """The MiB that must arrive, and how many of them there is room for now."""
+    def _fit(self, snapshot: Snapshot, guest: Guest, step: Step) -> StepFit:
+        """Counts the MiB that must arrive, and how many of them there is room for now.
+
+        Raises Failure if no wait would make room. A revert's target is older than the snapshot, so its node or its
+        hugepage pool may have gone since.
+        """
         needed = possible = 0
-        for node, mib in target.memory_mib.items():
-            pool = snapshot.nodes[node].pools[guest.page_kib]
-            reserve = self._settings.reserve_mib(pool.total_mib) if guest.page_kib == ORDINARY else 0
+        for node, mib in step.target.memory_mib.items():
             arriving = max(mib - guest.resident_mib.get(node, 0), 0)
+            pool = snapshot.nodes[node].pools.get(guest.page_kib) if node in snapshot.nodes else None
+            if pool is None:
+                if arriving <= guest.stray_mib:  # only QEMU's own pages, which may lie anywhere
+                    continue
+                loss = "has no pages of its size any more" if node in snapshot.nodes else "is gone"
+                raise Failure(f"node {node} {loss}")
+            reserve = self._settings.reserve_mib(pool.total_mib) if guest.page_kib == ORDINARY else 0
             needed += arriving
             possible += min(arriving, max(pool.room_mib - reserve, 0))
-        return needed, possible
+        return StepFit(step, needed, possible)
+
+
+def release_guest(host: Host, guest: Guest) -> Outcome | None:
+    """Takes our placement of one guest back. None if there turns out to be nothing to do."""
+    return attempt("release", guest.name, guest.uuid, lambda: host.release(guest))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from vnuioa.control.executor import Step
+from vnuioa.managers.faults import describe_error
 from vnuioa.model.durations import lasted
 from vnuioa.model.plan import CpuTarget, Outcome, Placement, Revert
 from vnuioa.model.reading import SETTLED_STATES, Process
@@ -28,6 +29,7 @@ class HarmResult(NamedTuple):
     guest: Guest  # as it is now
     detail: str
     revert: Revert | None  # None if the move did no harm
+    failed: bool = False  # the check itself, whose `detail` is then the error
 
 
 def narrows(guest: Guest, target: CpuTarget) -> bool:
@@ -111,7 +113,11 @@ class HarmChecks:
             if process not in guests or gap > LONGEST_GAP_S:
                 del self._open[process]
             elif lasted(check.quiet_s, GRACE_S + WINDOW_S):
-                results.append(self._judge(self._open.pop(process), guests[process]))
+                try:
+                    results.append(self._judge(self._open.pop(process), guests[process]))
+                except Exception as error:
+                    detail = describe_error("check", guests[process].name, error)
+                    results.append(HarmResult(guests[process], detail, None, failed=True))
         return results
 
     def _mean(self, process: Process | None) -> Health:
@@ -144,6 +150,8 @@ class HarmChecks:
 def conclude(result: HarmResult, snapshot: Snapshot, settings: Settings, *, acts: bool) -> Outcome:
     """Its `reverted` says whether the guest is to go back."""
     guest = result.guest
+    if result.failed:
+        return Outcome("check", guest.name, guest.uuid, False, result.detail)
     free = guest.state in SETTLED_STATES and not snapshot.why_off_limits(guest.uuid)
     reverted = bool(result.revert) and acts and free and settings.is_ours(guest.definition)
     if result.revert is None:

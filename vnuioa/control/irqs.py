@@ -5,7 +5,8 @@ from collections import Counter
 from msgspec.structs import replace
 
 from vnuioa.control.host import Host
-from vnuioa.managers.irq.masks import NO_ROOM, IrqRound, irq_outcome
+from vnuioa.managers.faults import attempt
+from vnuioa.managers.irq.masks import ALL, NO_ROOM, IrqRound, irq_outcome
 from vnuioa.model.irqs import Irq, IrqLimits
 from vnuioa.model.plan import IrqTarget, Outcome, Plan
 from vnuioa.model.reading import WHOLE_HOST
@@ -69,7 +70,8 @@ class IrqControl:
         if snapshot.irqs is self._irqs and (targets, snapshot.irq_limits, snapshot.pauses) == self._carried_out:
             return []
         self._irqs, self._carried_out = snapshot.irqs, (targets, snapshot.irq_limits, snapshot.pauses)
-        outcomes = self._learn(self._host.set_irqs(snapshot, targets), plan, snapshot.time)
+        done = attempt("pin_irqs", ALL.name, ALL.uuid, lambda: self._host.set_irqs(snapshot, targets))
+        outcomes = [done] if isinstance(done, Outcome) else self._learn(done, plan, snapshot.time)
         # A failure that lasts is reported once.
         said, self._failures = self._failures, {outcome for outcome in outcomes if not outcome.ok}
         return [outcome for outcome in outcomes if outcome not in said]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from vnuioa.analyzer.snapshot import analyze
-from vnuioa.control.executor import Executor, Pin, Step, guests_to_release, steps_of, why_no_moves
+from vnuioa.control.executor import Executor, Pin, Step, guests_to_release, release_guest, steps_of, why_no_moves
 from vnuioa.control.harm import HarmChecks, conclude
 from vnuioa.control.host import Host
 from vnuioa.model.irqs import IrqLimits
@@ -29,7 +29,7 @@ def sample(host: Host, settings: Settings) -> Snapshot:
 def carry_out(host: Host, settings: Settings, snapshot: Snapshot, plan: Plan) -> Iterator[Outcome]:
     """All but the actions that are the daemon's alone. The harm check compares with `snapshot`, the plan's own."""
     yield from host.recover(snapshot)
-    yield from filter(None, map(host.release, guests_to_release(plan, snapshot)))
+    yield from filter(None, (release_guest(host, guest) for guest in guests_to_release(plan, snapshot)))
     checks = HarmChecks()
     checks.observe(snapshot, SAMPLE_S, acting=False)
     yield from take_steps(host, settings, [step for step in steps_of(plan) if not step.rehome], checks)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from msgspec.structs import replace
 
-from vnuioa.control.executor import Executor, Moving, Step, guests_to_release, steps_of
+from vnuioa.control.executor import Executor, Moving, Step, guests_to_release, release_guest, steps_of
 from vnuioa.control.harm import conclude
 from vnuioa.control.homes import HomeControl
 from vnuioa.control.host import Host
@@ -68,7 +68,7 @@ class PlacementControl:
     def release(self, plan: Plan, snapshot: Snapshot) -> Iterator[Outcome]:
         self._release_after = {uuid: at for uuid, at in self._release_after.items() if at > snapshot.time}
         for guest in guests_to_release(plan, snapshot):
-            if guest.uuid not in self._release_after and (outcome := self._host.release(guest)):
+            if guest.uuid not in self._release_after and (outcome := release_guest(self._host, guest)):
                 if not outcome.ok:
                     self._release_after[guest.uuid] = snapshot.time + RETRY_RELEASE_S
                 yield outcome

@@ -154,6 +154,8 @@ class Experiment:
         if pause := snapshot.pauses.get(WHOLE_HOST):
             raise Failure(pause)
         for result in self._checks.observe(snapshot, seconds, acting=False):
+            if result.failed:
+                raise Failure(f"{result.guest.name} could not be checked for harm: {result.detail}")
             if result.revert:
                 raise Failure(f"placing {result.guest.name} did harm: {result.detail}")
         for arms in [*self._taking_part.values()]:

@@ -9,6 +9,7 @@ from vnuioa.host import cgroup_controls as controls
 from vnuioa.host.cgroup_controls import UNLIMITED
 from vnuioa.host.cgroups import guest_cgroup
 from vnuioa.host.cpu.processes import is_alive
+from vnuioa.managers.faults import failed_outcome
 from vnuioa.model.plan import Outcome
 from vnuioa.model.reading import Process
 from vnuioa.store.disk_holds import DiskHoldRecord, DiskHoldRecords, Limit
@@ -79,8 +80,8 @@ class DiskHolds(DiskHoldRecords):
             try:
                 if hold := self.release(uuid):
                     yield Outcome("release_hold", hold.name, uuid, True, _released(hold))
-            except (Failure, OSError) as error:
-                yield Outcome("release_hold", names.get(uuid, uuid), uuid, False, str(error))
+            except Exception as error:
+                yield failed_outcome("release_hold", names.get(uuid, uuid), uuid, error)
 
     def _hold_for(self, uuid: str, name: str, process: Process) -> DiskHoldRecord:
         cgroup, owner = guest_cgroup(self._root, process.pid, "io"), this_process()

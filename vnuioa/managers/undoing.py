@@ -8,6 +8,7 @@ from vnuioa.host.cpu.topology import read_topology
 from vnuioa.managers.cpu.starts import Starts
 from vnuioa.managers.cpu.undo import Undoer
 from vnuioa.managers.disk_holds import DiskHolds
+from vnuioa.managers.faults import failed_outcome
 from vnuioa.managers.irq.masks import IrqManager
 from vnuioa.managers.memory.heat import DamonHolds
 from vnuioa.managers.memory.unplugging import VfManager
@@ -44,8 +45,8 @@ class Undoing:
         for name, step in steps.items():
             try:
                 yield from step()
-            except (Failure, OSError) as error:
-                yield Outcome("undo", name, "", False, str(error))
+            except Exception as error:
+                yield failed_outcome("undo", name, "", error)
 
     def _keep_off(self) -> Iterable[Outcome]:
         """A guest that is named is left alone from now on, whether or not it has been placed."""

@@ -9,6 +9,7 @@ from vnuioa.host.cpu.processes import is_alive
 from vnuioa.managers.cpu.masks import Withdrawn, narrow_pins
 from vnuioa.managers.cpu.threads import ThreadManager
 from vnuioa.managers.cpu.unpinning import available_cpus
+from vnuioa.managers.faults import failed_outcome
 from vnuioa.model.cpusets import format_list, parse_list
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import Outcome
@@ -57,9 +58,10 @@ class Undoer:
 
     def undo(self, uuids: Iterable[str], describe: Describe, *, dry_run: bool) -> Iterator[Outcome]:
         for uuid in uuids:
-            definition = describe(uuid)
-            name = definition.name if definition else uuid
+            name = uuid
             try:
+                definition = describe(uuid)
+                name = definition.name if definition else uuid
                 entry = self.entry(uuid, definition)
                 if entry and dry_run:
                     yield Outcome("undo", entry.name, uuid, True, "would give its threads their CPUs back")
@@ -70,8 +72,8 @@ class Undoer:
             except Withdrawn:
                 with suppress(Failure, OSError):
                     self.drop_if_stale(uuid)
-            except (Failure, OSError) as error:
-                yield Outcome("undo", name, uuid, False, str(error))
+            except Exception as error:
+                yield failed_outcome("undo", name, uuid, error)
 
     def _take_back(self, entry: Entry, describe: Describe) -> str:
         # First, so that no pin can begin after this. One that has begun is waited for.
@@ -108,8 +110,8 @@ class Undoer:
             else:  # its operator has handed it back meanwhile
                 return None
             return Outcome("release", guest.name, guest.uuid, True, f"{why}; {self.release(entry, definition)}")
-        except (Failure, OSError) as error:
-            return Outcome("release", guest.name, guest.uuid, False, str(error))
+        except Exception as error:
+            return failed_outcome("release", guest.name, guest.uuid, error)
 
     def drop_if_stale(self, uuid: str) -> None:
         with self._journal.lock():

@@ -1,0 +1,34 @@
+"""Turns any error in the work on one guest into a failed outcome, so that the work on the others goes on."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVar
+
+from vnuioa.errors import Failure
+from vnuioa.model.plan import Outcome
+
+T = TypeVar("T")
+
+log = logging.getLogger("vnuioa")
+log.addHandler(logging.NullHandler())  # a command prints the outcome instead
+
+
+def describe_error(kind: str, name: str, error: Exception) -> str:
+    """Returns the error in words for an outcome. One that nothing expects is a bug, so its traceback is logged."""
+    if isinstance(error, Failure | OSError):
+        return str(error)
+    log.error("%s: internal error during %s", name, kind, exc_info=error)
+    return f"internal error: {type(error).__name__}: {error}"
+
+
+def failed_outcome(kind: str, name: str, uuid: str, error: Exception) -> Outcome:
+    """Returns the outcome of an action that raised this error."""
+    return Outcome(kind, name, uuid, ok=False, detail=describe_error(kind, name, error))
+
+
+def attempt(kind: str, name: str, uuid: str, action: Callable[[], T]) -> T | Outcome:
+    """Runs the action and returns its result, or a failed outcome if it raises."""
+    try:
+        return action()
+    except Exception as error:
+        return failed_outcome(kind, name, uuid, error)
