@@ -80,7 +80,7 @@ def _without_us(snapshot: Snapshot, guest: Guest, target: GuestPlan, entry: Entr
         masks = {t.group: parse_list(entry.before.get(t.tid, "")) & topology.cpus or floating for t in guest.threads}
         cpus = CpuTarget(floating, {group: mask for group, mask in masks.items() if mask != floating})
         place = replace(place, cpus=cpus, cpu_nodes=topology.nodes_of(cpus.every))
-    if entry and entry.memory_before and not place.cell_nodes:
+    if entry and sum(entry.memory_before.values()) > 0 and not place.cell_nodes:
         scale = sum(guest.resident_mib.values()) / sum(entry.memory_before.values())
         place = replace(place, memory_mib={node: round(scale * mib) for node, mib in entry.memory_before.items()})
     return replace(as_target(target, place), reach="")  # without us, nothing would widen it

@@ -1,5 +1,6 @@
 """The throttles and suspensions that are ours, and the limits that they replaced."""
 
+import re
 from contextlib import suppress
 
 import msgspec
@@ -13,7 +14,10 @@ from vnuioa.model.settings import Settings
 from vnuioa.sources.offline import source_files
 from vnuioa.store.holds import NOBODY, Holds, Owned
 from vnuioa.store.records import VERSION
-from vnuioa.store.versions import Damaged
+from vnuioa.store.versions import Damaged, check_paths
+
+_LIMIT_KEY = re.compile(r"\d+:\d+ [rw]bps", re.ASCII)
+_LIMIT_VALUE = re.compile(rf"\d+|{controls.UNLIMITED}", re.ASCII)
 
 
 class Limit(Struct):
@@ -26,6 +30,12 @@ class DiskHoldRecord(Owned, kw_only=True):
     limits: dict[str, Limit] = {}  # by keys such as "8:0 rbps"
     frozen: list[str] = []  # cgroups
     damaged: bool = False  # what the operator's limits were is lost
+
+    def __post_init__(self) -> None:
+        check_paths(self.cgroup, *self.frozen)
+        for key, limit in self.limits.items():
+            if not (_LIMIT_KEY.fullmatch(key) and all(map(_LIMIT_VALUE.fullmatch, (limit.theirs, *limit.ours)))):
+                raise ValueError(f"the limit {key!r} is not one that io.max takes")
 
 
 class DiskHoldRecords(Holds[DiskHoldRecord]):

@@ -11,7 +11,7 @@ from vnuioa.model.irqs import Irq
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 from vnuioa.store.lasting import LastingFile
-from vnuioa.store.versions import Damaged, Versioned, load_versioned
+from vnuioa.store.versions import Damaged, Versioned, check_cpu_lists, load_versioned
 
 VERSION = 1
 LOCK_WAIT_S = 10.0  # its holder may make three calls to irqbalance
@@ -29,6 +29,11 @@ class IrqEntry(Struct):
     before: str
     ours: list[str] = []  # the masks that we gave, or were about to give
     immovable: bool = False
+
+    def __post_init__(self) -> None:
+        check_cpu_lists(self.before, *self.ours)
+        if not self.before:
+            raise ValueError("an interrupt always has a CPU")
 
     def describes(self, irq: Irq) -> bool:
         """Numbers are reused, by other functions and by the same VF in another guest."""

@@ -6,7 +6,7 @@ from vnuioa.model.plan import CpuTarget
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 from vnuioa.store.records import Header, Records
-from vnuioa.store.versions import Damaged
+from vnuioa.store.versions import Damaged, check_cpu_lists
 
 
 class Entry(Header, kw_only=True):
@@ -40,6 +40,9 @@ class Entry(Header, kw_only=True):
             return None
         groups = {group: parse_list(cpus) for group, cpus in self.home_groups.items()}
         return Home(CpuTarget(parse_list(self.home), groups), parse_list(self.reach), self.dedicated)
+
+    def __post_init__(self) -> None:
+        check_cpu_lists(*self.before.values(), *self.ours, self.online, *self.fences.values(), self.waits_for)
 
 
 class Journal(Records[Entry]):

@@ -7,6 +7,7 @@ from msgspec import Struct
 from vnuioa.model.reading import Process, Promise
 from vnuioa.model.settings import Settings
 from vnuioa.store.records import Header, Records
+from vnuioa.store.versions import check_cpu_lists, check_paths
 
 NO_EFFECT = "RAM that was allocated as it started was not placed"
 
@@ -42,6 +43,12 @@ class Start(Header, kw_only=True):
     follower: Process | None = None  # what steers QEMU from cell to cell
     reach: str = ""  # all the CPUs that it may spill to
     dedicated: bool = False
+
+    def __post_init__(self) -> None:
+        check_cpu_lists(self.cpus, *self.groups.values())
+        if self.limit:
+            check_cpu_lists(self.limit.fence)
+            check_paths(f"{self.limit.units}/{self.limit.scope}")
 
     def promise(self) -> Promise:
         reason = self.reason if self.cpus else ""

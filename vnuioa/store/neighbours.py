@@ -17,7 +17,7 @@ from vnuioa.model.plan import Plan
 from vnuioa.model.reading import GuestState, Process, Thread
 from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Guest, Link, Snapshot
-from vnuioa.store.versions import Versioned, load_json
+from vnuioa.store.versions import Versioned, check_cpu_lists, load_json
 
 VERSION = 1
 FRESH_S = 15.0  # longer than one call to libvirt may take
@@ -36,6 +36,9 @@ class _StoredGuest(Struct, array_like=True):
     cpu_load: float | None
     events_per_s: float | None
     resident_mib: dict[int, int]
+
+    def __post_init__(self) -> None:
+        check_cpu_lists(self.cpuset, self.fence, self.cpus)
 
 
 class _StoredNeighbours(Versioned, kw_only=True):

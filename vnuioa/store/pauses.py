@@ -14,6 +14,7 @@ from vnuioa.store.versions import load_json
 
 VERSION = 1
 HOST = WHOLE_HOST
+LATEST_END = 253_402_300_800  # the year 10000, in seconds since the epoch
 
 
 class Pause(Struct, frozen=True):
@@ -26,6 +27,10 @@ class Pauses(Struct):
     version: int = VERSION
     paused: dict[str, Pause] = {}  # by UUID, or HOST
     unreadable: bool = False
+
+    def __post_init__(self) -> None:
+        if any((pause.until or 0) > LATEST_END for pause in self.paused.values()):
+            raise ValueError("a pause ends at no date that can be shown")
 
     def why(self, uuid: str, process: Process | None) -> str | None:
         if self.unreadable:

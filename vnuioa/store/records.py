@@ -13,7 +13,7 @@ from vnuioa.host.kernel_files import entries, stamps
 from vnuioa.model.reading import Process
 from vnuioa.model.settings import Settings
 from vnuioa.store.lasting import LastingFile
-from vnuioa.store.versions import Versioned, load_versioned
+from vnuioa.store.versions import Damaged, Versioned, load_versioned
 
 VERSION = 1
 REREAD_S = 10
@@ -64,7 +64,10 @@ class Records(Generic[R]):
             return gone and (header.version > VERSION or not even_void)
 
         path = self._file(uuid).path
-        return load_versioned(path, self._shape, VERSION, Header, is_void=is_void, absent=(FileNotFoundError,))
+        record = load_versioned(path, self._shape, VERSION, Header, is_void=is_void, absent=(FileNotFoundError,))
+        if record and record.uuid != uuid:  # it would be written back, or removed, as another guest's
+            raise Damaged(f"{path} is damaged")
+        return record
 
     def current(self) -> list[R]:
         """Those that can be read and are not void."""

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from vnuioa.errors import Failure
+from vnuioa.model.cpusets import parse_list
 
 
 class Versioned(Struct, kw_only=True):
@@ -14,12 +15,28 @@ class Versioned(Struct, kw_only=True):
 
 
 class Damaged(Failure):
-    pass
+    """A stored file cannot be decoded, or holds a value that makes no sense.
+
+    A record checks its values in `__post_init__`. A ValueError from there makes the file damaged as it is decoded.
+    """
 
 
 T = TypeVar("T")
 H = TypeVar("H", bound=Versioned)
 _ABSENT = (FileNotFoundError, NotADirectoryError)
+
+
+def check_cpu_lists(*texts: str) -> None:
+    """Raises ValueError unless each text is a list such as `0-3,8`, or empty."""
+    for text in set(texts):
+        parse_list(text)
+
+
+def check_paths(*paths: str) -> None:
+    """Raises ValueError unless each is an absolute path that the kernel could be given."""
+    for path in paths:
+        if not path.startswith("/") or "\0" in path:
+            raise ValueError(f"{path!r} is not an absolute path")
 
 
 def load_json(path: str, shape: type[T]) -> T | None:
@@ -60,5 +77,5 @@ def _read(path: str, absent: tuple[type[OSError], ...]) -> bytes | None:
 def _decode(path: str, data: bytes, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=shape)
-    except (msgspec.DecodeError, UnicodeError) as error:  # the second from msgspec 0.19, for bad UTF-8
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:  # the last from msgspec 0.19, for bad UTF-8
         raise Damaged(f"{path} is damaged") from error
