@@ -109,3 +109,7 @@ def test_senseless_pauses_pause_everything(settings, text):
     Path(settings.state_dir).mkdir()
     Path(settings.state_dir, "pauses.json").write_text(text)
     assert "unreadable" in PauseFile(settings).read().why(UUID, None)
+
+
+def test_pause_refuses_to_write_such_a_date(machine):
+    assert (machine.vnuioa("pause", "a", "--for", "99999999d"), PauseFile(machine.settings).read().paused) == (2, {})

@@ -24,6 +24,7 @@ else:
 T = TypeVar("T")
 INPUT_LIMIT_MIB = 4
 LOCK_WAIT_S = 5.0
+_UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 def read_input(path: str) -> str:
@@ -164,6 +165,22 @@ def open_lock(path: str) -> int:
         raise Failure(f"cannot open {path}: {error.strerror}") from error
 
 
+def _open_lock_or_substitute(path: str) -> int:
+    """Opens a lock file or, on a file system that is full or read-only, what can be locked in its place.
+
+    That is the file itself if it exists, and else the nearest directory that does. Every process that cannot make
+    the file finds the same one, and the ways out must work there too.
+    """
+    try:
+        return open_lock(path)
+    except Failure as failure:
+        if not (isinstance(failure.__cause__, OSError) and failure.__cause__.errno in _UNWRITABLE):
+            raise
+    while not os.path.exists(path):
+        path = os.path.dirname(path)
+    return os.open(path, os.O_RDONLY)
+
+
 def try_lock(descriptor: int) -> bool:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -175,7 +192,7 @@ def try_lock(descriptor: int) -> bool:
 @contextmanager
 def locked(path: str, wait_s: float = LOCK_WAIT_S) -> Iterator[None]:
     """A lock between processes. It gives up rather than hang behind a holder that is stopped."""
-    descriptor = open_lock(path)
+    descriptor = _open_lock_or_substitute(path)
     try:
         deadline, pause = time.monotonic() + wait_s, 0.001
         while not try_lock(descriptor):

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from testbed.fake_irqbalance import FakeIrqbalance
 from testbed.fake_tree import FakeTree
 from testbed.waiting import wait_for
+from tests.test_full_directories import refuse_new_files
 from vnuioa.control.loop import Controller
 from vnuioa.daemon.live import LiveHost
 from vnuioa.host.irq.affinity import write_affinity
@@ -268,6 +269,15 @@ def test_the_operators_bans_are_kept_and_obeyed_and_ours_are_renewed_after_a_res
     second.bans.append(4)
     rig.manager.undo()
     assert (rig.masks(), second.bans) == (FLOATING, [3, 4, 11, 12])
+
+
+def test_undo_gives_masks_and_bans_back_when_nothing_can_be_written(rig, monkeypatch):
+    balancer = rig.irqbalance(bans=[3])
+    rig.start().ticks()
+    refuse_new_files(monkeypatch, (rig.settings.state_dir, rig.settings.runtime_dir))
+    (failure,) = (outcome for outcome in rig.manager.undo() if not outcome.ok)
+    assert (rig.masks(), balancer.bans) == (FLOATING, [3])
+    assert "could not record that the interrupts were undone" in failure.detail
 
 
 def test_the_bans_of_a_vf_that_has_gone_are_lifted(rig):

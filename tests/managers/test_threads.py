@@ -16,6 +16,7 @@ from vnuioa.host.cpu.topology import read_topology
 from vnuioa.managers.cpu.masks import Withdrawn
 from vnuioa.managers.cpu.threads import ThreadManager
 from vnuioa.managers.cpu.undo import Undoer
+from vnuioa.managers.keep_off import KeepOff
 from vnuioa.managers.memory.page_move import PageMove, misplaced_mib, plan_transfers
 from vnuioa.managers.memory.page_mover import Transfer
 from vnuioa.model.definition import Definition
@@ -60,7 +61,8 @@ class StandIn:
         return manager.pin(UUID, self.definition, self.process, Home(CpuTarget(cpus)), self.topology)
 
     def undo(self):
-        return list(Undoer(self.settings, None, self.topology).undo([UUID], {UUID: self.definition}.get, dry_run=False))
+        undoer = Undoer(self.settings, None, self.topology)
+        return list(undoer.undo([UUID], {UUID: self.definition}.get, KeepOff(self.settings), dry_run=False))
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from vnuioa.cli.times import format_moment, parse_duration
 from vnuioa.control.connect import open_source
 from vnuioa.errors import BadInput, Failure
 from vnuioa.managers.cpu.spills import widen_for_good
+from vnuioa.managers.keep_off import UNRECORDED
 from vnuioa.managers.undoing import Undoing
 from vnuioa.model.definition import Definition, called
 from vnuioa.model.plan import Outcome
@@ -21,7 +22,7 @@ from vnuioa.model.settings import Settings
 from vnuioa.sources.offline import source_files
 from vnuioa.sources.protocol import Source
 from vnuioa.store.irq_journal import IrqJournal
-from vnuioa.store.pauses import HOST, Pause, PauseFile
+from vnuioa.store.pauses import HOST, LATEST_END, Pause, PauseFile
 from vnuioa.store.recording import Recording
 
 
@@ -74,6 +75,7 @@ def undo(
     outcomes += Undoing(settings, open_source(settings), uuid, dry_run=dry_run).run()
     if not dry_run:
         Recording(settings).add_outcomes(time.time(), outcomes, "undo")
+    unrecorded = [outcome for outcome in outcomes if outcome.kind == UNRECORDED]
     if json:
         print_json({"outcomes": outcomes})
     else:
@@ -83,9 +85,14 @@ def undo(
         if not outcomes:
             say("There is nothing to undo.")
         elif not dry_run and any(outcome.ok for outcome in outcomes):
-            say("Moved pages stay where they are. The daemon leaves these alone until `vnuioa resume`.")
-    if failed := [f"{outcome.vm}: {outcome.detail}" for outcome in outcomes if not outcome.ok]:
+            promise = "" if unrecorded else " The daemon leaves these alone until `vnuioa resume`."
+            say(f"Moved pages stay where they are.{promise}")
+    for outcome in unrecorded:
+        warn(outcome.detail)
+    if failed := [f"{each.vm}: {each.detail}" for each in outcomes if not each.ok and each not in unrecorded]:
         raise Failure(f"could not undo {'; '.join(failed)}")
+    if unrecorded:
+        raise typer.Exit(1)
 
 
 def pause(
@@ -99,6 +106,8 @@ def pause(
     """Stop vNUIOA from changing anything. Safe pins stay, narrow ones are widened, and held guests are let go."""
     settings, _ = settings_anyhow(context, config)
     until = None if span is None else time.time() + parse_duration(span)
+    if until and until > LATEST_END:
+        raise BadInput(f"{span} is too long; leave --for out to pause until `vnuioa resume`")
     require_root("pause vNUIOA")
     key, name = HOST, "all guests"
     if guest is not None:

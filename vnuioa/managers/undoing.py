@@ -10,6 +10,7 @@ from vnuioa.managers.cpu.undo import Undoer
 from vnuioa.managers.disk_holds import DiskHolds
 from vnuioa.managers.faults import failed_outcome
 from vnuioa.managers.irq.masks import IrqManager
+from vnuioa.managers.keep_off import KeepOff
 from vnuioa.managers.memory.heat import DamonHolds
 from vnuioa.managers.memory.unplugging import VfManager
 from vnuioa.managers.orders import withdraw
@@ -19,7 +20,6 @@ from vnuioa.model.settings import Settings
 from vnuioa.sources.protocol import Source
 from vnuioa.store.experiments import Trials
 from vnuioa.store.journal import Journal
-from vnuioa.store.pauses import Pause, PauseFile
 
 BUSY = ("migrating", "saving", "stopping", "locked")
 
@@ -28,7 +28,7 @@ class Undoing:
     def __init__(self, settings: Settings, source: Source, uuid: str | None, *, dry_run: bool) -> None:
         """For one guest, or with None for all."""
         self._settings, self._source, self._uuid, self._dry_run = settings, source, uuid, dry_run
-        self._journal, self._ledger, self._pauses = Journal(settings), Starts(settings), PauseFile(settings)
+        self._journal, self._ledger, self._pauses = Journal(settings), Starts(settings), KeepOff(settings)
         self._vfs = VfManager(settings, source)
 
     def run(self) -> Iterator[Outcome]:
@@ -41,6 +41,7 @@ class Undoing:
             "interrupts": lambda: IrqManager(self._settings).undo(self._uuid, dry_run=self._dry_run),
             "VFs": lambda: () if self._dry_run else self._vfs.release_abandoned(),
             "records": self._records,
+            "unwritten pauses": self._pauses.finish,
         }
         for name, step in steps.items():
             try:
@@ -53,7 +54,7 @@ class Undoing:
         uuid = self._uuid
         definition = self._source.files.running(uuid).get(uuid) or self._describe(uuid) if uuid else None
         if uuid and definition and not self._dry_run and (process := self._source.files.process_of(uuid, definition)):
-            self._pauses.pause(uuid, Pause(definition.name, undone=process))
+            self._pauses.add(uuid, definition.name, process)
         return ()
 
     def _orders(self) -> Iterable[Outcome]:
@@ -66,8 +67,7 @@ class Undoing:
             if self._dry_run:
                 yield Outcome("release_hold", hold.name, hold.uuid, True, "would no longer be held back")
             else:
-                with suppress(Failure, OSError):  # it is let go all the same
-                    self._pauses.pause(hold.uuid, Pause(hold.name, undone=hold.process))
+                self._pauses.add(hold.uuid, hold.name, hold.process)
         if not self._dry_run:
             yield from manager.release_each([uuid for uuid in manager.uuids() if self._uuid in (None, uuid)])
 
@@ -84,7 +84,7 @@ class Undoing:
             if definition and state in BUSY and undoer.has_placed(uuid, definition):
                 yield Outcome("undo", definition.name, uuid, False, f"it is {state}; undo it again once that is over")
             else:
-                yield from undoer.undo([uuid], self._describe, dry_run=self._dry_run)
+                yield from undoer.undo([uuid], self._describe, self._pauses, dry_run=self._dry_run)
 
     def _describe(self, uuid: str) -> Definition | None:
         domain = None if self._source.trouble else self._source.refresh(uuid)

@@ -100,7 +100,10 @@ class ThreadManager:
             latest = self._journal.read(entry.uuid)
             if latest and latest.pinning and processes.is_alive("", latest.pinning):
                 raise Failure(f"process {latest.pinning.pid} is still pinning it, and takes that back when it is done")
-            self._journal.remove(entry.uuid)
+            try:
+                self._journal.remove(entry.uuid)
+            except OSError as error:
+                raise Failure(f"{detail}, but its journal entry could not be removed: {error.strerror}") from error
         return detail
 
     def _end_pinning(self, entry: Entry, reached: set[str] | None) -> bool:

@@ -10,6 +10,7 @@ from vnuioa.managers.cpu.masks import Withdrawn, narrow_pins
 from vnuioa.managers.cpu.threads import ThreadManager
 from vnuioa.managers.cpu.unpinning import available_cpus
 from vnuioa.managers.faults import failed_outcome
+from vnuioa.managers.keep_off import KeepOff
 from vnuioa.model.cpusets import format_list, parse_list
 from vnuioa.model.definition import Definition
 from vnuioa.model.plan import Outcome
@@ -20,7 +21,6 @@ from vnuioa.model.topology import Topology
 from vnuioa.sources.offline import source_files
 from vnuioa.sources.protocol import Pins, Source
 from vnuioa.store.journal import Entry, Journal
-from vnuioa.store.pauses import Pause, PauseFile
 from vnuioa.store.versions import Damaged
 
 PIN_WAIT_S = 20.0
@@ -31,7 +31,7 @@ Describe = Callable[[str], Definition | None]  # a running guest as it is now, b
 
 class Undoer:
     def __init__(self, settings: Settings, manager: Pins | None, topology: Topology) -> None:
-        self._journal, self._pauses = Journal(settings), PauseFile(settings)
+        self._journal = Journal(settings)
         self._threads = ThreadManager(settings, manager)
         self._settings, self._topology = settings, topology
 
@@ -56,7 +56,8 @@ class Undoer:
     def has_placed(self, uuid: str, definition: Definition) -> bool:
         return uuid in self._journal.uuids() or bool(narrow_pins(definition, self._topology))
 
-    def undo(self, uuids: Iterable[str], describe: Describe, *, dry_run: bool) -> Iterator[Outcome]:
+    def undo(self, uuids: Iterable[str], describe: Describe, keep_off: KeepOff, *, dry_run: bool) -> Iterator[Outcome]:
+        """Frees each of these guests that has a placement of ours, and has `keep_off` record that."""
         for uuid in uuids:
             name = uuid
             try:
@@ -66,7 +67,7 @@ class Undoer:
                 if entry and dry_run:
                     yield Outcome("undo", entry.name, uuid, True, "would give its threads their CPUs back")
                 elif entry:
-                    yield Outcome("undo", entry.name, uuid, True, self._take_back(entry, describe))
+                    yield Outcome("undo", entry.name, uuid, True, self._take_back(entry, describe, keep_off))
                 elif not dry_run:
                     self.drop_if_stale(uuid)
             except Withdrawn:
@@ -75,10 +76,10 @@ class Undoer:
             except Exception as error:
                 yield failed_outcome("undo", name, uuid, error)
 
-    def _take_back(self, entry: Entry, describe: Describe) -> str:
+    def _take_back(self, entry: Entry, describe: Describe, keep_off: KeepOff) -> str:
         # First, so that no pin can begin after this. One that has begun is waited for.
         uuid, deadline = entry.uuid, time.monotonic() + PIN_WAIT_S
-        self._pauses.pause(uuid, Pause(entry.name, undone=entry.process))
+        keep_off.add(uuid, entry.name, entry.process)
         while (latest := self._journal.read(uuid)) and latest.pinning and is_alive("", latest.pinning):
             if time.monotonic() > deadline:
                 break

@@ -21,7 +21,8 @@ def set_bans(root: str, journal: IrqJournal, record: IrqRecord, wanted: Mapping[
     # A list with a ban of ours came through the socket, and so fits it. One from --banirq may not.
     if banned != {*theirs, *asked} and (surely_fits(theirs) or not banned.isdisjoint(ours)):
         record.irqbalance, record.bans = process, ours | {irq: wanted[irq] for irq in asked}
-        journal.write(record, anyhow=ours.keys() >= {*asked})
+        if not ours.keys() >= {*asked}:  # lifting bans must work on a full disk, and the journal has them already
+            journal.write(record)
         replace_bans(root, process, [*theirs, *asked])
         banned = read_bans(root, process).irqs
         if not banned.issuperset(theirs) or not banned.isdisjoint(ours.keys() - wanted.keys()):

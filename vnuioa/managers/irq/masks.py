@@ -13,6 +13,7 @@ from vnuioa.host.cpu.topology import read_online
 from vnuioa.host.irq.affinity import function_irqs, read_affinity, write_affinity
 from vnuioa.host.irq.reader import belongs_to, read_irq_name
 from vnuioa.managers.irq.bans import set_bans
+from vnuioa.managers.keep_off import UNRECORDED
 from vnuioa.model.cpusets import NO_CPUS, CpuSet, format_list, parse_list
 from vnuioa.model.irqs import Irq
 from vnuioa.model.plan import IrqTarget, Outcome
@@ -125,7 +126,11 @@ class IrqManager:
                 outcomes += self._set_bans(record, kept, "undo")[0]
         except Failure as error:
             outcomes.append(irq_outcome("undo", ALL, False, f"their bans stay, as {error}"))
-        self._journal.write(record, anyhow=True)
+        try:
+            self._journal.write(record, anyhow=True)
+        except (Failure, OSError) as error:
+            detail = f"could not record that the interrupts were undone, so the daemon may move them again ({error})"
+            outcomes.append(irq_outcome(UNRECORDED, ALL, False, detail))
         return outcomes
 
     def _ban(
