@@ -30,7 +30,12 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
     nics |= {nic.name: nic for nic in topology.nics}
     guests = [_guest(earlier.get(now.process), now, seconds, topology) for now in after.guests]
     past = before.nodes if before is not after else {}  # one reading tells nothing of CPU use, not that there is none
-    nodes = {node: _node_load(past.get(node), now, seconds) for node, now in after.nodes.items()}
+    polling: dict[int, float] = {}  # CPUs, by node
+    for now, guest in zip(after.guests, guests, strict=True):
+        cpus = _polling_cpus(earlier.get(now.process), now, seconds)
+        for node, share in guest.cpu_share.items():
+            polling[node] = polling.get(node, 0) + share * cpus
+    nodes = {node: _node_load(past.get(node), now, seconds, polling.get(node, 0)) for node, now in after.nodes.items()}
     if after.promises:
         resident = {guest.uuid: guest.resident_mib for guest in guests}
         nodes = with_promises(nodes, after.promises, resident, counted=resident)
@@ -73,17 +78,30 @@ def analyze(before: Reading, after: Reading, settings: Settings) -> Snapshot:
     )
 
 
-def _node_load(before: NodeReading | None, after: NodeReading, seconds: float) -> NodeLoad:
+def _node_load(before: NodeReading | None, after: NodeReading, seconds: float, polling_cpus: float) -> NodeLoad:
     if before is None:
         return NodeLoad(after.pools)
     busy = rate(before.busy_s, after.busy_s, seconds)
+    if busy is not None:
+        busy = max(busy - polling_cpus, 0)
     return NodeLoad(after.pools, busy, min(rate(before.bound_s, after.bound_s, seconds) or 0, busy or 0))
+
+
+def _polling_cpus(before: GuestReading | None, after: GuestReading, seconds: float) -> float:
+    """Returns the CPUs that are known to have been spent on the guest's halt polling."""
+    if before is None:
+        return 0.0
+    polling = rate(before.halt_poll_s, after.halt_poll_s, seconds) or 0.0
+    # KVM times its polls by the wall clock, while CPU time comes in ticks.
+    return min(polling, rate(before.cpu_s, after.cpu_s, seconds) or 0.0)
 
 
 def _guest(before: GuestReading | None, after: GuestReading, seconds: float, topology: Topology) -> Guest:
     node_of = topology.node_of
     cpu_share, waited = _vcpu_time(before, after, node_of)
     running = rate(before.cpu_s if before else None, after.cpu_s, seconds)
+    if running is not None:
+        running -= _polling_cpus(before, after, seconds)
     earlier = {interface.path: interface for interface in before.interfaces} if before else {}
     resident = after.residency.mib if after.residency else {}
     total = sum(resident.values())

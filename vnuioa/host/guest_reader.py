@@ -11,6 +11,7 @@ from vnuioa.host.block.network_storage import StorageFinder
 from vnuioa.host.block.storage_watch import StorageWatch
 from vnuioa.host.block.zfs import DatasetCounters
 from vnuioa.host.cpu import processes
+from vnuioa.host.cpu.halt_polling import HaltPolling
 from vnuioa.host.kernel_files import OpenFile
 from vnuioa.host.memory.access_probe import AccessProbe, PerfSupport
 from vnuioa.host.memory.residency import read_cells, read_residency
@@ -48,6 +49,7 @@ class GuestReader:
         self._root, self._uuid, self._watch = root, uuid, watch
         self._directory = f"{root}/proc/{process.pid}"
         self._probe = AccessProbe(root, process.pid, perf)
+        self._halt_polling = HaltPolling(root, process.pid)
         self._surveys = Period(
             SURVEY_S, zlib.crc32(uuid.encode()) % 1000 * SURVEY_S / 1000
         )  # spreads the surveys over the ticks
@@ -140,6 +142,7 @@ class GuestReader:
             major_faults=stat.major_faults,
             remote_disks=self._read_remote_disks(storage, definition, state, volumes or ()),
             passed=self._passed,
+            halt_poll_s=self._halt_polling.read(stat.cpu_s),
         )
 
     def _read_remote_disks(
@@ -188,6 +191,7 @@ class GuestReader:
         self.threads = processes.read_threads(root, pid, workers)
         self._vcpus = {int(thread.group[4:]): thread.tid for thread in self.threads if thread.role == "vcpu"}
         self._open_schedstats({*self._vcpus.values()})
+        self._halt_polling.find()
         self._memory_cgroup = cgroups.guest_cgroup(root, pid, "memory")
         self._io_cgroup = cgroups.guest_cgroup(root, pid, "blkio")
         self._cells = read_cells(root, pid, definition)

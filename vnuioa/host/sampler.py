@@ -6,7 +6,7 @@ from typing import Protocol
 from vnuioa.host.block.devices import BlockDevices
 from vnuioa.host.block.network_storage import StorageFinder
 from vnuioa.host.block.storage_watch import BlockStats, StorageWatch
-from vnuioa.host.cpu import processes
+from vnuioa.host.cpu import halt_polling, processes
 from vnuioa.host.cpu.host_load import BoundProcesses
 from vnuioa.host.cpu.topology import read_online, read_topology
 from vnuioa.host.guest_reader import SURVEY_S, GuestReader
@@ -25,6 +25,10 @@ from vnuioa.model.durations import Period
 from vnuioa.model.reading import GuestReading, GuestState, NodeReading, Process, Reading
 
 TOPOLOGY_S = 60
+POLLING_UNKNOWN = (
+    "Halt polling counts as load, because KVM's counters cannot be read: debugfs is not mounted, "
+    "or the kernel is locked down"
+)
 
 Listing = Mapping[str, tuple[Definition, GuestState]]
 
@@ -107,6 +111,9 @@ class Sampler:
             except (OSError, ValueError) as error:
                 notes += (f"{definition.name} cannot be read: {error}",)
         notes += tuple(self._perf.notes)
+        running = [guest for guest in guests if guest.state == "running"]
+        if running and all(guest.halt_poll_s is None for guest in running) and halt_polling.is_enabled(self._root):
+            notes += (POLLING_UNKNOWN,)
         self.interrupts.update(now, guests)
         used = (nic for guest in guests for nic in guest.nics)
         drives = {drive for guest in guests for each in guest.volumes or () for drive in each.volume.drives}

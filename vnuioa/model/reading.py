@@ -133,6 +133,7 @@ class GuestReading(Struct, frozen=True):
     remote_disks: tuple[RemoteDisk, ...] = ()
     passed: tuple[PassedDevice, ...] = ()
     heat: Heat | None = None
+    halt_poll_s: float | None = None  # the part of cpu_s that halted vCPUs spent spinning in KVM
 
     @property
     def nics(self) -> list[Nic]:

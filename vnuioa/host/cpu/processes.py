@@ -5,7 +5,8 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
-from vnuioa.host.kernel_files import CLOCK_TICKS, entries, numbered, read_int, read_text
+from vnuioa.host.cpu.halt_polling import HaltPolling, machine_directories
+from vnuioa.host.kernel_files import CLOCK_TICKS, numbered, read_int, read_text
 from vnuioa.model.cpusets import CpuSet, parse_list
 from vnuioa.model.definition import EMULATOR, iothread_group, vcpu_group
 from vnuioa.model.reading import Process, Thread
@@ -49,9 +50,14 @@ def is_alive(root: str, process: Process) -> bool:
 
 
 def lifetime_load(root: str, process: Process) -> float | None:
-    """The CPUs that the process has kept busy on average since it began."""
+    """Returns the CPUs that a guest's process has kept busy on average since it began, without halt polling."""
     stat, uptime = read_stat(f"{root}/proc/{process.pid}"), (read_text(f"{root}/proc/uptime") or "").split()
-    return stat.cpu_s / max(float(uptime[0]) - stat.start_time / CLOCK_TICKS, 1) if stat and uptime else None
+    if stat is None or not uptime:
+        return None
+    polling = HaltPolling(root, process.pid)
+    polling.find()
+    worked_s = max(stat.cpu_s - (polling.read(stat.cpu_s) or 0), 0)
+    return worked_s / max(float(uptime[0]) - stat.start_time / CLOCK_TICKS, 1)
 
 
 def read_boot_id(root: str = "") -> str:
@@ -107,8 +113,7 @@ def read_threads(root: str, pid: int, kernel_workers: list[int] | None = None) -
 
 def _unnamed_vcpus(root: str, pid: int) -> list[int]:
     """In order. Where KVM's debugfs does not list them, they are the threads that have run guest code so far."""
-    debug = f"{root}/sys/kernel/debug/kvm"
-    machines = (f"{debug}/{name}" for name in entries(debug) if name.startswith(f"{pid}-"))
+    machines = machine_directories(root, pid)
     listed = [read_int(f"{each}/vcpu{vcpu}/pid") or 0 for each in machines for vcpu in numbered(each, "vcpu")]
     tasks = f"{root}/proc/{pid}/task"
     return listed if any(listed) else [tid for tid in numbered(tasks) if has_run_a_guest(f"{tasks}/{tid}")]
