@@ -4,12 +4,20 @@ import pytest
 
 from testbed.fake_tree import FakeTree
 from vnuioa.analyzer.snapshot import analyze
+from vnuioa.errors import Failure
 from vnuioa.host.cpu import processes
 from vnuioa.host.sampler import POLLING_UNKNOWN, Sampler
+from vnuioa.managers.cpu import masks
+from vnuioa.model.definition import Definition
+from vnuioa.model.reading import Process, Thread
 from vnuioa.model.settings import Settings
 from vnuioa.sources.libvirt.files import LibvirtFiles
+from vnuioa.sources.qemu.pins import OurMasks, with_pins
 
 PID = 1000
+IOTHREAD, VCPU0, VCPU1 = 1001, 1002, 1003
+HELPER = 1100
+PF_NO_SETAFFINITY = 0x4000000
 
 
 @pytest.fixture
@@ -57,3 +65,53 @@ def test_the_hook_leaves_halt_polling_out_of_a_neighbours_load(tree):
     tree.run_guest(PID, 100)
     set_polled(tree, 100, 50)
     assert processes.lifetime_load(tree.root, processes.identify(tree.root, PID)) == pytest.approx(0.5)
+
+
+def groups_of(tree, **options):
+    return {thread.tid: thread.group for thread in processes.read_threads(tree.root, PID, **options)}
+
+
+@pytest.mark.parametrize(
+    ("name", "cgroup", "group"),
+    [
+        ("kvm-nx-lpage-re", "0::/machine.slice/g.scope/libvirt/vcpu1\n", "vcpu1"),
+        ("worker", "0::/machine.slice/g.scope/libvirt/iothread1\n", "iothread1"),
+        ("worker", "5:memory:/machine.slice/g.scope\n3:cpuset:/machine.slice/g.scope/iothread1\n0::/\n", "iothread1"),
+        ("worker", "0::/machine.slice/g.scope/libvirt/emulator\n", "emulator"),
+        ("worker", "0::/qemu.slice/100.scope\n", "emulator"),
+        (f"iou-wrk-{IOTHREAD}", "0::/machine.slice/g.scope/libvirt/emulator\n", "emulator"),
+        (f"iou-wrk-{IOTHREAD}", "0::/qemu.slice/100.scope\n", "iothread1"),
+    ],
+)
+def test_a_helper_belongs_to_the_group_that_it_was_born_in(tree, name, cgroup, group):
+    tree.add_task(PID, HELPER, name)
+    tree.write(f"proc/{HELPER}/cgroup", cgroup)
+    assert groups_of(tree, with_io_uring=True)[HELPER] == group
+
+
+def test_an_inherited_mask_is_not_taken_for_a_pin_of_the_emulator(tree):
+    tree.add_task(PID, VCPU1, "CPU 1/KVM", cpus={5})
+    tree.add_task(PID, HELPER, "kvm-nx-lpage-re", cpus={5})
+    tree.add_task(PID, HELPER + 1, f"iou-wrk-{PID}", cpus={0, 1})
+    guest = with_pins(Definition("g", "uuid", 2, 4096), tree.root, PID, lambda _: OurMasks())
+    assert guest.operator_pins == {"vcpu1": {5}}
+
+
+def test_a_worker_of_io_uring_is_listed_only_to_be_set_and_only_if_the_kernel_allows_that(tree):
+    tree.add_task(PID, HELPER, f"iou-wrk-{IOTHREAD}")
+    assert (HELPER in groups_of(tree), HELPER in groups_of(tree, with_io_uring=True)) == (False, True)
+    tree.add_task(PID, HELPER, f"iou-wrk-{IOTHREAD}", flags=PF_NO_SETAFFINITY)
+    assert HELPER not in groups_of(tree, with_io_uring=True)
+
+
+def test_new_workers_of_io_uring_fail_no_pin_but_one_that_keeps_its_mask_does(monkeypatch):
+    target, wide = frozenset({0}), frozenset({0, 1})
+    main = Thread(PID, "emulator", "emulator", target)
+    workers = (Thread(tid, "io_uring", "emulator", wide) for tid in range(HELPER, HELPER + 100))
+    monkeypatch.setattr(masks, "set_mask", lambda *_: None)
+    monkeypatch.setattr(masks, "threads_of", lambda _: [main, next(workers)])
+    assert masks.set_masks(Process(PID, 0), lambda _: target) == [main]
+    stubborn = next(workers)
+    monkeypatch.setattr(masks, "threads_of", lambda _: [main, stubborn])
+    with pytest.raises(Failure, match=f"thread {stubborn.tid} has CPUs 0-1"):
+        masks.set_masks(Process(PID, 0), lambda _: target)

@@ -15,6 +15,13 @@ LISTED = "active_anon|inactive_anon|unevictable"  # a confidential guest's priva
 _V1_ROWS = r"\nhierarchical_(?:anon|unevictable)=\d+ (.*)"
 _ONE_GUESTS = re.compile(r"/machine-qemu[^/]*\.scope$|\.libvirt-qemu$|^/qemu\.slice/\d+\.scope$")
 _LIBVIRT_LEVELS = re.compile(r"(/libvirt)?(/emulator)?$")
+_THREAD_GROUP = re.compile(r"^(?:0:|\d+:(?:\w+,)*cpuset[\w,]*):.*/(emulator|vcpu\d+|iothread\d+)$", re.MULTILINE)
+
+
+def thread_group(root: str, tid: int) -> str | None:
+    """Returns the group of threads whose cgroup libvirt keeps this thread in, or None if it is in no such cgroup."""
+    match = _THREAD_GROUP.search(read_text(f"{root}/proc/{tid}/cgroup") or "")
+    return match[1] if match else None
 
 
 def guest_cgroup(root: str, pid: int, controller: str, *, shared: bool = False) -> str | None:

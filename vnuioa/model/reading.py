@@ -28,7 +28,7 @@ class Process(Struct, frozen=True):
 
 class Thread(Struct, frozen=True):
     tid: int
-    role: Literal["vcpu", "iothread", "vhost", "emulator"]
+    role: Literal["vcpu", "iothread", "vhost", "emulator", "io_uring"]  # no snapshot lists io_uring's workers
     group: str  # the unit that libvirt pins: vcpuN, iothreadN or emulator
     cpus: CpuSet
 

@@ -5,6 +5,9 @@ import re
 from functools import lru_cache
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from vnuioa.host import cgroups
 from vnuioa.host.cpu.halt_polling import HaltPolling, machine_directories
 from vnuioa.host.kernel_files import CLOCK_TICKS, numbered, read_int, read_text
 from vnuioa.model.cpusets import CpuSet, parse_list
@@ -13,9 +16,11 @@ from vnuioa.model.reading import Process, Thread
 
 KTHREADD = 2
 _PF_KTHREAD = 0x200000
-_GUEST_TIME = 40  # among the fields of stat that follow the name
+_PF_NO_SETAFFINITY = 0x4000000
+_FLAGS, _GUEST_TIME = 6, 40  # among the fields of stat that follow the name
 _VCPU = re.compile(r"CPU (\d+)/")
 _IOTHREAD = re.compile(r"IO iothread(\d+)")
+_IO_URING_OWNER = re.compile(r"iou-\w+-(\d+)")
 _ALLOWED = re.compile(r"^Cpus_allowed_list:\s*(\S+)", re.MULTILINE)
 _NUMA_FAULTS = re.compile(r"numa_faults node=(\d+) task_private=(\d+) task_shared=(\d+)")
 
@@ -36,7 +41,7 @@ def read_stat(directory: str) -> Stat | None:
     if len(fields) < 37 or fields[0] in "ZX":
         return None
     cpu_s = (int(fields[11]) + int(fields[12])) / CLOCK_TICKS
-    kernel = bool(int(fields[6]) & _PF_KTHREAD)
+    kernel = bool(int(fields[_FLAGS]) & _PF_KTHREAD)
     return Stat(cpu_s, int(fields[17]), int(fields[19]), int(fields[36]), kernel, int(fields[9]))
 
 
@@ -91,24 +96,57 @@ def vhost_kernel_threads(root: str) -> dict[int, list[int]]:
     return workers
 
 
-def read_threads(root: str, pid: int, kernel_workers: list[int] | None = None) -> tuple[Thread, ...]:
-    threads = []
+def read_threads(
+    root: str, pid: int, kernel_workers: list[int] | None = None, *, with_io_uring: bool = False
+) -> tuple[Thread, ...]:
+    """Returns a guest's threads, each with the group whose CPUs it is to have.
+
+    io_uring's workers are listed only on request. They come and go, and the kernel gives a new one its cpuset's CPUs
+    rather than its creator's. So their masks show neither an operator's pin nor that a placement was disturbed.
+    """
     tids = (*numbered(f"{root}/proc/{pid}/task"), *(kernel_workers or ()))
     names = {tid: read_text(f"{root}/proc/{tid}/comm") for tid in tids}
     if not any(_VCPU.match(name or "") for name in names.values()):
         names |= {tid: f"CPU {index}/" for index, tid in enumerate(_unnamed_vcpus(root, pid)) if tid in names}
+    threads: dict[int, Thread] = {}
     for tid, name in names.items():
         cpus = read_allowed(root, tid)
-        # io_uring's workers refuse an affinity; they take their creator's.
-        if name is None or cpus is None or name.startswith("iou-"):
+        if name is None or cpus is None:
             continue
         if vcpu := _VCPU.match(name):
-            threads.append(Thread(tid, "vcpu", vcpu_group(int(vcpu[1])), cpus))
+            threads[tid] = Thread(tid, "vcpu", vcpu_group(int(vcpu[1])), cpus)
         elif iothread := _IOTHREAD.match(name):
-            threads.append(Thread(tid, "iothread", iothread_group(int(iothread[1])), cpus))
-        else:
-            threads.append(Thread(tid, "vhost" if name.startswith("vhost-") else "emulator", EMULATOR, cpus))
-    return tuple(threads)
+            threads[tid] = Thread(tid, "iothread", iothread_group(int(iothread[1])), cpus)
+        elif not name.startswith("iou-"):
+            threads[tid] = Thread(tid, "vhost" if name.startswith("vhost-") else "emulator", EMULATOR, cpus)
+        elif with_io_uring and _accepts_affinity(root, tid):
+            threads[tid] = Thread(tid, "io_uring", EMULATOR, cpus)
+    for tid, thread in threads.items():
+        if tid != pid and thread.role not in ("vcpu", "iothread"):
+            # A thread is born in its creator's cgroup, and cannot be given CPUs outside that.
+            group = cgroups.thread_group(root, tid) or _creators_group(thread, names[tid] or "", threads, pid)
+            threads[tid] = replace(thread, group=group)
+    return tuple(threads.values())
+
+
+def _creators_group(helper: Thread, name: str, threads: dict[int, Thread], pid: int) -> str:
+    """Returns the group of the thread that made a helper, as far as that shows without libvirt's cgroups.
+
+    A vCPU makes `kvm-nx-lpage-recovery`, and an I/O thread makes its workers. Each inherits its creator's mask.
+    """
+    if owner := _IO_URING_OWNER.match(name):
+        creator = threads.get(int(owner[1]))
+        return creator.group if creator else EMULATOR
+    if helper.role == "vhost" or pid not in threads or helper.cpus == threads[pid].cpus:
+        return EMULATOR
+    creators = (thread for thread in threads.values() if thread.role in ("vcpu", "iothread"))
+    return next((creator.group for creator in creators if creator.cpus == helper.cpus), EMULATOR)
+
+
+def _accepts_affinity(root: str, tid: int) -> bool:
+    """Says whether a thread's mask can be set. Older kernels forbid that for io_uring's workers."""
+    fields = (read_text(f"{root}/proc/{tid}/stat") or "").rpartition(")")[2].split()
+    return len(fields) > _FLAGS and not int(fields[_FLAGS]) & _PF_NO_SETAFFINITY
 
 
 def _unnamed_vcpus(root: str, pid: int) -> list[int]:

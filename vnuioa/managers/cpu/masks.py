@@ -39,9 +39,11 @@ def pin_groups(manager: Pins, uuid: str, ours: dict[str, CpuSet], pins: dict[str
 
 
 def threads_of(process: Process) -> list[Thread]:
-    threads = list(processes.read_threads("", process.pid))
-    if all(thread.role != "vhost" for thread in threads):
-        threads = list(processes.read_threads("", process.pid, processes.vhost_kernel_threads("").get(process.pid)))
+    """Returns every thread of a guest whose mask can be set, with the workers of vhost and io_uring."""
+    threads = list(processes.read_threads("", process.pid, with_io_uring=True))
+    vhost_is_inside = any(thread.role == "vhost" for thread in threads)
+    if not vhost_is_inside and (kernel_workers := processes.vhost_kernel_threads("").get(process.pid)):
+        threads = list(processes.read_threads("", process.pid, kernel_workers, with_io_uring=True))
     # Checked last, so that none of these threads can belong to a new owner of the pid.
     if not processes.is_alive("", process):
         raise Withdrawn("the guest has stopped")
@@ -58,12 +60,20 @@ def set_mask(tid: int, cpus: CpuSet) -> None:
 
 
 def set_masks(process: Process, target: Callable[[Thread], CpuSet]) -> list[Thread]:
+    """Gives each of a guest's threads its target, and returns them as they were read back."""
     threads = wrong = threads_of(process)
+    asked: set[int] = set()
     for _ in range(PASSES):
         for thread in wrong:
             set_mask(thread.tid, target(thread))
+            asked.add(thread.tid)
         threads = threads_of(process)
         wrong = [thread for thread in threads if thread.cpus != target(thread)]
         if not wrong:
             return threads
+    # A new worker of io_uring inherits no mask, so a guest that keeps making them would never be done.
+    newborn = [thread for thread in wrong if thread.role == "io_uring" and thread.tid not in asked]
+    wrong = [thread for thread in wrong if thread not in newborn]
+    if not wrong:
+        return [thread for thread in threads if thread not in newborn]
     raise Failure(f"thread {wrong[0].tid} has CPUs {format_list(wrong[0].cpus)}, not {format_list(target(wrong[0]))}")
