@@ -5,7 +5,9 @@ import pytest
 from testbed.fake_tree import FakeTree
 from vnuioa.analyzer.snapshot import analyze
 from vnuioa.errors import Failure
+from vnuioa.hook.survey import starting_guest
 from vnuioa.host.cpu import processes
+from vnuioa.host.cpu.topology import read_topology
 from vnuioa.host.sampler import POLLING_UNKNOWN, Sampler
 from vnuioa.managers.cpu import masks
 from vnuioa.model.definition import Definition
@@ -115,3 +117,12 @@ def test_new_workers_of_io_uring_fail_no_pin_but_one_that_keeps_its_mask_does(mo
     monkeypatch.setattr(masks, "threads_of", lambda _: [main, stubborn])
     with pytest.raises(Failure, match=f"thread {stubborn.tid} has CPUs 0-1"):
         masks.set_masks(Process(PID, 0), lambda _: target)
+
+
+def test_a_slices_memory_nodes_are_read_for_a_running_guest_and_for_a_starting_one(tree):
+    assert one_busy_second(tree)[1].guests[0].memory_fence is None
+    tree.write("sys/fs/cgroup/machine.slice/cpuset.mems.effective", "0\n")
+    ((uuid, (definition, _)),) = tree.domains.items()
+    topology = read_topology(tree.root)
+    starting, _ = starting_guest(Settings(), LibvirtFiles(tree.root), topology, uuid, definition, tree.root)
+    assert (one_busy_second(tree)[1].guests[0].memory_fence, starting.memory_fence) == ({0}, {0})

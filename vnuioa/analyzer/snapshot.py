@@ -138,6 +138,7 @@ def _guest(before: GuestReading | None, after: GuestReading, seconds: float, top
         major_faults_per_s=rate(before.major_faults if before else None, after.major_faults, seconds),
         demoted=topology.without_cpus(resident),
         heat=after.heat,
+        memory_fence=after.cgroup_memory_nodes,
     )
 
 

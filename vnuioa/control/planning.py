@@ -49,7 +49,7 @@ class Planning:
     ) -> tuple[Plan, bool]:
         """With whether its placement is new."""
         guests = [
-            (g.definition, g.state, g.threads, g.fence, [*g.own_memory], g.heat, g.spills_often)
+            (g.definition, g.state, g.threads, g.fence, g.memory_fence, [*g.own_memory], g.heat, g.spills_often)
             for g in snapshot.guests
         ]
         past = constraints.hands_off, constraints.keep_memory, constraints.reverts, snapshot.orders

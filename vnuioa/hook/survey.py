@@ -123,7 +123,8 @@ def starting_guest(
     bounds = [definition.fence, files.slice_cpus(definition), scope_cpus]
     fence = topology.cpus.intersection(*filter(None, bounds), *definition.our_pins.values())
     threads = _as_threads(union(definition.vcpu_pins) or floating_cpus(topology, definition.fence, fence or None))
-    return Guest(uuid, definition, "starting", threads=threads, fence=fence, links=tuple(links)), devices
+    guest = Guest(uuid, definition, "starting", threads=threads, fence=fence, links=tuple(links))
+    return replace(guest, memory_fence=files.slice_memory_nodes(definition)), devices
 
 
 def _as_threads(cpus: CpuSet) -> tuple[Thread, ...]:

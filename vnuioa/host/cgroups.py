@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from vnuioa.host.kernel_files import entries, read_cpus, read_int, read_text
 from vnuioa.model.cpusets import CpuSet
@@ -54,9 +54,20 @@ def machine_cgroups(root: str) -> Iterator[str]:
 
 
 def guest_cpu_limit(root: str, pid: int) -> CpuSet | None:
+    """Returns the CPUs that a guest's scope and slices allow it."""
+    return _cpuset_limit(root, pid, read_cpu_limit)
+
+
+def guest_memory_nodes(root: str, pid: int) -> frozenset[int] | None:
+    """Returns the nodes on which a guest's scope and slices allow it to have memory."""
+    return _cpuset_limit(root, pid, read_memory_nodes)
+
+
+def _cpuset_limit(root: str, pid: int, read: Callable[[str], frozenset[int] | None]) -> frozenset[int] | None:
+    """Returns a limit of the guest's cgroup. One without the controller is held by the nearest that has it."""
     cgroup = guest_cgroup(root, pid, "cpuset", shared=True) or ""
-    while cgroup.startswith(root + MOUNT):  # a group without the controller is held by the nearest that has it
-        if limit := read_cpu_limit(cgroup):
+    while cgroup.startswith(root + MOUNT):
+        if limit := read(cgroup):
             return limit
         cgroup = os.path.dirname(cgroup)
     return None
@@ -71,6 +82,11 @@ def thread_cpusets(root: str, pid: int, group: str) -> list[str]:
 
 def read_cpu_limit(directory: str) -> CpuSet | None:
     return read_cpus(f"{directory}/cpuset.cpus.effective") or read_cpus(f"{directory}/cpuset.effective_cpus")
+
+
+def read_memory_nodes(directory: str) -> frozenset[int] | None:
+    """Returns the effective `cpuset.mems` of a cgroup of either version."""
+    return read_cpus(f"{directory}/cpuset.mems.effective") or read_cpus(f"{directory}/cpuset.effective_mems")
 
 
 def memory_headroom(root: str, pid: int) -> int | None:

@@ -64,6 +64,7 @@ class GuestReader:
         self._memory_cgroup: str | None = None
         self._io_cgroup: str | None = None
         self._cpu_limit: CpuSet | None = None
+        self._memory_nodes: frozenset[int] | None = None
         self._numa_faults: dict[int, dict[int, int] | None] = {}
         self._cells: tuple[dict[int, int], ...] = ()
         self._last: dict[int, VcpuReading] = {}
@@ -134,6 +135,7 @@ class GuestReader:
             vcpus=tuple(self._last.values()),
             threads=self.threads,
             cgroup_cpus=self._cpu_limit,
+            cgroup_memory_nodes=self._memory_nodes,
             residency=replace(residency, cells=self._cells) if residency and self._cells else residency,
             interfaces=self._read_interfaces(counters, self._hear_agent(definition, now), now),
             faults=self._probe.faults(definition),
@@ -196,6 +198,7 @@ class GuestReader:
         self._io_cgroup = cgroups.guest_cgroup(root, pid, "blkio")
         self._cells = read_cells(root, pid, definition)
         self._cpu_limit = cgroups.guest_cpu_limit(root, pid)
+        self._memory_nodes = cgroups.guest_memory_nodes(root, pid)
         # The balancer skips pinned memory and hugepages, so its counts would be about QEMU's own memory.
         hinted = balancing and not definition.memory_pinned and not definition.hugepage_kib
         self._numa_faults = {

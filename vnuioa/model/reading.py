@@ -134,6 +134,7 @@ class GuestReading(Struct, frozen=True):
     passed: tuple[PassedDevice, ...] = ()
     heat: Heat | None = None
     halt_poll_s: float | None = None  # the part of cpu_s that halted vCPUs spent spinning in KVM
+    cgroup_memory_nodes: frozenset[int] | None = None  # its effective cpuset.mems
 
     @property
     def nics(self) -> list[Nic]:

@@ -152,6 +152,7 @@ class Guest(Struct, frozen=True):
     cpu_peak: float | None = None  # the CPUs that it asks for in its bursts. Only the daemon and scenarios know it
     cpu_pattern: CpuPattern = ()  # only a scenario's guest has one
     spills: Spills | None = None  # None unless the daemon watches it. While it is spilled, `threads` show its home
+    memory_fence: frozenset[int] | None = None  # the nodes on which its cgroup allows memory
 
     @property
     def name(self) -> str:
@@ -181,6 +182,10 @@ class Guest(Struct, frozen=True):
     @property
     def page_kib(self) -> int:
         return self.definition.hugepage_kib or ORDINARY
+
+    def may_have_memory_on(self, node: int) -> bool:
+        """Says whether the `cpuset.mems` of its scope and slices include this node."""
+        return self.memory_fence is None or node in self.memory_fence
 
     @property
     def memory_pinned(self) -> bool:

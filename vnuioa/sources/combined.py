@@ -62,6 +62,9 @@ class CombinedFiles:
     def slice_cpus(self, definition: Definition) -> CpuSet | None:
         return self._of(definition).slice_cpus(definition)
 
+    def slice_memory_nodes(self, definition: Definition) -> frozenset[int] | None:
+        return self._of(definition).slice_memory_nodes(definition)
+
     def unpin_saved(self, guest: str | None = None, *, dry_run: bool = False) -> Iterator[Outcome]:
         return self._libvirt.unpin_saved(guest, dry_run=dry_run)
 

@@ -58,6 +58,9 @@ class SourceFiles(Protocol):
     def slice_cpus(self, definition: Definition) -> CpuSet | None:
         """The CPUs of the slice that it will start in."""
 
+    def slice_memory_nodes(self, definition: Definition) -> frozenset[int] | None:
+        """The nodes on which that slice allows memory."""
+
     def unpin_saved(self, guest: str | None = None, *, dry_run: bool = False) -> Iterator[Outcome]:
         """Takes our pins out of the saved state of the guest with this name or UUID, or of all."""
 

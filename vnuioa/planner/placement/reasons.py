@@ -159,6 +159,8 @@ def lack_on(view: HostView, tally: Tally, guest: Guest, spot: Placement, node: i
         )
     if not view.total.get((node, guest.page_kib)):
         return f"that node has no {'memory' if guest.page_kib == ORDINARY else 'hugepages of its size'}"
+    if not guest.may_have_memory_on(node):
+        return "its cgroup's cpuset.mems allows no memory there"
     more_mib = needed_mib(guest) + view.overhead_mib(guest) - spot.memory_mib.get(node, 0)
     room = max(tally.room(node, guest), 0)
     kept = view.kept((node, guest.page_kib))

@@ -1,6 +1,7 @@
 """The host as a policy sees it: which guests it may place, on which CPUs, and in how much room."""
 
 from collections.abc import Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -50,7 +51,7 @@ class HostView(Allotment):
         held = {guest.uuid: guest.vcpu_cpus for guest in waiting if has_own_cores(snapshot.topology, guest)}
         self.cores = held | dict(cores or {})
         super().__init__(snapshot, settings, self.cores)
-        self._homes: dict[tuple[object, tuple[int, ...]], list[int]] = {}
+        self._homes: dict[tuple[object, tuple[int, ...], frozenset[int] | None], list[int]] = {}
         self.allowed: dict[str, frozenset[int]] = {}  # the nodes that rules and orders keep a guest to
         self.refused: dict[tuple[str, Wish], str] = {}  # why a guest is not kept to some
         self.total = {
@@ -109,7 +110,7 @@ class HostView(Allotment):
             self.allowed[guest.uuid] = allowed = frozenset(self.cpus_for(guest))
         if guest.uuid in self.allowed:
             self._keep_to(guest, allowed)
-            self._homes.pop((guest.uuid, tuple(guest.definition.page_shares)), None)
+            self._homes.pop((guest.uuid, tuple(guest.definition.page_shares), guest.memory_fence), None)
 
     def _why_not_on(self, guest: Guest, wanted: frozenset[int], allowed: frozenset[int]) -> str | None:
         if wanted.isdisjoint(self.topology.node_by_id):
@@ -120,6 +121,8 @@ class HostView(Allotment):
             guest
         ):
             return f"it would have {counted(width, 'CPU')} there for its {counted(guest.definition.vcpus, 'vCPU')}"
+        if not any(map(guest.may_have_memory_on, nodes)):
+            return "its cgroup's cpuset.mems allows no memory there"
         if not (homes := nodes.intersection(self.homes(guest))):
             return "its pins or the kind of its memory rule that out"
         if not guest.is_new:
@@ -155,17 +158,20 @@ class HostView(Allotment):
         memory = bound_mib(guest.definition.bindings, nodes)
         if unbound := guest.definition.memory_mib - sum(memory.values()):
             for node, share in self.cpu_shares(guest, self.cpu_nodes_now(guest)).items():
-                memory[node] = memory.get(node, 0) + round(share * unbound)
+                home = node
+                if guest.memory_fence and not guest.may_have_memory_on(node):
+                    home = min(sorted(guest.memory_fence), key=partial(self.topology.distance, node))
+                memory[home] = memory.get(home, 0) + round(share * unbound)
         return memory
 
     def homes(self, guest: Guest) -> list[int]:
         """The nodes that could hold this guest's memory: with CPUs for it, unless none has both."""
         pages = tuple(guest.definition.page_shares)
-        key = guest.uuid if guest.uuid in self._special else guest.fence, pages
+        key = guest.uuid if guest.uuid in self._special else guest.fence, pages, guest.memory_fence
         if key not in self._homes:
             with_memory = [n.id for n in self.topology.nodes if all(self.total.get((n.id, page)) for page in pages)]
             fence = self.pin_fences.get(guest.uuid)
-            for nodes in filter(None, (fence and fence.homes, self.allowed.get(guest.uuid))):
+            for nodes in filter(None, (fence and fence.homes, self.allowed.get(guest.uuid), guest.memory_fence)):
                 with_memory = [node for node in with_memory if node in nodes]
             self._homes[key] = [node for node in with_memory if node in self.cpus_for(guest)] or with_memory
         return self._homes[key]

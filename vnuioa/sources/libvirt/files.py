@@ -15,7 +15,7 @@ from vnuioa.model.plan import Outcome
 from vnuioa.model.reading import Process
 from vnuioa.sources.libvirt import save_images
 from vnuioa.sources.libvirt.domain_xml import PINS_NAMESPACE, parse_domain
-from vnuioa.sources.libvirt.qemu import LIBVIRT_RUN, find_qemu, partition_cpus, scope_name
+from vnuioa.sources.libvirt.qemu import LIBVIRT_RUN, find_qemu, partition_cpus, partition_memory_nodes, scope_name
 
 DEFINITIONS = "/etc/libvirt/qemu"
 # Its client library alone makes none of these.
@@ -59,6 +59,10 @@ class LibvirtFiles:
         """libvirt rewrites a guest's status file at each change of its state, its definition or its job."""
         return stamps([f"{self._root}{LIBVIRT_RUN}/{name}.xml"])[0]
 
+    def stamp_of_all(self) -> int | None:
+        """Returns a value that changes whenever libvirt replaces any guest's status file."""
+        return stamps([self._root + LIBVIRT_RUN])[0]
+
     def autostarts(self, uuid: str, name: str) -> bool:
         return f"<uuid>{uuid}</uuid>" in (read_text(f"{self._root}{DEFINITIONS}/autostart/{name}.xml") or "")
 
@@ -89,6 +93,9 @@ class LibvirtFiles:
 
     def slice_cpus(self, definition: Definition) -> CpuSet | None:
         return partition_cpus(self._root, definition.partition)
+
+    def slice_memory_nodes(self, definition: Definition) -> frozenset[int] | None:
+        return partition_memory_nodes(self._root, definition.partition)
 
     def unpin_saved(self, guest: str | None = None, *, dry_run: bool = False) -> Iterator[Outcome]:
         return save_images.unpin_saved(guest, dry_run=dry_run, directory=self._root + save_images.SAVED)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 
 from vnuioa.host import cgroups
 from vnuioa.host.cpu.processes import identify
@@ -47,11 +48,21 @@ def scope_name(domain_id: int, name: str) -> str:
 
 
 def partition_cpus(root: str, partition: str) -> CpuSet | None:
-    """The CPUs of the slice that libvirt will start a guest in, or of its nearest parent that exists."""
+    """Returns the CPUs of the slice that libvirt will start a guest in."""
+    return _partition_limit(root, partition, cgroups.read_cpu_limit)
+
+
+def partition_memory_nodes(root: str, partition: str) -> frozenset[int] | None:
+    """Returns the memory nodes of the slice that libvirt will start a guest in."""
+    return _partition_limit(root, partition, cgroups.read_memory_nodes)
+
+
+def _partition_limit(root: str, partition: str, read: Callable[[str], frozenset[int] | None]) -> frozenset[int] | None:
+    """Returns a limit of the partition's slice, or of its nearest parent that exists."""
     parts = [part.removesuffix(".partition").replace("-", "\\x2d") for part in partition.split("/") if part]
     slices = [f"{'-'.join(parts[: depth + 1])}.slice" for depth in range(len(parts))]
     mount = next(
         filter(os.path.isdir, [f"{root}{cgroups.MOUNT}/cpuset"]), root + cgroups.MOUNT
     )  # v1 has a tree for each controller
-    limits = (cgroups.read_cpu_limit(os.path.join(mount, *slices[:depth])) for depth in range(len(slices), 0, -1))
+    limits = (read(os.path.join(mount, *slices[:depth])) for depth in range(len(slices), 0, -1))
     return next(filter(None, limits), None)

@@ -108,6 +108,9 @@ class QemuFiles:
     def slice_cpus(self, definition: Definition) -> CpuSet | None:
         return cgroups.read_cpu_limit(f"{self._root}{cgroups.MOUNT}/qemu.slice")
 
+    def slice_memory_nodes(self, definition: Definition) -> frozenset[int] | None:
+        return cgroups.read_memory_nodes(f"{self._root}{cgroups.MOUNT}/qemu.slice")
+
     def unpin_saved(self, guest: str | None = None, *, dry_run: bool = False) -> Iterator[Outcome]:
         return iter(())  # affinity is saved with no guest
 
