@@ -1,4 +1,4 @@
-"""libvirt as a source: the list of running guests, kept current by libvirt's events and a periodic rescan."""
+"""libvirt as a source: the list of running guests, kept current by its events, its status files and a rescan."""
 
 import queue
 import threading
@@ -17,6 +17,7 @@ from vnuioa.sources.protocol import GuestGone, Guests, SourceFiles
 
 RESCAN_S = 60.0
 RETRY_S = 1.0
+CHECK_FILES_S = 2.0  # each check is one stat(), however many guests there are
 
 
 class LibvirtSource:
@@ -30,6 +31,7 @@ class LibvirtSource:
         self._files = LibvirtFiles(root)
         self.files: SourceFiles = self._files
         self._stamps: dict[str, object] = {}
+        self._stamp_of_all: int | None = None
         self.guests: Guests = {}
         self.trouble: str | None = None
         self._named = uri != SYSTEM_LIBVIRT
@@ -102,12 +104,22 @@ class LibvirtSource:
     def _unsettled(self) -> list[str]:
         return [uuid for uuid, (_, state) in self.guests.items() if state not in SETTLED_STATES]
 
+    def _rewritten(self) -> list[str]:
+        """Returns the guests whose status files have changed. libvirt sends no event when it adds a vCPU."""
+        before, self._stamp_of_all = self._stamp_of_all, self._files.stamp_of_all()
+        if before == self._stamp_of_all:
+            return []
+        stamps = {uuid: self._files.stamp_of(definition.name) for uuid, (definition, _) in self.guests.items()}
+        rewritten = [uuid for uuid, stamp in stamps.items() if stamp and stamp != self._stamps.get(uuid)]
+        self._stamps.update(stamps)
+        return rewritten
+
     def _watch(self, closed: threading.Event) -> None:
         rescanned = time.monotonic()
         while True:
             changed: set[str | None] = set()
             with suppress(queue.Empty):
-                changed.add(self._changes.get(timeout=RETRY_S if self.trouble or self._unsettled() else RESCAN_S / 4))
+                changed.add(self._changes.get(timeout=RETRY_S if self.trouble or self._unsettled() else CHECK_FILES_S))
                 while True:
                     changed.add(self._changes.get_nowait())
             if closed.is_set():
@@ -122,6 +134,6 @@ class LibvirtSource:
                 rescanned = time.monotonic()
                 continue
             # No event marks the end of a failed migration, or of a hang.
-            changed.update(self._unsettled())
+            changed.update(self._unsettled(), self._rewritten())
             for uuid in filter(None, changed):
                 self.refresh(uuid)
