@@ -8,6 +8,7 @@ from vnuioa.errors import Failure
 from vnuioa.hook.survey import starting_guest
 from vnuioa.host.cpu import processes
 from vnuioa.host.cpu.topology import read_topology
+from vnuioa.host.memory.damon import MONITORS, Damon
 from vnuioa.host.sampler import POLLING_UNKNOWN, Sampler
 from vnuioa.managers.cpu import masks
 from vnuioa.model.definition import Definition
@@ -126,3 +127,12 @@ def test_a_slices_memory_nodes_are_read_for_a_running_guest_and_for_a_starting_o
     topology = read_topology(tree.root)
     starting, _ = starting_guest(Settings(), LibvirtFiles(tree.root), topology, uuid, definition, tree.root)
     assert (one_busy_second(tree)[1].guests[0].memory_fence, starting.memory_fence) == ({0}, {0})
+
+
+@pytest.mark.parametrize("module", ["damon_stat", "damon_reclaim", "damon_lru_sort"])
+def test_damon_is_busy_while_one_of_the_kernels_own_users_is_on(tree, module):
+    tree.write(f"{MONITORS[1:]}/nr_kdamonds", "0\n")
+    tree.write(f"sys/module/{module}/parameters/enabled", "N\n")
+    assert Damon(tree.root).why_busy() is None
+    tree.write(f"sys/module/{module}/parameters/enabled", "Y\n")
+    assert Damon(tree.root).why_busy() == f"the kernel's {module.upper()} is using it"

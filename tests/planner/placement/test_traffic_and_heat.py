@@ -39,6 +39,15 @@ def test_only_the_hot_part_of_a_large_guest_moves_and_that_is_the_end_of_it():
     assert Planned(project(start, {target.uuid: target})).actions == []
 
 
+def test_a_guest_with_hugepages_is_not_sampled_and_leaves_no_memory_behind():
+    pools = {node: {"hugepages": {"1G": 500}} for node in (0, 1)}
+    snapshot = host(vm("g", io=1e5, mib=400 * GIB, hugepage="1G"), mib=1024 * GIB, node_keys=pools)
+    assert worth_sampling(snapshot, Settings()) == []
+    heat = Heat({0: 40 * GIB}, {0: 100})
+    target = Planned(with_guest(snapshot, "g", heat=heat, vna=heat_vna({0: 1}, heat)))["g"]
+    assert (target.hot_only, len(target.memory_mib)) == (False, 1)
+
+
 def test_cold_memory_moves_too_where_that_is_cheap():
     assert Planned(heated(vm("g", io=1e5, mib=8 * GIB), {0: GIB}, {0: 100})).where("g") == ([1], [1])
 

@@ -8,9 +8,10 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from vnuioa.host.kernel_files import numbered, read_int, read_text
+from vnuioa.host.kernel_files import entries, numbered, read_int, read_text
 
 MONITORS = "/sys/kernel/mm/damon/admin/kdamonds"
+MODULES = "/sys/module"
 LOOK_US, LOOKS = 100_000, 20  # each look checks one random page of each range
 _ANY = {"sz": (1 << 63) - 1, "nr_accesses": (1 << 31) - 1, "age": (1 << 31) - 1}
 
@@ -19,7 +20,7 @@ Span = tuple[int, int]
 
 class Damon:
     def __init__(self, root: str = "") -> None:
-        self._monitors = root + MONITORS
+        self._monitors, self._modules = root + MONITORS, root + MODULES
         self._monitor = f"{self._monitors}/0"
         self._context = f"{self._monitor}/contexts/0"
 
@@ -27,9 +28,15 @@ class Damon:
     def exists(self) -> bool:
         return os.path.isdir(self._monitors)
 
-    @property
-    def is_free(self) -> bool:
-        return read_int(f"{self._monitors}/nr_kdamonds") == 0
+    def why_busy(self) -> str | None:
+        """Says who else is using DAMON, or returns None if nobody is.
+
+        The kernel's own users, such as DAMON_STAT, run monitors that exclude all others and that sysfs does not count.
+        """
+        for module in sorted(name for name in entries(self._modules) if name.startswith("damon_")):
+            if (read_text(f"{self._modules}/{module}/parameters/enabled") or "").strip() == "Y":
+                return f"the kernel's {module.upper()} is using it"
+        return None if read_int(f"{self._monitors}/nr_kdamonds") == 0 else "another program has set it up"
 
     def target(self) -> int | None:
         """The pid that the only monitor is set up for: 0 if for none yet, and None if there are other monitors."""
@@ -60,7 +67,12 @@ class Damon:
             values |= {f"targets/0/regions/{index}/start": start, f"targets/0/regions/{index}/end": end}
         for name, value in values.items():
             _write(f"{context}/{name}", value)
-        _write(f"{self._monitor}/state", "on")
+        try:
+            _write(f"{self._monitor}/state", "on")
+        except OSError as error:
+            if error.errno == errno.EBUSY:  # a user that `why_busy` cannot see, such as one of the debugfs interface
+                raise OSError(errno.EBUSY, "another monitor has it to itself") from error
+            raise
         _write(f"{self._monitor}/state", "update_schemes_tried_regions")  # returns once the looks are done
         regions = (f"{scheme}/tried_regions/{index}" for index in numbered(f"{scheme}/tried_regions"))
         if counts := {read_int(f"{each}/start") or 0: read_int(f"{each}/nr_accesses") or 0 for each in regions}:

@@ -110,8 +110,8 @@ class HeatSampler:
     def _count(self, guest: Guest, process: Process, spans: list[Span]) -> dict[int, int]:
         holds = self._holds
         holds.release_abandoned()
-        if not holds.damon.is_free:
-            raise Failure("another program has set it up")
+        if why := holds.damon.why_busy():
+            raise Failure(why)
         owner = this_process()
         holds.write(Owned(boot_id=read_boot_id(), uuid=guest.uuid, name=guest.name, process=process, owner=owner))
         try:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from vnuioa.model.affinity import main_device, node_to_migrate_from
+from vnuioa.model.definition import ORDINARY
 from vnuioa.model.plan import Placement
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
@@ -12,13 +13,22 @@ from vnuioa.planner.placement.view import QUIET_LOAD, HostView
 QUICK_MOVE_S = 4.0  # a guest that moves whole in this time is done before a sample would be
 
 
+def has_hugepages(guest: Guest) -> bool:
+    """Says whether any of a guest's RAM is hugepages, whose heat cannot be trusted.
+
+    DAMON clears a page's accessed bit without flushing the TLB. The hottest hugepages may never leave the TLB, so the
+    processor does not set the bit again, and they look cold.
+    """
+    return any(page_kib != ORDINARY for page_kib in guest.definition.page_shares)
+
+
 def worth_sampling(snapshot: Snapshot, settings: Settings) -> list[Guest]:
     """The guests whose heat could change what is done with them, the busiest first."""
     least_mib = QUICK_MOVE_S * settings.move_mib_per_s
 
     def matters(guest: Guest) -> bool:
         memory, busy = guest.own_memory, guest.io_intensive(settings.io_threshold)
-        if sum(memory.values()) <= least_mib or len(guest.definition.cells) > 1:
+        if sum(memory.values()) <= least_mib or len(guest.definition.cells) > 1 or has_hugepages(guest):
             return False
         if len(memory) > 1:  # once known, kept through a lull: it is what lets cold memory stay
             return busy or guest.heat is not None or guest.load >= QUIET_LOAD
@@ -31,7 +41,7 @@ def worth_sampling(snapshot: Snapshot, settings: Settings) -> list[Guest]:
 
 def by_heat(view: HostView, guest: Guest) -> Iterator[Placement]:
     """Its vCPUs on one node: with its memory as it lies, if eq. 9 allows that, or with its hot memory brought."""
-    if guest.heat is None or guest.vna is None:
+    if guest.heat is None or guest.vna is None or has_hugepages(guest):
         return
     memory, usable = guest.own_memory, view.cpus_for(guest)
     hot = {node: min(guest.heat.hot_mib.get(node, 0), mib) for node, mib in memory.items()}
