@@ -20,6 +20,7 @@ _PF_NO_SETAFFINITY = 0x4000000
 _FLAGS, _GUEST_TIME = 6, 40  # among the fields of stat that follow the name
 _VCPU = re.compile(r"CPU (\d+)/")
 _IOTHREAD = re.compile(r"IO iothread(\d+)")
+_MADE_BY = {"kvm-nx-lpage-re": "vcpu", "worker": "iothread"}  # the role that makes each helper, by its cut name
 _IO_URING_OWNER = re.compile(r"iou-\w+-(\d+)")
 _ALLOWED = re.compile(r"^Cpus_allowed_list:\s*(\S+)", re.MULTILINE)
 _NUMA_FAULTS = re.compile(r"numa_faults node=(\d+) task_private=(\d+) task_shared=(\d+)")
@@ -137,9 +138,9 @@ def _creators_group(helper: Thread, name: str, threads: dict[int, Thread], pid: 
     if owner := _IO_URING_OWNER.match(name):
         creator = threads.get(int(owner[1]))
         return creator.group if creator else EMULATOR
-    if helper.role == "vhost" or pid not in threads or helper.cpus == threads[pid].cpus:
+    if name.strip() not in _MADE_BY or pid not in threads or helper.cpus == threads[pid].cpus:
         return EMULATOR
-    creators = (thread for thread in threads.values() if thread.role in ("vcpu", "iothread"))
+    creators = (thread for thread in threads.values() if thread.role == _MADE_BY[name.strip()])
     return next((creator.group for creator in creators if creator.cpus == helper.cpus), EMULATOR)
 
 
