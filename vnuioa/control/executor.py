@@ -94,7 +94,7 @@ class Executor:
         pin: Pin | None = None,
     ) -> None:
         """`before_acting` comes between the permits and what they allow. `pin` is for a caller that watches homes."""
-        self._pin = pin or host.pin
+        self._put_home = pin or host.pin
         self._host, self._settings, self._permit, self._before_acting = host, settings, permit, before_acting
         self.steps: list[Step] = []
         self.moving: Moving | None = None
@@ -176,7 +176,7 @@ class Executor:
         return guest, failed_outcome(step.kind, guest.name, guest.uuid, error)
 
     def _pin(self, guest: Guest, target: GuestPlan) -> Outcome:
-        return attempt("pin", guest.name, guest.uuid, lambda: self._host.pin(guest, target))
+        return attempt("pin", guest.name, guest.uuid, lambda: self._put_home(guest, target))
 
     def _start_rehome(self, snapshot: Snapshot, guest: Guest, step: Step) -> Iterator[Done]:
         if (yield from self._ask_permit(snapshot, guest, step, guest.definition.memory_mib)):

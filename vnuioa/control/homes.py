@@ -8,13 +8,15 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
 from vnuioa.control.host import Host
+from vnuioa.control.log import log
 from vnuioa.control.shortage import LEAST_EXCESS_CPUS, Confinement, CpuPressure, confinement_of, levels_to_climb
 from vnuioa.control.spill_watcher import SpillWatcher
-from vnuioa.errors import Failure
+from vnuioa.managers.faults import attempt, describe_error
 from vnuioa.model.cpusets import CpuSet, format_list, parse_list
 from vnuioa.model.durations import lasted
 from vnuioa.model.homes import Home, back_home, home_of, level_of, masks_of, same_masks, spill_levels
@@ -242,7 +244,8 @@ class HomeControl:
             home, level = home._replace(masks=masks_of(guest.threads)), 0
         try:
             self._spills.adopt(guest, home)
-        except Failure:
+        except Exception as error:  # a guest that cannot be watched is widened instead
+            log.debug("%s: not watched: %s", guest.name, describe_error("spill", guest.name, error))
             return False
         if level:
             stay.since = stay.room_changed_at = self._host.now()
@@ -290,7 +293,8 @@ class HomeControl:
             # A drain or a new dedicated core has taken CPUs from its reach, and it must leave those at once.
             trespasses = not stay.home.reach <= parse_list(target.reach) | stay.home.masks.every
             if trespasses or (has_room and lasted(now - stay.room_changed_at, stay.calm_s)):
-                outcome = self.pin(stay.guest, replace(target, cpus=stay.home.masks))
+                go_home = partial(self.pin, stay.guest, replace(target, cpus=stay.home.masks))
+                outcome = attempt("pin", stay.guest.name, stay.guest.uuid, go_home)
                 if not (outcome.ok or outcome.interrupted):
                     stay.calm_s = min(2 * stay.calm_s, LONGEST_CALM_S)
                     yield outcome

@@ -12,6 +12,7 @@ from vnuioa.host.cpu.processes import is_alive
 from vnuioa.host.sampler import Sampler
 from vnuioa.managers.cpu.masks import Withdrawn, threads_of, widest
 from vnuioa.managers.cpu.spills import SpillManager, describer, masks_in, still_confined, widen_threads
+from vnuioa.managers.faults import failed_outcome
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.homes import Home
 from vnuioa.model.plan import CpuTarget, Outcome
@@ -63,8 +64,8 @@ class LiveSpills:
             step(widening, guest.process)
         except Withdrawn:
             pass  # it has stopped
-        except (Failure, OSError) as error:
-            self._failures.put(Outcome("spill", guest.name, guest.uuid, False, str(error)))
+        except Exception as error:
+            self._failures.put(failed_outcome("spill", guest.name, guest.uuid, error))
         self._sampler.forget(guest.uuid)
 
     def _widen_known_threads(self, widening: Widening, process: Process) -> None:

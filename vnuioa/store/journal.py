@@ -43,6 +43,7 @@ class Entry(Header, kw_only=True):
 
     def __post_init__(self) -> None:
         check_cpu_lists(*self.before.values(), *self.ours, self.online, *self.fences.values(), self.waits_for)
+        check_cpu_lists(self.home, *self.home_groups.values(), self.reach, self.confined_to)
 
 
 class Journal(Records[Entry]):

@@ -45,7 +45,7 @@ class Start(Header, kw_only=True):
     dedicated: bool = False
 
     def __post_init__(self) -> None:
-        check_cpu_lists(self.cpus, *self.groups.values())
+        check_cpu_lists(self.cpus, *self.groups.values(), self.reach)
         if self.limit:
             check_cpu_lists(self.limit.fence)
             check_paths(f"{self.limit.units}/{self.limit.scope}")

@@ -14,6 +14,7 @@ from vnuioa.host.cpu.processes import is_alive, read_allowed
 from vnuioa.host.cpu.topology import read_topology
 from vnuioa.managers.cpu.masks import Withdrawn, pin_groups, set_mask, threads_of, widest
 from vnuioa.managers.cpu.unpinning import available_cpus
+from vnuioa.managers.faults import failed_outcome
 from vnuioa.model.cpusets import CpuSet, format_list, parse_list
 from vnuioa.model.definition import Definition
 from vnuioa.model.homes import Confined, Home, masks_of, safe_without_watching, spill_levels
@@ -110,8 +111,8 @@ class SpillManager:
                         yield Outcome("widen", entry.name, entry.uuid, True, detail)
                 except Withdrawn:
                     continue
-                except (Failure, OSError) as error:
-                    yield Outcome("widen", entry.name, entry.uuid, False, str(error))
+                except Exception as error:
+                    yield failed_outcome("widen", entry.name, entry.uuid, error)
 
     def _make_safe(self, entry: Entry, definition: Definition | None) -> str:
         """Says what was done, or nothing if the guest's masks were safe already."""

@@ -30,7 +30,7 @@ def bindings() -> Any:
     try:
         import libvirt
     except ImportError as error:
-        raise Failure("libvirt's Python bindings are missing; install python3-libvirt or libvirt-python") from error
+        raise Failure("libvirt's Python bindings are missing") from error
     libvirt.registerErrorHandler(lambda _context, _error: None, None)  # or it prints each error itself
     libvirt.virEventRegisterDefaultImpl()
 
