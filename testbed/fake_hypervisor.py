@@ -95,11 +95,16 @@ class Hypervisor:
     def pass_time(self, seconds):
         """Lets the guests run and send."""
         self.time += seconds
-        for domain in self.kernel.running.values():
-            domain.seconds += seconds
-            domain.publish()
+        self.kernel.run_cpus(seconds)
         running = self.kernel.running.values()
         self.kernel.set_packets({each.name: round(each.seconds * each.packets_per_s) for each in running})
+
+    def watch(self, seconds):
+        """Lets time pass without a tick, while the daemon's spill watcher looks as often as it asks to."""
+        end = self.time + seconds
+        while self.time < end - 1e-9:
+            look = self.daemon and self._host.spills.look
+            self.pass_time(min(look() if look else seconds, end - self.time))
 
     def live_host(self):
         """For a command that looks at the host."""

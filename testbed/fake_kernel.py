@@ -10,6 +10,8 @@ import subprocess
 
 from testbed.fake_tree import FakeTree, stat_line
 from vnuioa.model.cpusets import format_list, parse_list
+from vnuioa.model.topology import Node, Topology
+from vnuioa.sim.scheduler import Runnable, run_on_masks
 
 REDIRECTED = ("/proc", "/sys/", "/run/libvirt", "/etc/libvirt", "/var/lib/libvirt", "/etc/systemd", "/usr/lib/systemd")
 REDIRECTED += ("/etc/pve", "/run/qemu-server", "/run/incus")
@@ -34,6 +36,7 @@ class FakeKernel(FakeTree):
         self.ignores_drop_ins = False
         self.write("sys/fs/cgroup/cgroup.controllers", "cpuset memory")
         self._lives, self._fuse = 0, None
+        self._uptime_s, self._busy_s = 0.0, dict.fromkeys(self.every, 0.0)
         os.makedirs(self.units)
         self.write("sys/devices/system/cpu/possible", format_list(self.every))
         self.write("proc/uptime", "5000 1")
@@ -90,6 +93,32 @@ class FakeKernel(FakeTree):
             self.write(f"sys/devices/system/node/node{node}/meminfo", text)
         for guest in self.running.values():
             guest.publish()
+
+    def schedule(self, *, floating=False):
+        """Returns the share of its demand that each vCPU thread gets, and how busy that makes each group of CPUs.
+
+        With `floating`, it is what they would get had vNUIOA never touched them.
+        """
+        nodes = tuple(Node(node, self.node_cpus(node) & self.online, None) for node in range(self.nodes))
+        runnables = {
+            tid: Runnable(guest.load_per_vcpu, guest.unplaced_cpus_of(tid) if floating else guest.cpus_of(tid))
+            for guest in self.running.values()
+            for tid in guest.vcpu_tids
+        }
+        schedule = run_on_masks(Topology(nodes), list(runnables.values()), sibling_yield=0)
+        served = (sum(part.share * part.running for part in slices) for slices in schedule.slices)
+        return dict(zip(runnables, served, strict=True)), schedule.busy
+
+    def run_cpus(self, seconds):
+        """Lets the guests' vCPUs run and wait, and the other CPUs idle."""
+        served, busy = self.schedule()
+        for guest in self.running.values():
+            guest.run(seconds, served)
+        self._uptime_s += seconds
+        for cpus, share in busy:
+            for cpu in cpus:
+                self._busy_s[cpu] += share * seconds
+        self.set_cpu_times({cpu: (round(100 * ran), 0) for cpu, ran in self._busy_s.items()}, self._uptime_s)
 
     def _guest_of(self, tid):
         guest = next((guest for guest in self.running.values() if tid in guest.masks), None)

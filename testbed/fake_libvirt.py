@@ -77,6 +77,7 @@ class Domain:
         self.kernel, self.scope_cpus, self.seconds = kernel, scope_cpus, 0
         self.groups = {self.pid: "emulator", self.pid + 1: "emulator"}
         self.groups |= {self.pid + 2 + index: f"vcpu{index}" for index in range(self.vcpus)}
+        self.ran_s, self.waited_s = dict.fromkeys(self.vcpu_tids, 0.0), dict.fromkeys(self.vcpu_tids, 0.0)
         self.masks = {tid: self.pins.get(group) or self.cpuset or kernel.every for tid, group in self.groups.items()}
         if any(mask.isdisjoint(self.allowed) for mask in self.masks.values()):
             raise StartFailed(self.name)
@@ -97,9 +98,28 @@ class Domain:
     def cpus_of(self, tid):
         return self.masks[tid] & self.cgroup_cpus(tid) or self.cgroup_cpus(tid)
 
+    def unplaced_cpus_of(self, tid):
+        return self.theirs.get(self.groups[tid], self.floating) & self.allowed or self.allowed
+
+    @property
+    def vcpu_tids(self):
+        return [tid for tid, group in self.groups.items() if group != "emulator"]
+
     @property
     def vcpu_cpus(self):
-        return [self.cpus_of(tid) for tid, group in self.groups.items() if group != "emulator"]
+        return [self.cpus_of(tid) for tid in self.vcpu_tids]
+
+    @property
+    def load_per_vcpu(self):
+        return min(self.load / self.vcpus, 1)
+
+    def run(self, seconds, served):
+        """`served` is the share of its demand that each thread gets."""
+        self.seconds += seconds
+        for tid in self.vcpu_tids:
+            self.ran_s[tid] += seconds * self.load_per_vcpu * served[tid]
+            self.waited_s[tid] += seconds * self.load_per_vcpu * (1 - served[tid])
+        self.publish()
 
     @property
     def floating(self):
@@ -114,12 +134,15 @@ class Domain:
             cpus = self.cpus_of(tid)
             name = "qemu" if group == "emulator" else f"CPU {group[4:]}/KVM"
             write(f"proc/{tid}/comm", name)
+            write(f"proc/{tid}/cgroup", f"0::/{cgroup}/libvirt/{group}\n")
             write(f"proc/{tid}/status", f"Cpus_allowed_list:\t{format_list(cpus)}\n")
             write(f"proc/{self.pid}/task/{tid}/stat", stat_line(tid, name, cpu=min(cpus)))
-        ticks = round(100 * self.seconds * min(self.load, self.vcpus))
+        for tid in self.vcpu_tids:
+            ran_ns, waited_ns = round(1e9 * self.ran_s[tid]), round(1e9 * self.waited_s[tid])
+            write(f"proc/{self.pid}/task/{tid}/schedstat", f"{ran_ns} {waited_ns} 1\n")
+        ticks = round(100 * sum(self.ran_s.values()))
         write(f"proc/{self.pid}/stat", stat_line(self.pid, "qemu", ticks=ticks, threads=len(self.groups)))
         write(f"proc/{self.pid}/cmdline", f"qemu\0-uuid\0{self.uuid}\0")
-        write(f"proc/{self.pid}/cgroup", f"0::/{cgroup}/libvirt/emulator\n")
         write(f"sys/fs/cgroup/{cgroup}/cpuset.cpus.effective", format_list(self.allowed))
         amounts = " ".join(f"N{node}={mib << 20}" for node, mib in self.resident.items())
         write(f"sys/fs/cgroup/{cgroup}/memory.numa_stat", f"anon {amounts}\n")

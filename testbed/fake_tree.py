@@ -89,9 +89,12 @@ class FakeTree:
         for lower in lowers:
             self.link(f"sys/class/net/{upper}/lower_{lower}", f"sys/class/net/{lower}")
 
-    def set_cpu_times(self, ticks):
-        """`ticks` maps a CPU to its user and softirq ticks."""
-        rows = ("cpu{} {} 0 0 9 0 0 {} 0 0 0\n".format(cpu, *ticks.get(cpu, (0, 0))) for cpu in range(self.cpus))
+    def set_cpu_times(self, ticks, uptime_s=0):
+        """`ticks` maps a CPU to its user and softirq ticks. For the rest of `uptime_s` it has been idle."""
+        rows = []
+        for cpu in range(self.cpus):
+            user, softirq = ticks.get(cpu, (0, 0))
+            rows.append(f"cpu{cpu} {user} 0 0 {max(round(100 * uptime_s) - user - softirq, 0)} 0 0 {softirq} 0 0 0\n")
         self.write("proc/stat", f"cpu  0 0 0 0 0 0 0 0 0 0\n{''.join(rows)}intr 0\n")
 
     def add_task(self, pid, tid, name, cpus=None, parent=1, **stat):

@@ -17,6 +17,7 @@ from vnuioa.host.cpu.processes import identify
 from vnuioa.host.cpu.topology import read_topology
 from vnuioa.managers.cpu.threads import ThreadManager
 from vnuioa.model.definition import Definition
+from vnuioa.model.homes import Home
 from vnuioa.model.plan import CpuTarget
 from vnuioa.store.pauses import PauseFile
 
@@ -110,7 +111,9 @@ def test_undo_frees_real_processes_on_a_really_full_tmpfs(tmp_path, settings):
         for number, pid in enumerate(pids):
             uuid = f"11111111-2222-4333-8444-55555555555{number}"
             guest, target = Definition(f"guest{number}", uuid, 1, 64), CpuTarget(frozenset({min(ALL)}))
-            ThreadManager(settings, None).pin(uuid, guest, identify("", pid), target, read_topology(devices=False))
+            ThreadManager(settings, None).pin(
+                uuid, guest, identify("", pid), Home(target), read_topology(devices=False)
+            )
         assert [os.sched_getaffinity(pid) for pid in pids] == [{min(ALL)}] * 2
         os.rename(settings.state_dir, tmp_path / "saved")
         os.mkdir(settings.state_dir)

@@ -19,12 +19,11 @@ from vnuioa.sources.libvirt.source import LibvirtSource
 
 def test_a_slow_first_reading_does_not_thin_out_the_first_sample(tmp_path, monkeypatch):
     machine = Hypervisor(tmp_path, monkeypatch)
-    guest = machine.start_astray()
+    machine.start_astray()
 
     def elapse(seconds):
         machine.time += seconds
-        guest.seconds += seconds
-        guest.publish()
+        machine.kernel.run_cpus(seconds)
         machine.kernel.set_cpu_times({cpu: (round(100 * machine.time), 0) for cpu in (0, 1)})
 
     def open_slowly(*arguments):
