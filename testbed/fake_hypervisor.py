@@ -32,13 +32,22 @@ class Hypervisor:
         self.time, self.outcomes, self.daemon, self._host = 0.0, [], None, None
         monkeypatch.setattr("vnuioa.sources.libvirt.source.Hypervisor", lambda *_: self.libvirt)
         monkeypatch.setattr("vnuioa.daemon.live.PageMove", self._move)
-        monkeypatch.setattr("vnuioa.cli.switches.require_root", lambda _: None)
+        for command in ("switches", "release_holds"):
+            monkeypatch.setattr(f"vnuioa.cli.{command}.require_root", lambda _: None)
         monkeypatch.setattr(LiveHost, "now", lambda _: self.time)
 
     def configure(self, text):
         """Adds to the file, before the daemon has started."""
         self.config.write_text(self.config.read_text() + text)
         self.settings = load_settings(str(self.config), keep=True)
+
+    def set_mode(self, mode):
+        """Changes the file, and has a running daemon reload it."""
+        self.config.write_text(self.config.read_text().replace(f'"{self.settings.mode}"', f'"{mode}"', 1))
+        self.settings = load_settings(str(self.config), keep=True)
+        if self.daemon:
+            self._host.reconfigure(self.settings)
+            self.daemon.reconfigure(self.settings)
 
     def start(self, name="web", **shape):
         return self.libvirt.start(self.libvirt.define(Domain(name, **shape)))

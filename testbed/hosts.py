@@ -42,6 +42,13 @@ def host(*vms, settings=None, **keys):
     return snapshot_of(scenario(*vms, **keys), settings or Settings())
 
 
+def epyc(*vms, cpus_per_l3=8, **keys):
+    """One node of 64 cores with two threads each: a Rome, or with 16 CPUs in each L3 domain a Milan."""
+    domains = [f"{first}-{first + cpus_per_l3 - 1}" for first in range(0, 128, cpus_per_l3)]
+    node_keys = {0: {"threads_per_core": 2, "l3_domains": domains}}
+    return host(*vms, nodes=1, cpus=128, mib=512 * GIB, nics={"eth0": 0}, node_keys=node_keys, **keys)
+
+
 def with_guest(snapshot, name, *, definition=None, **changes):
     """Sets what a scenario cannot say."""
     replace = msgspec.structs.replace

@@ -110,10 +110,8 @@ def test_undo_frees_real_processes_on_a_really_full_tmpfs(tmp_path, settings):
         pids = [stack.enter_context(subprocess.Popen(["cat"], stdin=subprocess.PIPE)).pid for _ in range(2)]
         for number, pid in enumerate(pids):
             uuid = f"11111111-2222-4333-8444-55555555555{number}"
-            guest, target = Definition(f"guest{number}", uuid, 1, 64), CpuTarget(frozenset({min(ALL)}))
-            ThreadManager(settings, None).pin(
-                uuid, guest, identify("", pid), Home(target), read_topology(devices=False)
-            )
+            guest, home = Definition(f"guest{number}", uuid, 1, 64), Home(CpuTarget(frozenset({min(ALL)})))
+            ThreadManager(settings, None).pin(uuid, guest, identify("", pid), home, read_topology(devices=False))
         assert [os.sched_getaffinity(pid) for pid in pids] == [{min(ALL)}] * 2
         os.rename(settings.state_dir, tmp_path / "saved")
         os.mkdir(settings.state_dir)

@@ -22,6 +22,7 @@ from testbed.fake_libvirt import Domain, StartFailed
 from vnuioa.host.cpu.processes import identify
 from vnuioa.model.cpusets import format_list
 from vnuioa.sources.libvirt.domain_xml import PINS_NAMESPACE
+from vnuioa.store.journal import Journal
 from vnuioa.store.orders import OrderFile
 from vnuioa.store.pauses import PauseFile
 
@@ -42,6 +43,8 @@ GUEST = st.fixed_dictionaries(
 )
 RULES = ("nodes = [1]", "priority = 'high'", "together = true", "apart = true", "dedicated = true")
 SURVEY_TICKS = 12  # masks and cgroups are read every tenth
+SPILL_S = 0.25
+NOTICEABLE_CPUS = 0.5
 
 
 def running(machine):
@@ -219,6 +222,51 @@ class HostLife(RuleBasedStateMachine):
         """Rule 10 comes true again, whatever has happened to the host's CPUs."""
         self.act(lambda: self.host.ticks(SURVEY_TICKS))
         assert [d.name for d in running(self) if self.is_squeezed(d) and not self.is_paused(d)] == []
+
+    @precondition(running)
+    @rule(chosen=st.sets(PICK, min_size=1))
+    def burst(self, chosen):
+        """Rule 10: within a moment, a guest that is short of CPU has all that it may use."""
+        self.settle()
+        self.host.watch(SPILL_S)
+        guests = {self.pick(index, "running") for index in chosen}
+        usual = {domain: domain.load for domain in guests}
+        for domain in guests:
+            domain.load = domain.vcpus
+        self.act(lambda: self.host.watch(SPILL_S))
+        assert [domain.name for domain in running(self) if self.is_kept_waiting(domain)] == []
+        for domain, load in usual.items():
+            domain.load = load
+
+    def is_kept_waiting(self, domain):
+        """Whether it waits while CPUs idle that a spill could give it."""
+        served, busy = self.kernel.schedule()
+        entry = Journal(self.host.settings).read(domain.uuid)
+        if entry is None or self.is_paused(domain):
+            return False
+        busy_on = {cpu: share for cpus, share in busy for cpu in cpus}
+        waiting = 0
+        for tid in domain.vcpu_tids:
+            denied = (domain.unplaced_cpus_of(tid) - domain.cpus_of(tid)) - self.kept_from(domain)
+            idle = sum(1 - busy_on.get(cpu, 0) for cpu in denied)
+            waiting += domain.load_per_vcpu * (1 - served[tid]) * (idle > NOTICEABLE_CPUS)
+        return waiting > NOTICEABLE_CPUS
+
+    def kept_from(self, domain):
+        """The CPUs that the operator has told us to keep it off, judged without the planner's help."""
+        settings, kernel = self.host.settings, self.kernel
+        rules = [each for each in settings.rule if each.names(domain.name)]
+        if any(each.dedicated for each in rules):
+            return kernel.every
+        nodes = {*OrderFile(settings).read({})[0].drained}
+        nodes.update(node for each in rules if each.nodes for node in range(kernel.nodes) if node not in each.nodes)
+        kept = settings.reserved.union(*map(kernel.node_cpus, nodes), range(1, self.every) if self.tickless else ())
+        for other in self.guests("running", "migrating"):
+            has_own_cores = any(each.dedicated and each.names(other.name) for each in settings.rule)
+            is_pinned_tightly = other.theirs or 0 < len(other.floating) <= other.vcpus
+            if other is not domain and (has_own_cores or is_pinned_tightly):
+                kept = kept.union(*other.vcpu_cpus, *other.theirs.values())
+        return kept
 
     @rule(crash=CRASH)
     def undo(self, crash):

@@ -19,7 +19,7 @@ from vnuioa.control.spill_watcher import SpillWatcher
 from vnuioa.managers.faults import attempt, describe_error
 from vnuioa.model.cpusets import CpuSet, format_list, parse_list
 from vnuioa.model.durations import lasted
-from vnuioa.model.homes import Home, back_home, home_of, level_of, masks_of, same_masks, spill_levels
+from vnuioa.model.homes import Home, back_home, home_of, level_of, masks_of, on_whole_nodes, same_masks, spill_levels
 from vnuioa.model.plan import CpuTarget, GuestPlan, Outcome, Plan
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
@@ -130,8 +130,11 @@ class HomeControl:
             guests.append(guest)
         return replace(snapshot, guests=tuple(guests))
 
-    def adopt(self, snapshot: Snapshot, plan: Plan, *, watching: bool) -> list[Outcome]:
-        """Watches every placed guest that is ours to touch, and gives the others masks that need no watching."""
+    def adopt(self, snapshot: Snapshot, plan: Plan, *, watching: bool, acting: bool = False) -> list[Outcome]:
+        """Watches every placed guest that is ours to touch, and gives the others masks that need no watching.
+
+        While `acting`, it also takes on the guests that needed no pin because they were on their home CPUs already.
+        """
         running = {guest.uuid: guest.process for guest in snapshot.guests}
         for uuid in [uuid for uuid, stay in self._stays.items() if running.get(uuid) != stay.guest.process]:
             self._watcher.let_go(uuid)
@@ -139,15 +142,28 @@ class HomeControl:
         targets = {target.uuid: target for target in plan.vms}
         unwatched = set()
         for guest in snapshot.guests:
+            target = targets.get(guest.uuid)
             is_placed = guest.uuid in snapshot.placed and guest.uuid not in snapshot.busy
             is_ours = watching and self.settings.is_ours(guest.definition) and not snapshot.pause_of(guest.uuid)
-            if not (is_placed and is_ours and self._keep_watching(guest, targets.get(guest.uuid))):
+            is_free = acting and guest.state in SETTLED_STATES and not snapshot.why_off_limits(guest.uuid)
+            has_home = is_placed or (is_free and self._is_home_already(guest, target))
+            if not (has_home and is_ours and self._keep_watching(guest, target, is_placed=is_placed)):
                 self._let_go(guest.uuid)
                 if is_placed and guest.state in SETTLED_STATES:
                     unwatched.add(guest.uuid)
         self._keep_looking(watching=watching)
         newly, self._made_safe = unwatched - self._made_safe, unwatched
         return self._spills.widen_unwatched(newly) if newly else []
+
+    def _is_home_already(self, guest: Guest, target: GuestPlan | None) -> bool:
+        """Whether something else, such as numad, has confined the guest just as the plan would."""
+        if not (target and target.managed and guest.threads) or parse_list(target.reach) <= guest.vcpu_cpus:
+            return False
+        home, pins = home_of(target), guest.definition.operator_pins
+        # Of a guest that the plan merely leaves as it is, any narrower mask is somebody's own choice.
+        wanted = on_whole_nodes(self._topology, home, pins) if target.untouched else home.masks
+        is_there = all(thread.cpus == wanted.of(thread.group) for thread in guest.threads)
+        return is_there and len(spill_levels(self._topology, home, pins)) > 1
 
     def pin(self, guest: Guest, target: GuestPlan) -> Outcome:
         """Puts the guest on its home CPUs, and watches it there from that moment."""
@@ -215,13 +231,13 @@ class HomeControl:
         stays_for_its_io = guest.memory_pinned or guest.io_intensive(self.settings.io_threshold)
         return confinement_of(guest, stay.levels[stay.level :], yields=not stays_for_its_io)
 
-    def _keep_watching(self, guest: Guest, target: GuestPlan | None) -> bool:
+    def _keep_watching(self, guest: Guest, target: GuestPlan | None, *, is_placed: bool) -> bool:
         """Begins or goes on to watch a placed guest. Returns False if it cannot be watched."""
         known = self._stays.get(guest.uuid)
         earlier = known.guest if known else guest
         stay = self._stay_of(guest)
-        if stay.home is None:
-            return self._begin_watching(stay, target)
+        if stay.home is None or not is_placed:
+            return self._begin_watching(stay, target, is_placed=is_placed)
         wanted = Home(stay.home.masks, parse_list(target.reach), target.dedicated) if target else stay.home
         if wanted != stay.home and not stay.level:  # a spilled guest keeps its levels until it is brought back
             self._let_go(guest.uuid)
@@ -230,7 +246,7 @@ class HomeControl:
             self._watcher.watch(self._topology, self._confinement(stay))
         return True
 
-    def _begin_watching(self, stay: _Stay, target: GuestPlan | None) -> bool:
+    def _begin_watching(self, stay: _Stay, target: GuestPlan | None, *, is_placed: bool = True) -> bool:
         """Takes on a guest that the hook, a command or an earlier daemon placed. If it is wide, it has spilled."""
         guest = stay.guest
         if target is None or not guest.threads:
@@ -243,7 +259,7 @@ class HomeControl:
         if level is None:  # its reach or its CPUs have changed since, so it is watched where it is
             home, level = home._replace(masks=masks_of(guest.threads)), 0
         try:
-            self._spills.adopt(guest, home)
+            self._spills.adopt(guest, home, is_placed=is_placed)
         except Exception as error:  # a guest that cannot be watched is widened instead
             log.debug("%s: not watched: %s", guest.name, describe_error("spill", guest.name, error))
             return False

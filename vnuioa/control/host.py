@@ -61,8 +61,11 @@ class SpillHost(Protocol):
     def homes(self) -> Mapping[str, Home]:
         """By UUID, the homes that guests were given, by whichever process."""
 
-    def adopt(self, guest: Guest, home: Home) -> None:
-        """Records that the guest is watched, and may get any mask between its home and its reach. Raises Failure."""
+    def adopt(self, guest: Guest, home: Home, *, is_placed: bool = True) -> None:
+        """Records that the guest is watched, and may get any mask between its home and its reach. Raises Failure.
+
+        Unless it `is_placed`, its present masks are not ours yet, and are what `undo` is to give back.
+        """
 
     def widen_unwatched(self, uuids: Collection[str]) -> list[Outcome]:
         """Gives these guests masks that are safe while nobody watches them."""

@@ -124,7 +124,8 @@ class Controller:
         self._plan(acting)
         self._report(self._disks.carry_out(self.plan, snapshot, self._settings, act=acting))
         if not self._dry_run:
-            self._report_placing(self._homes.adopt(snapshot, self.plan, watching=self._settings.places_guests))
+            watching = self._settings.places_guests
+            self._report_placing(self._homes.adopt(snapshot, self.plan, watching=watching, acting=acting))
         if self._settings.places_guests and not self._dry_run:
             self._report(self._host.recover(snapshot))
             self._report(self._placement.release(self.plan, snapshot))

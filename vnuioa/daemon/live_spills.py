@@ -126,10 +126,10 @@ class LiveSpills:
     def homes(self) -> Mapping[str, Home]:
         return {entry.uuid: home for entry in self._journal.recent() if (home := entry.recorded_home())}
 
-    def adopt(self, guest: Guest, home: Home) -> None:
+    def adopt(self, guest: Guest, home: Home, *, is_placed: bool = True) -> None:
         assert guest.process
         try:
-            self._manager().adopt(guest.uuid, guest.definition, guest.process, home)
+            self._manager().adopt(guest.uuid, guest.definition, guest.process, home, is_placed=is_placed)
         except OSError as error:
             raise Failure(str(error)) from error
 

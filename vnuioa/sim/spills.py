@@ -71,7 +71,7 @@ class SimSpills:
     def homes(self) -> Mapping[str, Home]:
         return {uuid: guest.home for uuid, guest in self._host.guests.items() if guest.home}
 
-    def adopt(self, guest: Guest, home: Home) -> None:
+    def adopt(self, guest: Guest, home: Home, *, is_placed: bool = True) -> None:
         simulated = self._host.guests[guest.uuid]
         simulated.home, simulated.confined = home, None
 

@@ -55,14 +55,19 @@ class SpillManager:
         self._settings, self._manager, self._topology = settings, manager, topology
         self._journal = Journal(settings)
 
-    def adopt(self, uuid: str, definition: Definition, process: Process, home: Home) -> None:
+    def adopt(self, uuid: str, definition: Definition, process: Process, home: Home, *, is_placed: bool) -> None:
         """Journals that the guest is watched, with every mask that it may spill to."""
         threads, available = threads_of(process), available_cpus(process, self._topology)
         with self._journal.lock():
             stored = self._journal.read(uuid)
-            if stored is None and not definition.our_pins:
-                raise Withdrawn("its placement was undone meanwhile")
             entry = stored or self._journal.entry_for(uuid, definition.name, process)
+            if stored is None and not definition.our_pins:
+                if is_placed or PauseFile(self._settings).read().why(uuid, process):
+                    raise Withdrawn("its placement was undone meanwhile")
+                entry.before = {thread.tid: format_list(thread.cpus) for thread in threads}
+                entry.online = format_list(self._topology.cpus)
+                entry.fences = {group: format_list(pin) for group, pin in definition.operator_pins.items()}
+                entry.ours = sorted(map(format_list, masks_in([home.masks])))
             ours = {cpus & available for cpus in (*map(parse_list, entry.ours), *definition.our_pins.values())}
             if any(thread.cpus not in ours for thread in threads if thread.role == "vcpu"):
                 raise Withdrawn("another program has changed its masks")
