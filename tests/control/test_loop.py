@@ -64,7 +64,7 @@ def test_drifted_affinity_is_repaired_but_not_for_ever():
 
     float_again()
     assert run.seconds(2) == [("pin", "a", True)]
-    assert len(run.seconds(300, float_again)) == 1 + TUG_PINS  # the first was no repair
+    assert len(run.seconds(300, float_again)) == TUG_PINS
     assert "another program" in run.daemon.plan.vms[0].reason
 
 
@@ -145,7 +145,14 @@ def test_a_move_that_hurts_is_reverted_and_not_tried_again_for_a_while():
     )
     assert (run["a"].cpu_nodes, run["a"].resident) == ((0,), {0: 8 * GIB})
     run.host.unseen_load = {}
-    assert [kind for kind, _, _ in run.seconds(1500)] == ["pin", "spill", "migrate_memory", "pin", "migrate_memory"]
+    assert [kind for kind, _, _ in run.seconds(1500)] == [
+        "pin",
+        "spill",
+        "spill",
+        "migrate_memory",
+        "pin",
+        "migrate_memory",
+    ]
     assert "did harm" in run.daemon.plan.vms[0].reason
     run.seconds(400)
     assert run["a"].resident == {1: 8 * GIB}

@@ -20,7 +20,7 @@ def lines_of_a_harmful_move(tmp_path, monkeypatch, caplog):
             status = os.stat(journal)
             monkeypatch.setenv("JOURNAL_STREAM", f"{status.st_dev}:{status.st_ino}")
             monkeypatch.setattr(log, "handlers", [log_handler(stream)])
-            metered = Metered(tmp_path, host(vm("<0>a\n\x1b[2J", io=BUSY), vm("neighbour", 1)))
+            metered = Metered(tmp_path, host(vm("<0>a\n\x1b[2J", io=BUSY)))
             metered.host.unseen_load = {1: 20}
             metered.ticks(120)
         lines = (tmp_path / "log").read_text().splitlines()

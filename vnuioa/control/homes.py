@@ -28,8 +28,9 @@ from vnuioa.model.topology import Topology
 from vnuioa.text import counted
 
 CALM_S, LONGEST_CALM_S = 15.0, 960.0  # for how long a home must have had room before its guest returns
-SHORT_STAY_S = 15.0  # a spill this soon after a return doubles the calm that the next return needs
-LONG_STAY_S = 300.0  # and one this late halves it
+SHORT_STAY_S = 15.0  # a spill this soon after a return doubles the calm that the next return needs,
+FORGIVEN_SHORT_STAYS = 1  # but for so many in a row, since the move itself or the host's own work can cause one
+LONG_STAY_S = 300.0  # a spill this late halves the calm
 RETURN_FILL = 0.9  # of its home's cores, with the guest on them
 FREQUENT_SPILLS, FREQUENT_WITHIN_S, LONG_SPILL_S = 3, 900.0, 120.0
 LARGER_HOME_S = 1800.0  # for how long a guest that spilled often is not confined to L3 domains again
@@ -48,6 +49,7 @@ class _Stay:
     level: int = 0  # the index of the one that it is on
     since: float = -math.inf  # when it last left home, or returned
     calm_s: float = CALM_S
+    short_stays: int = 0  # in a row
     had_room: bool = False  # at its home, at the last tick of a spill
     room_changed_at: float = 0.0
     crowded_out_since: float | None = None  # since when only work that is no placed guest's has taken that room
@@ -70,7 +72,8 @@ class _Stay:
         self.count_time(at)
         if self.level == 0:
             stayed_s = at - self.since
-            if stayed_s < SHORT_STAY_S:
+            self.short_stays = self.short_stays + 1 if stayed_s < SHORT_STAY_S else 0
+            if self.short_stays > FORGIVEN_SHORT_STAYS:
                 self.calm_s = min(2 * self.calm_s, LONGEST_CALM_S)
             elif stayed_s > LONG_STAY_S:
                 self.calm_s = max(self.calm_s / 2, CALM_S)
@@ -187,7 +190,7 @@ class HomeControl:
         if idle_before and self._idle_at > then:
             pressure = CpuPressure(snapshot.topology, idle_before, self._idle, self._idle_at - then)
             self._spill_those_that_wait(snapshot, pressure, then)
-            outcomes += self._bring_back(snapshot, plan, pressure)
+            outcomes += self._bring_back(snapshot, plan, pressure, then)
         return [*outcomes, *self._reports(snapshot.time)]
 
     def stop(self) -> list[Outcome]:
@@ -280,7 +283,9 @@ class HomeControl:
                     steps[guest.uuid] = levels_to_climb(pressure, confinement)
         self._watcher.spill(steps)
 
-    def _bring_back(self, snapshot: Snapshot, plan: Plan, pressure: CpuPressure) -> Iterator[Outcome]:
+    def _bring_back(
+        self, snapshot: Snapshot, plan: Plan, pressure: CpuPressure, tick_began: float
+    ) -> Iterator[Outcome]:
         now = snapshot.time
         watched = [stay for stay in self._stays.values() if stay.home]
         spilled = sorted((stay for stay in watched if stay.level), key=lambda stay: self._confinement(stay).yields)
@@ -298,7 +303,7 @@ class HomeControl:
             is_crowded_out = not is_vacant and self._holds(stay, if_all_were_home, 0, pressure)
             stay.crowded_out_since = (stay.crowded_out_since or now) if is_crowded_out else None
             if has_room != stay.had_room:
-                stay.had_room, stay.room_changed_at = has_room, now
+                stay.had_room, stay.room_changed_at = has_room, max(tick_began, stay.since)
             if has_room:
                 _add_demand(at_home, stay)  # so that two do not count on the same room
             elif now - stay.since > LONG_SPILL_S:
