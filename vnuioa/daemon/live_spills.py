@@ -11,7 +11,7 @@ from vnuioa.host.cpu.contention import read_idle_seconds, read_run_and_wait
 from vnuioa.host.cpu.processes import is_alive
 from vnuioa.host.sampler import Sampler
 from vnuioa.managers.cpu.masks import Withdrawn, threads_of, widest
-from vnuioa.managers.cpu.spills import SpillManager, describer, masks_in, still_confined, widen_threads
+from vnuioa.managers.cpu.spills import SpillManager, describer, masks_in, still_confined, widen_cpusets, widen_threads
 from vnuioa.managers.faults import failed_outcome
 from vnuioa.model.cpusets import CpuSet
 from vnuioa.model.homes import Home
@@ -82,8 +82,13 @@ class LiveSpills:
             widen_threads(threads_of(process), masks_in([widening.masks]), floating)
             return
         widen_threads(threads_of(process), ours, widening.masks)
-        if not still_confined(process, ours, widening.masks, topology):
+        confined = still_confined(process, ours, widening.masks, topology)
+        if not confined:
             return
+        # libvirt takes a call for each thread, so the guest gets its CPUs first, and libvirt's XML follows.
+        if (entry := self._journal.read(uuid)) and entry.via_libvirt:
+            groups = {thread.group for thread in confined} - entry.fences.keys()
+            widen_cpusets(process, {group: widening.masks.of(group) for group in groups})
         if self.in_background:
             earlier = self._under_way.get(uuid)
             self._under_way[uuid] = self._libvirt_calls.submit(self._widen_pins_after, earlier, widening)

@@ -4,7 +4,7 @@ Every mask that a guest may spill to is journalled with its home, so a spill its
 narrows a mask, and nothing touches a mask that is not ours.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 
 from vnuioa.errors import Failure
@@ -41,6 +41,13 @@ def widen_threads(threads: Iterable[Thread], ours: Collection[CpuSet], masks: Cp
         present, wanted = read_allowed("", thread.tid), masks.of(thread.group)
         if present is not None and present in ours and not wanted <= present:
             set_mask(thread.tid, wanted | present)
+
+
+def widen_cpusets(process: Process, cpus_by_group: Mapping[str, CpuSet]) -> None:
+    """Writes the cgroups in which libvirt holds a pin of ours, without telling libvirt."""
+    for group, cpus in cpus_by_group.items():
+        for path in cgroups.thread_cpusets("", process.pid, group):
+            write_cpuset(path, cpus)
 
 
 def still_confined(process: Process, ours: Collection[CpuSet], masks: CpuTarget, topology: Topology) -> list[Thread]:
@@ -96,9 +103,7 @@ class SpillManager:
             with suppress(Failure):  # the guest must not stay short because libvirt is down
                 pin_groups(self._manager, uuid, ours, pins)
                 return
-        for group, cpus in pins.items():
-            for path in cgroups.thread_cpusets("", process.pid, group):
-                write_cpuset(path, cpus)
+        widen_cpusets(process, pins)
 
     def widen_unwatched(self, uuids: Collection[str] | None, describe: Describe) -> Iterator[Outcome]:
         """Gives these guests, or with None all, masks that are safe while nobody watches them.
