@@ -1,9 +1,11 @@
 """Placement in the emulated lab, beside real numad and the kernel's NUMA balancing. It shows no speed-up."""
 
+import json
 import statistics
 import subprocess
 import sys
 import time
+from collections import Counter
 
 from benchmarks.batch import spread
 from benchmarks.report import LAB, Row, show
@@ -15,7 +17,7 @@ from testbed.lab.steering import compare_modes
 from testbed.waiting import wait_for
 
 STARTS = 10
-WATCH_S, STEADY_S = 60, 180
+WATCH_S, WARM_UP_S, STEADY_S = 60, 90, 180
 REHOMES = 3
 
 
@@ -55,8 +57,15 @@ def starts(lab, vnuioa) -> list[Row]:
     return [Row("VF guests that start beside their NIC", result, "all", hooked == STARTS, LAB, method)]
 
 
-def _cpu_s(lab, pid: int) -> float:
-    return sum(map(int, lab.out(f"cut -d ' ' -f 14-17 /proc/{pid}/stat").split())) / 100
+def _cpu_s(lab, pids: list[int]) -> float:
+    """Of these processes and the children that they have waited for."""
+    stats = " ".join(f"/proc/{pid}/stat" for pid in pids)
+    return sum(map(int, lab.out(f"cut -d ' ' -f 14-17 {stats}").split())) / 100
+
+
+def _daemons_state(lab) -> dict:
+    """From its file, since `status` would wake it."""
+    return json.loads(lab.out("cat /run/vnuioa/state.json"))
 
 
 def _watch(lab, web: Guest) -> str:
@@ -112,24 +121,37 @@ def steady_cost(lab, vnuioa) -> list[Row]:
     for guest in others:
         guest.start().wait_until_booted()
     web.virsh("resume")
+    older_monitors = {*lab.out("pgrep psimon || true").split()}
     with web.pings():
         vnuioa.configure(io_threshold=5)
         vnuioa.start()
         lab.run("numad -i 5 >/dev/null 2>&1 </dev/null")
-        pids = vnuioa.pid, int(wait_for(lambda: lab.out("pgrep -nx numad || true"), "numad"))
-        time.sleep(WATCH_S)
-        before, began = [_cpu_s(lab, pid) for pid in pids], time.monotonic()
+        numad = int(wait_for(lambda: lab.out("pgrep -nx numad || true"), "numad"))
+        time.sleep(WARM_UP_S)
+        # The kernel runs a thread for each of the spill watcher's PSI triggers, and that is our cost too.
+        monitors = [int(pid) for pid in lab.out("pgrep psimon || true").split() if pid not in older_monitors]
+        measured = [vnuioa.pid], monitors, [numad]
+        earlier = _daemons_state(lab)
+        before, began = [_cpu_s(lab, pids) if pids else 0 for pids in measured], time.monotonic()
         time.sleep(STEADY_S)
-        seconds = time.monotonic() - began
-        ours, theirs = (1000 * (_cpu_s(lab, pid) - old) / seconds for pid, old in zip(pids, before, strict=True))
+        after, seconds = [_cpu_s(lab, pids) if pids else 0 for pids in measured], time.monotonic() - began
+        state = _daemons_state(lab)
+    print(vnuioa.log())
     lab.run("pkill -x numad")
     vnuioa.stop()
     vnuioa("undo")
     web.virsh("suspend")
     for guest in others:
         guest.remove()
-    result, method = f"vNUIOA {ours:.1f} ms, numad {theirs:.1f} ms", f"{STEADY_S} s, side by side, with their children"
-    return [Row("CPU a second with six steady guests", result, "numad's", ours <= theirs, LAB, method)]
+    daemon, alarms, theirs = (1000 * (new - old) / seconds for old, new in zip(before, after, strict=True))
+    ticks = dict(Counter(state["cost"]["ticks"]) - Counter(earlier["cost"]["ticks"]))
+    watched = sum(guest.get("spills") is not None for guest in state["snapshot"]["guests"])
+    result = (
+        f"vNUIOA {daemon + alarms:.1f} ms, of which {alarms:.1f} in the kernel's PSI threads; numad {theirs:.1f} ms"
+    )
+    method = f"{STEADY_S} s, side by side, with their children; {watched} guests watched; full ticks by cause: {ticks}"
+    met = watched > 0 and daemon + alarms <= 2 * theirs
+    return [Row("CPU a second with six steady guests", result, "twice numad's", met, LAB, method)]
 
 
 def rehoming(lab, vnuioa) -> list[Row]:

@@ -9,12 +9,10 @@ import time
 from collections.abc import Callable, Collection
 
 from vnuioa.control.log import REMIND_S, log
-from vnuioa.control.spill_watcher import LOOK_S
-from vnuioa.host.cpu.contention import ALARM_WINDOW_S, open_pressure_alarm
+from vnuioa.control.spill_watcher import LOOK_S, PROBE_S
+from vnuioa.host.cpu.contention import ALARM_WINDOW_S, open_pressure_alarm, slice_of
 from vnuioa.model.reading import Process
 
-# Each alarm has a kernel thread that reads every CPU's counters twenty times a second. One poll serves all guests.
-MOST_ALARMS = 16
 SWITCH_INTERVAL_S = 0.0005  # how long a busy planner may keep this thread from running. Python's default is 5 ms
 
 
@@ -24,7 +22,7 @@ class Lookout:
         self._guests: frozenset[Process] = frozenset()
         self._waiting_shows_all = False
         self._ended = False
-        self._alarms: dict[Process, int | None] = {}  # only the thread touches these
+        self._alarms: dict[str, int | None] = {}  # by cgroup. Only the thread touches these
         self._failed_at = -math.inf
         self._nudge = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         sys.setswitchinterval(SWITCH_INTERVAL_S)
@@ -45,19 +43,19 @@ class Lookout:
 
     def _run(self) -> None:
         while not self._ended:
-            guests = self._guests
-            use_alarms = self._waiting_shows_all and len(guests) <= MOST_ALARMS
-            self._open_alarms(guests if use_alarms else frozenset())
+            # Each alarm has a kernel thread that wakes twenty times a second, so the guests of a slice share one.
+            slices = {slice_of(guest.pid) for guest in self._guests} if self._waiting_shows_all else {None}
+            self._open_alarms(set() if None in slices else {*filter(None, slices)})
             alarms = [alarm for alarm in self._alarms.values() if alarm is not None]
-            self._watch_until_nudged(alarms if len(alarms) == len(guests) else None)
-        self._open_alarms(frozenset())
+            self._watch_until_nudged(alarms if len(alarms) == len(slices) or not self._guests else None)
+        self._open_alarms(set())
 
-    def _open_alarms(self, guests: frozenset[Process]) -> None:
-        for process in self._alarms.keys() - guests:
-            if (alarm := self._alarms.pop(process)) is not None:
+    def _open_alarms(self, cgroups: set[str]) -> None:
+        for cgroup in self._alarms.keys() - cgroups:
+            if (alarm := self._alarms.pop(cgroup)) is not None:
                 os.close(alarm)
-        for process in guests - self._alarms.keys():
-            self._alarms[process] = open_pressure_alarm(process.pid)
+        for cgroup in cgroups - self._alarms.keys():
+            self._alarms[cgroup] = open_pressure_alarm(cgroup)
 
     def _watch_until_nudged(self, alarms: list[int] | None) -> None:
         """With no `alarms` to rely on, it looks all the time."""
@@ -69,17 +67,19 @@ class Lookout:
         due = time.monotonic()
         while True:
             now = time.monotonic()
-            for descriptor, event in events.poll(None if now > alert_until else 1000 * max(due - now, 0)):
+            is_asleep = now > alert_until
+            for descriptor, event in events.poll(None if is_asleep else 1000 * max(due - now, 0)):
                 if descriptor == self._nudge:
                     os.eventfd_read(self._nudge)
                     return
-                if event & select.POLLERR:  # the guest has stopped
+                if event & select.POLLERR:  # the slice is gone, and its guests with it
                     events.unregister(descriptor)
                 # An alarm goes off at most once in its window, so a burst within that must be found by looking.
                 alert_until = max(alert_until, time.monotonic() + ALARM_WINDOW_S)
             if time.monotonic() >= due:
                 delay_s = self._look_and_survive()
-                due = time.monotonic() + delay_s
+                # The first look after a sleep only starts the clock, and the alarm has used up some of the time.
+                due = time.monotonic() + (min(delay_s, PROBE_S) if is_asleep else delay_s)
                 if delay_s < LOOK_S:  # it has found a crowd
                     alert_until = max(alert_until, due + LOOK_S)
 

@@ -81,6 +81,7 @@ class Sampler:
     def rewire(self) -> None:
         """Makes the next reading trace the guests' paths again."""
         self._listing = {}
+        self.interrupts.rewire()
 
     @property
     def processes(self) -> list[Process]:

@@ -8,10 +8,9 @@ from collections.abc import Iterable
 from vnuioa.host import cgroups
 from vnuioa.host.kernel_files import CLOCK_TICKS
 
-# Wake the reader once a guest's threads have waited for 25 ms within half a second. No kernel refuses that window
-# as too short, and it is checked ten times over, so the alarm comes at most 50 ms late.
+# No kernel refuses this window as too short. It is checked ten times over, so an alarm comes at most 50 ms late.
 ALARM_WINDOW_S = 0.5
-_TRIGGER = b"some 25000 500000\0"
+ALARM_STALL_S = 0.1  # for so long within that window, some thread must have waited for one CPU
 _CPU_LINE = re.compile(rb"\ncpu(\d+) \d+ \d+ \d+ (\d+) (\d+)")
 _SCHEDSTAT_BYTES = 128
 
@@ -51,20 +50,25 @@ def read_run_and_wait(root: str, pid: int, tids: Iterable[int]) -> tuple[float, 
     return sum(int(row[0]) for row in rows) / 1e9, sum(int(row[1]) for row in rows) / 1e9
 
 
-def open_pressure_alarm(pid: int) -> int | None:
-    """A descriptor that polls as POLLPRI when the guest waits for a CPU, by the kernel's pressure stall information.
-
-    None without cgroup v2, PSI or CAP_SYS_RESOURCE, and for a guest that has no cgroup of its own.
-    """
+def slice_of(pid: int) -> str | None:
+    """The cgroup that holds this guest and others of its manager. None for a guest that has no cgroup of its own."""
     cgroup = cgroups.guest_cgroup("", pid, "cpu")
-    if cgroup is None:
-        return None
+    return cgroup and os.path.dirname(cgroup)
+
+
+def open_pressure_alarm(cgroup: str) -> int | None:
+    """A descriptor that polls as POLLPRI when a thread of the cgroup waits for a CPU, by the kernel's PSI.
+
+    None without cgroup v2, PSI or CAP_SYS_RESOURCE.
+    """
+    # The kernel averages a stall over all the CPUs that the cgroup uses, so on a larger host one counts for less.
+    stall_us = max(round(1e6 * ALARM_STALL_S / (os.cpu_count() or 1)), 1)
     try:
         descriptor = os.open(f"{cgroup}/cpu.pressure", os.O_RDWR | os.O_NONBLOCK)
     except OSError:
         return None
     try:
-        os.write(descriptor, _TRIGGER)
+        os.write(descriptor, f"some {stall_us} {round(1e6 * ALARM_WINDOW_S)}\0".encode())
     except OSError:
         os.close(descriptor)
         return None

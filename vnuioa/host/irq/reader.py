@@ -14,6 +14,7 @@ from vnuioa.model.reading import GuestReading
 from vnuioa.model.topology import Nic
 
 IRQ_READ_S = 10
+NIC_SEARCH_S = 600  # a resting daemon hears of a new NIC at once, so this only makes up for a lost event
 SHORTEST_RATE_S = 0.5
 
 Found = tuple[int, str, str, IrqKind, str]  # an Irq's first fields
@@ -34,6 +35,8 @@ class IrqReader:
         self._root = root
         self._reads = Period(IRQ_READ_S, IRQ_READ_S / 2)  # between the surveys of the host
         self._owed = 2  # readings that cannot wait; the second gives the first rates
+        self._nic_searches = Period(NIC_SEARCH_S)
+        self._every_nic: list[tuple[Nic, bool]] | None = None  # each with whether it is a VF
         self._counted_at = 0.0
         self._counts: dict[Found, int] = {}
         self._rates: dict[Found, float] = {}
@@ -44,11 +47,15 @@ class IrqReader:
         """Makes the next update read, as after a change of ours."""
         self._owed = max(self._owed, 1)
 
+    def rewire(self) -> None:
+        """Makes the next reading search for NICs, which is dear on a host with many VFs."""
+        self._every_nic = None
+
     def update(self, now: float, guests: Sequence[GuestReading]) -> None:
         if not (self._reads.is_due(now) or self._owed):
             return
         self._owed = max(self._owed - 1, 0)
-        nics = self._host_nics(guests)
+        nics = self._host_nics(now, guests)
         found = [*(irq for nic in nics for irq in self._of_nic(nic)), *(irq for g in guests for irq in self._of_vfs(g))]
         self._count(now, found)
         masks = ((irq, read_text(f"{self._root}/proc/irq/{irq[0]}/smp_affinity_list")) for irq in found)
@@ -56,14 +63,19 @@ class IrqReader:
         owners = {irq.owner for irq in self.irqs}
         self.nics = tuple(nic for nic in nics if nic.name in owners)
 
-    def _host_nics(self, guests: Sequence[GuestReading]) -> list[Nic]:
+    def _host_nics(self, now: float, guests: Sequence[GuestReading]) -> list[Nic]:
         """One for each function, which further ports and representors share. Spare VFs are left out."""
+        if self._nic_searches.is_due(now) or self._every_nic is None:
+            self._every_nic = [(nic, self._is_vf(nic)) for nic in pci.read_nics(self._root)]
         used = {nic.name for guest in guests for nic in guest.nics}
+        wanted = (nic for nic, is_vf in self._every_nic if nic.name in used or not is_vf)
         by_function: dict[str | None, Nic] = {}
-        for nic in sorted(pci.read_nics(self._root), key=lambda nic: (nic.name not in used, len(nic.name), nic.name)):
-            if nic.name in used or not os.path.islink(f"{pci.device_directory(self._root, nic.pci or '')}/physfn"):
-                by_function.setdefault(nic.pci, nic)
+        for nic in sorted(wanted, key=lambda nic: (nic.name not in used, len(nic.name), nic.name)):
+            by_function.setdefault(nic.pci, nic)
         return sorted(by_function.values(), key=lambda nic: nic.name)
+
+    def _is_vf(self, nic: Nic) -> bool:
+        return os.path.islink(f"{pci.device_directory(self._root, nic.pci or '')}/physfn")
 
     def _claimed(self, address: str) -> list[tuple[int, str]]:
         return [(irq, name) for irq in function_irqs(self._root, address) if (name := read_irq_name(self._root, irq))]
