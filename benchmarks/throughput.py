@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.report import Row
 from vnuioa.model.settings import Settings
-from vnuioa.sim.performance import WITHOUT_THE_PAPER, Parameters
+from vnuioa.sim.performance import CAUTIOUS, Parameters
 from vnuioa.sim.scenario import load_scenario
 from vnuioa.sim.simulation import Simulation
 from vnuioa.sim.strategies import STRATEGIES
@@ -17,7 +17,7 @@ SEEDS = (11, 12)
 MINUTES = 20
 TIE = 0.005
 BASELINES = ("none", "kernel", "balancer", "nic-node", "at-start", "nova", "paper")
-WHOLE = {"fitted": Parameters(), "unfitted": WITHOUT_THE_PAPER}
+WHOLE = {"fitted": Parameters(), "cautious": CAUTIOUS}
 MODELS = WHOLE | {
     f"{name} x {factor:g}": Parameters()._replace(**{name: value * factor})
     for name, value in Parameters()._asdict().items()
@@ -98,7 +98,7 @@ def run(pool) -> tuple[list[Row], dict[tuple[str, str], dict[str, float]]]:
 
 
 def _ranking(means: dict[str, dict[str, float]]) -> Row:
-    fitted, _ = means.pop("fitted"), means.pop("unfitted")
+    fitted, _ = means.pop("fitted"), means.pop("cautious")
     order = sorted(fitted, key=fitted.__getitem__, reverse=True)
     first = sum(max(variant, key=variant.__getitem__) == order[0] for variant in means.values())
     swaps = {

@@ -31,9 +31,9 @@ def prepared(*vms, design, settings=lambda: SETTINGS):
 def test_the_demo_shows_its_gain_and_says_what_pinned_memory_hides(cli):
     ran = cli("experiment", "--scenario", "demo", "--seed", 1, "--json")
     found = {each["name"]: each for each in json.loads(ran.out)["vms"]}
-    low, high = found["memcached"]["interval"]
-    assert (ran.status, found["memcached"]["verdict"]) == (0, "better")
-    assert 0 < low < found["memcached"]["gain"] < high
+    low, high = found["firewall"]["interval"]
+    assert (ran.status, found["firewall"]["verdict"]) == (0, "better")
+    assert 0 < low < found["firewall"]["gain"] < high
     assert "cannot be compared" in found["firewall"]["compared"]
     assert "This switches 4 guests" in ran.err
 

@@ -12,7 +12,7 @@ from vnuioa.model.cpusets import union
 from vnuioa.model.settings import Settings
 from vnuioa.sim.export import as_toml, scenario_of
 from vnuioa.sim.nova import HostCell, fit
-from vnuioa.sim.performance import WITHOUT_THE_PAPER, GuestDemand, Parameters, throughput
+from vnuioa.sim.performance import CAUTIOUS, GuestDemand, Parameters, throughput
 from vnuioa.sim.scenario import MAX_GUESTS, load_scenario
 from vnuioa.sim.scheduler import schedule
 from vnuioa.sim.simulation import Simulation
@@ -130,8 +130,8 @@ def test_what_would_not_fit_in_memory_is_refused(tmp_path, described, words):
         load_scenario(str(tmp_path / "host.toml"), Settings())
 
 
-def test_the_unfitted_model_knows_nothing_of_the_paper():
-    near, far = (throughput(PAPER, [on(node, gbps=40)], WITHOUT_THE_PAPER).done for node in (0, 2))
+def test_the_cautious_model_knows_nothing_of_the_paper():
+    near, far = (throughput(PAPER, [on(node, gbps=40)], CAUTIOUS).done for node in (0, 2))
     assert near == far
 
 
@@ -160,3 +160,41 @@ def test_the_kernel_gathers_a_floating_guest_but_not_one_with_a_vf():
 )
 def test_novas_rule_keeps_the_vfs_node_for_those_that_need_it(vcpus, mib, vf_node, node):
     assert fit([HostCell(0, 8, 100, 0, 0, 4), HostCell(1, 8, 100, 16, 50, 0)], vcpus, mib, vf_node) == node
+
+
+def test_amds_distance_between_sockets_is_one_hop_as_intels_is():
+    def remote(distance):
+        topology = host(node_keys={0: {"distances": [10, distance]}, 1: {"distances": [distance, 10]}}).topology
+        return throughput(topology, [GuestDemand(1, topology.cpus_of([0]), {1: 1})], Parameters()).done
+
+    assert remote(32) == remote(21) < 0.9
+
+
+def test_experiment_and_simulate_show_the_same_gain(cli, tmp_path):
+    split = {"cpu_nodes": None, "resident_mib": {0: 2 * GIB, 1: 2 * GIB}, "mib": 4 * GIB}
+    guests = [vm(f"g{n}", load=1.5, io=200_000, **split) for n in range(6)]
+    (path := tmp_path / "host.toml").write_text(as_toml(scenario(*guests)))
+    simulated = cli("simulate", "--scenario", path, "--policy", "kernel", "--policy", "default", "--json")
+    kernel, default = (result["throughput"] for result in json.loads(simulated.out)["results"])
+    gains = [
+        guest["gain"] for guest in json.loads(cli("experiment", "--scenario", path, "--seed", 1, "--json").out)["vms"]
+    ]
+    assert sum(gains) / len(gains) == pytest.approx(default / kernel - 1, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "words"),
+    [
+        ("[[0, 1]]", "cpu_pattern"),
+        ("[[1, -1]]", "cpu_pattern"),
+        ("[[1, nan]]", "cpu_pattern"),
+        ("[1, 2]", "cpu_pattern"),
+        ("[[1, 2, 3]]", "cpu_pattern"),
+        ("[[1, 9]]", "asks for 9 CPUs, but it has 8 vCPUs"),
+    ],
+)
+def test_a_senseless_cpu_pattern_is_refused(tmp_path, pattern, words):
+    text = as_toml(scenario(vm("web"))).replace("vcpus = 8", f"vcpus = 8\ncpu_pattern = {pattern}")
+    (tmp_path / "host.toml").write_text(text)
+    with pytest.raises(BadInput, match=words):
+        load_scenario(str(tmp_path / "host.toml"), Settings())

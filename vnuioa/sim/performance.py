@@ -5,16 +5,18 @@ docs/benchmarks.md gives the source of each figure, and says which are assumptio
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
 from vnuioa.model.cpusets import CpuSet
-from vnuioa.model.topology import Topology
+from vnuioa.model.topology import LOCAL_DISTANCE, Topology
 from vnuioa.sim.scheduler import Runnable, Slice, run_on_masks
 
 # A guest two hops from its NIC against one beside it, at line rate, in the paper.
 PAPER_GAINS = {10: 0.03, 40: 0.351}
 PAPER_HOPS = 2
+LEAST_SOCKET_DISTANCE, USUAL_SOCKET_DISTANCE = 20, 21
 # Ice Lake's memory latency in ns at each bandwidth in GB/s.
 LOADED_LATENCY = ((0, 91), (173, 110), (298, 151), (353, 261))
 
@@ -41,8 +43,9 @@ class Parameters(NamedTuple):
     shared_l3: float = 0.03  # lost to neighbours that keep its caches busy: that gain without chiplets
 
 
-# Nothing in it is fitted to the paper. Remote I/O is free, so knowing about NICs shows no gain, only its price.
-WITHOUT_THE_PAPER = Parameters(hop_delay=0, interconnect_gbps=math.inf)
+# Published measurements contradict the terms for remote I/O and for L3 domains (benchmarks/peers.py), so this leaves
+# them out. Nothing in it comes from the paper, and knowing about NICs shows no gain, only its price.
+CAUTIOUS = Parameters(hop_delay=0, interconnect_gbps=math.inf, across_l3=0, shared_l3=0)
 
 
 class GuestDemand(NamedTuple):
@@ -113,12 +116,25 @@ def _cache_losses(
     ]
 
 
-def throughput(topology: Topology, guests: list[GuestDemand], model: Parameters) -> Throughput:
-    def hops(first: int, second: int) -> float:
-        """The firmware gives 21 for one hop between sockets and 31 for two, and less within a socket."""
-        distance = topology.distance(first, second)
-        return max(distance - 10, 0) / 11 if distance <= 21 else (distance - 11) / 10
+def _hops_in(topology: Topology) -> Callable[[int, int], float]:
+    """Returns a function that counts the links between two nodes, as a fraction within one socket.
 
+    Firmware gives the next socket a distance of 20 to 32, by vendor, and about 10 more for each further link.
+    """
+    distances = (topology.distance(first.id, second.id) for first in topology.nodes for second in topology.nodes)
+    next_socket = min((distance for distance in distances if distance >= LEAST_SOCKET_DISTANCE), default=0)
+
+    def hops(first: int, second: int) -> float:
+        distance = topology.distance(first, second)
+        if distance < LEAST_SOCKET_DISTANCE:
+            return max(distance - LOCAL_DISTANCE, 0) / (USUAL_SOCKET_DISTANCE - LOCAL_DISTANCE)
+        return 1 + max(distance - next_socket, 0) / LOCAL_DISTANCE
+
+    return hops
+
+
+def throughput(topology: Topology, guests: list[GuestDemand], model: Parameters) -> Throughput:
+    hops = _hops_in(topology)
     runnables = [Runnable(guest.demand, guest.cpus, guest.preferred_node) for guest in guests]
     served = run_on_masks(topology, runnables, model.sibling_yield).slices
     times = list(map(_by_node, served))

@@ -113,7 +113,8 @@ def _like_the_kernel(view: HostView) -> dict[str, Placement]:
         # The scheduler evens the load out by itself, so even a full node keeps a guest while the others are as full.
         full = max(1, sum(other.load for other in view.guests) / sum(view.capacity.values()) + KERNEL_IMBALANCE)
         emptiest = sorted(fitting, key=lambda node: tally.cpu_share(node, guest.load))
-        node = next((node for node in (home, *emptiest) if tally.cpu_share(node, guest.load) <= full), None)
+        choices = (home, *emptiest) if home in fitting or len(memory) == 1 else (*emptiest, home)
+        node = next((node for node in choices if tally.cpu_share(node, guest.load) <= full), None)
         place = Placement(tuple(view.cpus_for(guest)), memory) if node is None else Placement((node,), memory)
         spots[guest.uuid] = Placement((node,), {node: mib}) if node is not None and node in fitting else place
         tally.add(guest, spots[guest.uuid])
