@@ -12,12 +12,14 @@ from benchmarks import (
     footprint,
     large_host,
     local_traffic,
+    peers,
     quality,
+    spill_time,
     throughput,
 )
 from benchmarks.report import show
 
-PARTS = ("speed", "quality", "traffic", "throughput", "calm", "storm", "experiment", "memory")
+PARTS = ("speed", "spill", "peers", "quality", "traffic", "throughput", "calm", "storm", "experiment", "memory")
 
 
 def main(parts: list[str]) -> None:
@@ -29,6 +31,10 @@ def main(parts: list[str]) -> None:
         show(footprint.largest_plans())
         show(large_host.run())
         subprocess.run([sys.executable, "-m", "benchmarks.hook_time"], check=False)
+    if "spill" in parts:
+        show(list(spill_time.run()))
+    if "peers" in parts:
+        show(list(peers.run()))
     with ProcessPoolExecutor() as pool:
         for name, benchmark, draw in (
             ("quality", quality, charts.quality),

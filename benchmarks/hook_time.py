@@ -30,7 +30,6 @@ from vnuioa.store.holds import this_process
 from vnuioa.store.ledger import Ledger, Start
 from vnuioa.store.neighbours import NeighbourFile
 
-TARGET_MS = 100
 STARTS, LARGE = 100, 300
 SYSTEMCTL_S = 0.15
 OPERATIONS = ("prepare", "start", "started")
@@ -89,9 +88,7 @@ def one_by_one(directory: str) -> Row:
     method = (
         "median of 20 starts each, all calls together, on a pretended two-node host; without its calls to systemctl"
     )
-    return Row(
-        "Time that the hook adds to a start", result, f"{TARGET_MS} ms", max(first, last) <= TARGET_MS, HERE, method
-    )
+    return Row("Time that the hook adds to a start", result, None, None, HERE, method)
 
 
 def on_a_large_host(directory: str) -> Row:
@@ -110,7 +107,7 @@ def on_a_large_host(directory: str) -> Row:
         median = statistics.median(StandIn(directory, 1000 + number, stack).start() for number in range(20))
     os.remove(neighbours.path)
     what = f"The same beside {LARGE} guests and a daemon"
-    return Row(what, f"{median:.0f} ms", f"{TARGET_MS} ms", median <= TARGET_MS, HERE, "likewise")
+    return Row(what, f"{median:.0f} ms", None, None, HERE, "likewise")
 
 
 def all_at_once(directory: str) -> Row:

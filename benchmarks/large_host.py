@@ -11,6 +11,8 @@ from pathlib import Path
 
 from benchmarks.report import HERE, Row, show
 from testbed.fake_tree import FakeTree, stat_line
+from vnuioa.daemon.live import LiveHost
+from vnuioa.daemon.live_spills import LiveSpills
 from vnuioa.daemon.supervisor import Daemon
 from vnuioa.host.kernel_files import PAGE_BYTES
 from vnuioa.store.config import load_settings
@@ -79,7 +81,9 @@ class LargeHost(FakeTree):
             self._replace(f"proc/{pid}/stat", stat_line(pid, "qemu", ticks=round(100 * LOAD * ran), threads=VCPUS + 4))
         rows = (f"{self.TAP}{pid}: 0 {round(PACKETS * ran)} {'0 ' * 14}\n" for pid, ran in seconds.items())
         self._replace("proc/net/dev", f"Inter-|\n face |\n{''.join(rows)}")
-        cpus = "".join(f"cpu{cpu} 0 0 0 9 0 0 0 0 0 0\n" for cpu in range(self.cpus))
+        ticks = 100 * (now - self.began)
+        busy = round(ticks * LOAD * len(self.pids) / self.cpus)
+        cpus = "".join(f"cpu{cpu} {busy} 0 0 {round(ticks) - busy} 0 0 0 0 0 0\n" for cpu in range(self.cpus))
         self._replace("proc/stat", f"cpu  0\n{cpus}intr 0{f' {round(100 * (now - self.began))}' * self.irqs}\n")
 
     def live(self, seconds: float, until=lambda: False) -> float:
@@ -106,10 +110,10 @@ def measure(scale: float) -> tuple[float, float, float]:
             statm = Path(f"/proc/{daemon.pid}/statm")
             seconds = host.live(STEADY_S, lambda: mib.append(int(statm.read_text().split()[1]) * PAGE_BYTES / 2**20))
             cost, state = _cpu_s(daemon.pid) - before, json.loads(Path(root, "live/state.json").read_text())
-            if sum(vm["io_intensive"] for vm in state["plan"]["vms"]) != len(host.pids) - 1 or state["recent"]:
-                sys.exit(
-                    f"the host was not read as steady and busy, so its cost would mean nothing:\n{log.read_text()}"
-                )
+            busy = sum(vm["io_intensive"] for vm in state["plan"]["vms"])
+            watched = sum(guest.get("spills") is not None for guest in state["snapshot"]["guests"])
+            if min(busy, watched) < len(host.pids) - 1 or state["recent"]:
+                sys.exit(f"{busy} guests were busy and {watched} watched, so the cost says nothing:\n{log.read_text()}")
             host.woken = time.monotonic()
             reaction = host.live(60, lambda: f"guest{len(host.pids) - 1}: pin" in log.read_text())
         finally:
@@ -121,7 +125,7 @@ def measure(scale: float) -> tuple[float, float, float]:
 def run() -> list[Row]:
     (ms, mib, reaction), (small_ms, small_mib, _) = measure(1), measure(0.1)
     host = f"{GUESTS} guests of {VCPUS} vCPUs, {VFS} VFs and {IRQS:,} IRQs"
-    method = f"{STEADY_S} s after a warm-up, with the state, the recording and a metrics file"
+    method = f"{STEADY_S} s after a warm-up, with the spill watcher, the state, the recording and a metrics file"
     return [
         Row(
             f"The steady daemon with {host}",
@@ -153,6 +157,9 @@ def run() -> list[Row]:
 if __name__ == "__main__":
     if sys.argv[1:2] == ["daemon"]:
         logging.basicConfig(level=logging.INFO)
+        # The guests are only files, so there are no threads to journal. The spill watcher runs as on any host.
+        LiveSpills.adopt = lambda *_, **__: None
+        LiveHost._placed = lambda _, reading: frozenset(guest.uuid for guest in reading.guests)
         os.environ["VNUIOA_LAST_GOOD"] = f"{sys.argv[2]}/last-good"
         settings = load_settings(f"{sys.argv[2]}/config.toml")
         Daemon(settings, lambda: settings, None, dry_run=False, root=sys.argv[2]).run()
