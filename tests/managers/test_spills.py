@@ -7,6 +7,7 @@ import pytest
 
 from testbed.fake_hypervisor import Hypervisor
 from vnuioa.control.homes import CALM_S
+from vnuioa.daemon.service import look
 from vnuioa.store.journal import Journal
 
 WITHIN_S = 0.25
@@ -188,3 +189,17 @@ def test_only_an_active_daemon_takes_those_on(make, mode):
     guests = confined_by_another_program(host, NODE_1)
     burst(host, guests)
     assert (host.journalled(), masks(guests)) == ([], [NODE_1] * 4)
+
+
+def test_without_a_daemon_the_plan_narrows_a_wide_guest_only_once_that_is_safe(make):
+    host = make()
+    first, _, wide = (host.start(f"g{number}", vf=True, load=0.3, mib=1024) for number in range(3))
+
+    def to_be_pinned():
+        live = host.live_host()
+        live.sleep = host.pass_time
+        return [action.vm for action in look(live, host.settings).plan.actions]
+
+    assert to_be_pinned() == []
+    host.libvirt.stop(first)
+    assert to_be_pinned() == [wide.name]

@@ -19,7 +19,17 @@ from vnuioa.control.spill_watcher import SpillWatcher
 from vnuioa.managers.faults import attempt, describe_error
 from vnuioa.model.cpusets import CpuSet, format_list, parse_list
 from vnuioa.model.durations import lasted
-from vnuioa.model.homes import Home, back_home, home_of, level_of, masks_of, on_whole_nodes, same_masks, spill_levels
+from vnuioa.model.homes import (
+    Home,
+    back_home,
+    format_home,
+    home_of,
+    level_of,
+    masks_of,
+    on_whole_nodes,
+    same_masks,
+    spill_levels,
+)
 from vnuioa.model.plan import CpuTarget, GuestPlan, Outcome, Plan
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.settings import Settings
@@ -343,7 +353,7 @@ class HomeControl:
         for stay in self._stays.values():
             unreported = stay.count - stay.reported_count
             if unreported and now - stay.reported_at >= REPORT_S and stay.home:
-                spills, home = stay.summary(now), format_list(stay.home.masks.every)
+                spills, home = stay.summary(now), format_home(stay.home.masks)
                 where = f"to CPUs {spills.to_cpus}" if spills.to_cpus else "for a while"
                 if stay.reported_count:
                     detail = f"spilled {counted(unreported, 'more time')} from its home on CPUs {home}"

@@ -16,6 +16,7 @@ from vnuioa.control.once import sample
 from vnuioa.daemon.live import LiveHost
 from vnuioa.errors import Failure
 from vnuioa.files import open_lock, try_lock
+from vnuioa.managers.cpu.spills import daemon_watches, safe_masks
 from vnuioa.model.cpusets import format_list, parse_list
 from vnuioa.model.disks import Regulation
 from vnuioa.model.homes import Home, back_home, level_of, spill_levels
@@ -24,6 +25,7 @@ from vnuioa.model.settings import Settings
 from vnuioa.model.snapshot import Snapshot, Spills
 from vnuioa.planner.plan import make_plan
 from vnuioa.store.bundle import Look
+from vnuioa.store.journal import Journal
 from vnuioa.store.state import State, read_fresh_state
 from vnuioa.text import plain
 
@@ -101,7 +103,7 @@ def look(host: Host, settings: Settings) -> Look:
     if state:
         snapshot = _with_what_the_daemon_knows(snapshot, state)
     constraints = Constraints(regulation=state.plan.regulation if state else Regulation())
-    homes = host.spills.homes()
+    homes = host.spills.homes() if daemon_watches(settings) else _homes_left_for_safety(snapshot, settings)
     at_home = _as_if_at_home(snapshot, homes)
     plan = make_plan(at_home, settings, constraints)
     # A guest that was left on CPUs that it may no longer use must be pinned anew.
@@ -111,6 +113,16 @@ def look(host: Host, settings: Settings) -> Look:
         at_home = _as_if_at_home(snapshot, lawful)
         plan = make_plan(at_home, settings, constraints)
     return Look(at_home, constraints, plan)
+
+
+def _homes_left_for_safety(snapshot: Snapshot, settings: Settings) -> dict[str, Home]:
+    """The homes of the guests that are as narrow as is safe while nobody watches. Any other is to be pinned anew."""
+    journal, homes = Journal(settings).current(), {}
+    for entry in journal:
+        guest, home = snapshot.guest(entry.uuid), entry.recorded_home()
+        if guest and home and level_of(guest, [safe_masks(snapshot.topology, entry, home, entry.vcpus, journal)]) == 0:
+            homes[entry.uuid] = home
+    return homes
 
 
 def _with_what_the_daemon_knows(snapshot: Snapshot, state: State) -> Snapshot:

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from vnuioa.explain.contention import Contention, Trouble
 from vnuioa.model.affinity import Affinities, affinities, local_share, main_device, remote_events_per_s, shares
-from vnuioa.model.cpusets import format_list
 from vnuioa.model.disks import Regulation
+from vnuioa.model.homes import format_home
 from vnuioa.model.plan import ActionKind, GuestPlan, Plan
 from vnuioa.model.reading import SETTLED_STATES
 from vnuioa.model.rules import RuleResult
 from vnuioa.model.snapshot import Device, Guest, Snapshot
-from vnuioa.model.squeezing import WAIT_CPUS, WAIT_SHARE
+from vnuioa.model.squeezing import WAIT_CPUS, WAIT_SHARE, vcpu_masks
 from vnuioa.model.wrong_pins import WrongPins
 from vnuioa.planner.placement.view import QUIET_LOAD
 from vnuioa.text import counted, duration, listed
@@ -112,7 +112,7 @@ def judge(
 
 def home_words(guest: Guest) -> str:
     """Says whether the guest is on its home CPUs, and how much it has been. Empty for a guest that is not watched."""
-    spills, home = guest.spills, format_list(guest.vcpu_cpus)
+    spills, home = guest.spills, format_home(vcpu_masks(guest.threads))
     if spills is None:
         return ""
     if not spills.is_watched:

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from vnuioa.model.cpusets import NO_CPUS, CpuSet, common, parse_list, union
+from vnuioa.model.cpusets import NO_CPUS, CpuSet, common, format_list, parse_list, union
 from vnuioa.model.plan import CpuTarget, GuestPlan
 from vnuioa.model.reading import Thread
 from vnuioa.model.snapshot import Guest
 from vnuioa.model.topology import Topology
 
 UNWATCHED_OVERCOMMIT = 1.25  # times the host's average of vCPUs per CPU
+MOST_NAMED_MASKS = 4
 
 
 class Home(NamedTuple):
@@ -26,6 +27,14 @@ class Home(NamedTuple):
 
 def home_of(target: GuestPlan) -> Home:
     return Home(target.cpus, parse_list(target.reach), target.dedicated)
+
+
+def format_home(masks: CpuTarget) -> str:
+    """The home's CPUs for a sentence. Those of a guest's cells are named apart, or they could read like its reach."""
+    of_vcpus = {cpus for group, cpus in masks.groups.items() if group.startswith("vcpu")}
+    if 1 < len(of_vcpus) <= MOST_NAMED_MASKS and union(of_vcpus) == masks.every:
+        return " and ".join(map(format_list, sorted(of_vcpus, key=min)))
+    return format_list(masks.every)
 
 
 class Confined(NamedTuple):

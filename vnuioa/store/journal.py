@@ -1,6 +1,6 @@
 """The pins that vNUIOA has made, kept so that they can be undone, also after a crash."""
 
-from vnuioa.model.cpusets import format_list, parse_list
+from vnuioa.model.cpusets import CpuSet, format_list, parse_list
 from vnuioa.model.homes import Home
 from vnuioa.model.plan import CpuTarget
 from vnuioa.model.reading import Process
@@ -34,6 +34,9 @@ class Entry(Header, kw_only=True):
         self.home_groups = {group: format_list(cpus) for group, cpus in home.masks.groups.items()}
         self.reach, self.dedicated, self.vcpus = format_list(home.reach), home.dedicated, vcpus
         self.is_watched, self.confined_to = True, ""
+
+    def operator_pins(self) -> dict[str, CpuSet]:
+        return {group: parse_list(pin) for group, pin in self.fences.items()}
 
     def recorded_home(self) -> Home | None:
         if not self.home:

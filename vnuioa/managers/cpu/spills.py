@@ -17,7 +17,7 @@ from vnuioa.managers.cpu.unpinning import available_cpus
 from vnuioa.managers.faults import failed_outcome
 from vnuioa.model.cpusets import CpuSet, format_list, parse_list
 from vnuioa.model.definition import Definition
-from vnuioa.model.homes import Confined, Home, masks_of, safe_without_watching, spill_levels
+from vnuioa.model.homes import Confined, Home, format_home, masks_of, safe_without_watching, spill_levels
 from vnuioa.model.plan import CpuTarget, Outcome
 from vnuioa.model.reading import Process, Thread
 from vnuioa.model.settings import Settings
@@ -54,6 +54,14 @@ def still_confined(process: Process, ours: Collection[CpuSet], masks: CpuTarget,
     """Reads back: the threads that have a mask of ours with less than `masks` gives them."""
     available = available_cpus(process, topology)
     return [t for t in threads_of(process) if t.cpus in ours and not masks.of(t.group) & available <= t.cpus]
+
+
+def safe_masks(topology: Topology, entry: Entry, home: Home, vcpus: int, journal: Iterable[Entry]) -> CpuTarget:
+    """The masks that a guest may keep while nobody watches it, given how the journal's other guests were left."""
+    others = [other for other in journal if other.uuid != entry.uuid]
+    confined = [Confined(other.vcpus, parse_list(other.confined_to)) for other in others if other.confined_to]
+    host_vcpus = vcpus + sum(other.vcpus for other in others)
+    return safe_without_watching(topology, home, vcpus, entry.operator_pins(), confined, host_vcpus)
 
 
 class SpillManager:
@@ -140,7 +148,7 @@ class SpillManager:
         if all(masks.of(thread.group) & available <= thread.cpus for thread in threads if thread.cpus in ours):
             return ""
         self.widen(entry.uuid, definition, process, ours, masks)
-        cpus, at_home = format_list(masks.every), format_list(home.masks.every)
+        cpus, at_home = format_list(masks.every), format_home(home.masks)
         return f"may use CPUs {cpus}, as its home on CPUs {at_home} is safe only while the daemon watches it"
 
     def _reserve_safe_masks(self, uuid: str, home: Home, vcpus: int, present: CpuSet) -> CpuTarget:
@@ -151,12 +159,8 @@ class SpillManager:
                 raise Withdrawn("its placement was undone meanwhile")
             if entry.pinning and is_alive("", entry.pinning):
                 raise Withdrawn("another process is placing it")
-            others = [other for other in self._journal.current() if other.uuid != uuid]
-            confined = [Confined(other.vcpus, parse_list(other.confined_to)) for other in others if other.confined_to]
-            host_vcpus = vcpus + sum(other.vcpus for other in others)
-            operator_pins = {group: parse_list(pin) for group, pin in entry.fences.items()}
-            levels = spill_levels(self._topology, home, operator_pins)
-            masks = safe_without_watching(self._topology, home, vcpus, operator_pins, confined, host_vcpus)
+            levels = spill_levels(self._topology, home, entry.operator_pins())
+            masks = safe_masks(self._topology, entry, home, vcpus, self._journal.current())
             entry.record_home(home, vcpus)
             entry.ours = sorted({*entry.ours, *map(format_list, masks_in(levels))})
             entry.is_watched = False
