@@ -85,10 +85,12 @@ class LiveSpills:
         confined = still_confined(process, ours, widening.masks, topology)
         if not confined:
             return
-        # libvirt takes a call for each thread, so the guest gets its CPUs first, and libvirt's XML follows.
+        # Asking libvirt takes a call for each thread, and with it the very CPUs that the guest is to spill to.
         if (entry := self._journal.read(uuid)) and entry.via_libvirt:
             groups = {thread.group for thread in confined} - entry.fences.keys()
             widen_cpusets(process, {group: widening.masks.of(group) for group in groups})
+            if not still_confined(process, ours, widening.masks, topology):
+                return
         if self.in_background:
             earlier = self._under_way.get(uuid)
             self._under_way[uuid] = self._libvirt_calls.submit(self._widen_pins_after, earlier, widening)
@@ -100,7 +102,7 @@ class LiveSpills:
         self._try(self._widen_pins, widening)
 
     def _widen_pins(self, widening: Widening, process: Process) -> None:
-        """A pin through libvirt is a cgroup's limit, which affinity alone cannot pass."""
+        """Asks libvirt to widen its pins, for a guest whose cgroups we cannot find."""
         uuid = widening.guest.uuid
         definition, state = self._source.refresh(uuid) or (None, None)
         pins = self._source.pins if state in SETTLED_STATES else None

@@ -145,9 +145,11 @@ class SpillManager:
             floating = widest(definition, topology) & available
             home = home._replace(reach=floating - self._settings.reserved - topology.isolated)
         masks = self._reserve_safe_masks(entry.uuid, home, vcpus, masks_of(threads).default)
-        if all(masks.of(thread.group) & available <= thread.cpus for thread in threads if thread.cpus in ours):
+        was_safe = all(masks.of(thread.group) & available <= thread.cpus for thread in threads if thread.cpus in ours)
+        if entry.via_libvirt or not was_safe:  # libvirt's XML still shows the home of a guest that has spilled
+            self.widen(entry.uuid, definition, process, ours, masks)
+        if was_safe:
             return ""
-        self.widen(entry.uuid, definition, process, ours, masks)
         cpus, at_home = format_list(masks.every), format_home(home.masks)
         return f"may use CPUs {cpus}, as its home on CPUs {at_home} is safe only while the daemon watches it"
 
