@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from testbed.hosts import GIB, epyc, host, vm
-from vnuioa.control.homes import CALM_S, REPORT_S
+from vnuioa.control.homes import CALM_S, FREQUENT_SPILLS, REPORT_S
 from vnuioa.model.cpusets import parse_list
 from vnuioa.model.rules import Orders, Rule
 from vnuioa.model.settings import Settings
@@ -134,7 +134,7 @@ def test_the_share_of_time_at_home_is_counted():
 def test_a_guest_that_spills_often_gets_a_larger_home():
     run = Run(epyc(patterned("web", (SETTLED_S, 2), *[(1, 8), (99, 2)] * 20)))
     run.until(SETTLED_S + 1000)
-    assert (run.host.spills.count, len(run["web"].home.masks.every)) == (3, 128)
+    assert (run.host.spills.count, len(run["web"].home.masks.every)) == (FREQUENT_SPILLS, 128)
 
 
 def test_no_back_off_forbids_a_spill():

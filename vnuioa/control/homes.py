@@ -14,7 +14,14 @@ from msgspec.structs import replace
 
 from vnuioa.control.host import Host
 from vnuioa.control.log import log
-from vnuioa.control.shortage import LEAST_EXCESS_CPUS, Confinement, CpuPressure, confinement_of, levels_to_climb
+from vnuioa.control.shortage import (
+    LEAST_EXCESS_CPUS,
+    NOTICEABLE_WAIT,
+    Confinement,
+    CpuPressure,
+    confinement_of,
+    levels_to_climb,
+)
 from vnuioa.control.spill_watcher import SpillWatcher
 from vnuioa.managers.faults import attempt, describe_error
 from vnuioa.model.cpusets import CpuSet, format_list, parse_list
@@ -42,9 +49,8 @@ SHORT_STAY_S = 15.0  # a spill this soon after a return doubles the calm that th
 FORGIVEN_SHORT_STAYS = 1  # but for so many in a row, since the move itself or the host's own work can cause one
 LONG_STAY_S = 300.0  # a spill this late halves the calm
 RETURN_FILL = 0.9  # of its home's cores, with the guest on them
-FREQUENT_SPILLS, FREQUENT_WITHIN_S, LONG_SPILL_S = 3, 900.0, 120.0
-LARGER_HOME_S = 1800.0  # for how long a guest that spilled often is not confined to L3 domains again
-NOTICEABLE_WAIT = 0.1  # of a guest's demand, over a whole tick
+FREQUENT_SPILLS, FREQUENT_WITHIN_S, LONG_SPILL_S = 6, 900.0, 120.0
+LARGER_HOME_S = 4 * 3600.0  # for how long a guest that spilled often is not confined to L3 domains again
 REPORT_S = 3600.0  # a guest's spills are logged at most this often
 
 

@@ -13,6 +13,7 @@ from vnuioa.model.topology import Topology
 # A smaller excess is not told from the noise of counters that the kernel keeps in steps of 10 ms.
 LEAST_EXCESS_CPUS = 0.25
 LEAST_EXCESS_SHARE = 0.02  # of the cores
+NOTICEABLE_WAIT = 0.1  # of a guest's demand
 NEARLY_FULL = 0.9  # of a mask's CPUs. From here on threads may be waiting, which idle times cannot show
 HEADROOM = 0.1  # of the cores, that a spill frees beyond the excess, so that the others do not follow one by one
 
@@ -127,13 +128,19 @@ def _short_on(
     def waits(each: Confinement) -> bool:
         return use[each.guest.uuid].waiting >= LEAST_EXCESS_CPUS
 
+    def is_unaffected(each: Confinement) -> bool:
+        """Whether it would gain nothing by leaving, and free next to nothing."""
+        its = use[each.guest.uuid]
+        is_served = topology.core_count(cpus) == len(cpus) and its.waiting <= NOTICEABLE_WAIT * its.demand
+        return is_served and its.demand < LEAST_EXCESS_CPUS
+
     # The guests' own counters are the more recent, so they show more of a burst that has only just begun.
     demand = sum(map(demand_here, guests))
     excess = {reach: pressure.excess(cpus, reach, demand) for reach in {each.levels[-1].every for each in guests}}
     headroom, leaving = HEADROOM * topology.core_count(cpus), 0.0
     for each in sorted(guests, key=lambda each: (not waits(each), not each.yields, -demand_here(each))):
         too_many = excess[each.levels[-1].every]
-        if too_many and (waits(each) or leaving < too_many + headroom):
+        if too_many and not is_unaffected(each) and (waits(each) or leaving < too_many + headroom):
             leaving += demand_here(each)
             yield each
 
