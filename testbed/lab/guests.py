@@ -238,7 +238,8 @@ class Guest:
     def traffic(self):
         """One netperf connection for the length of the block. It must still be there at the end."""
         log = f"/tmp/netperf-{self.address}"
-        pid = self.host.spawn(f"ip netns exec peer netperf -H {self.address} -t TCP_RR -l 900", log)
+        # The peer stands for another machine, so the guest must not have to wait for it.
+        pid = self.host.spawn(f"chrt --idle 0 ip netns exec peer netperf -H {self.address} -t TCP_RR -l 900", log)
         try:
             wait_for(self._connections, "netperf to connect")
             yield

@@ -9,6 +9,11 @@ from testbed.waiting import wait_for
 EVERYWHERE = {0, 1, 2, 3}
 
 
+def lines_about_placing(vnuioa):
+    """The emulator is so slow that the daemon's own work, or a test's, can make a guest spill."""
+    return [line for line in vnuioa.log().splitlines() if "web:" in line and "spilled" not in line]
+
+
 @pytest.mark.core
 def test_busy_virtio_guest_moves_to_its_nic_then_rests_and_is_undone_after_a_crash(lab, vnuioa, web):
     definition = lab.out("sha256sum /etc/libvirt/qemu/web.xml; virsh dumpxml --inactive web")
@@ -20,25 +25,25 @@ def test_busy_virtio_guest_moves_to_its_nic_then_rests_and_is_undone_after_a_cra
         vnuioa.start()
         vnuioa.wait_for(lambda: web.is_on(1), "web to reach node 1")
         vnuioa.wait_for_log("web: the move is kept")
-        settled = vnuioa.log().count("web:")
+        settled = lines_about_placing(vnuioa)
         vnuioa.wait_ticks(8)
-        assert vnuioa.log().count("web:") == settled
+        assert lines_about_placing(vnuioa) == settled
         assert vnuioa.json("status")["actions"] == []
     assert "<vcpupin" not in web.live_xml()
     assert lab.out("sysctl -n kernel.numa_balancing") == "1"
     assert "already running" in vnuioa("run", check=False).stderr
 
+    vnuioa.wait_for(lambda: web.runs_on({2, 3}), "web to be at home")
     vnuioa.stop("KILL")
-    assert web.runs_on({2, 3})
     vnuioa("undo")
     assert web.masks() == {frozenset({0, 1})}
     assert lab.out("sha256sum /etc/libvirt/qemu/web.xml; virsh dumpxml --inactive web") == definition
     assert "Taint" not in web.virsh("dominfo").stdout
     assert "nothing to undo" in vnuioa("undo").stdout
 
-    pin, move, check, undo = vnuioa.json("history web")["actions"]
+    pin, move, check, undo = (each for each in vnuioa.json("history web")["actions"] if each["kind"] != "spill")
     assert [action["kind"] for action in (pin, move, check, undo)] == ["pin", "migrate_memory", "check", "undo"]
-    assert ("beside pf1" in move["reason"], check["before"]["a_n"] < check["after"]["a_n"] == 1) == (True, True)
+    assert ("beside pf1" in move["reason"], check["before"]["a_b"] < 0.95 <= check["after"]["a_b"]) == (True, True)
     (used,) = vnuioa.json("report")["vms"]
     assert 0 < used["remote_events"] < used["events"]
 

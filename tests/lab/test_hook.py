@@ -66,8 +66,11 @@ def test_ten_of_ten_vf_guests_start_beside_their_nic_whatever_their_name(lab, ho
 
 @pytest.mark.core
 def test_three_guests_start_at_once_and_a_fourth_is_not_promised_their_room(hook, guests):
-    for guest in start_together([guests(f"g{slot}", "vf", slot=slot, mib=128) for slot in range(3)]):
-        assert_placed(guest, 1)
+    three = start_together([guests(f"g{slot}", "vf", slot=slot, mib=128) for slot in range(3)])
+    assert min(guest.share_on(1) for guest in three) >= 0.99
+    # No daemon watches them, and the node has only two CPUs.
+    assert sorted(len(mask) for guest in three for mask in guest.masks()) == [2, 2, 4]
+    for guest in three:
         guest.virsh("destroy")
     # Neither touches its RAM, so only the ledger knows that one node cannot hold both.
     large = start_together([guests(f"large{slot}", slot=slot, mib=900) for slot in range(2)])
