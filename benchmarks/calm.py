@@ -37,7 +37,12 @@ def run(pool) -> list[Row]:
     after = f"pins and moves in the hour after the first {temperament.SETTLE_S // 60} minutes"
     return [
         Row(
-            "Moves in a steady hour", str(steady), "0", steady == 0, "modelled", f"{after}; 3 hosts, {seeds}, 10% noise"
+            "Moves in a steady hour",
+            str(steady),
+            "0",
+            steady == 0,
+            "modelled",
+            f"{after}; {len(HOSTS)} hosts, {seeds}, 10% noise",
         ),
         Row(
             "Moves under noise around the thresholds",

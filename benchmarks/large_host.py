@@ -69,6 +69,7 @@ class LargeHost(FakeTree):
         keys["metrics_file"] = f"{root}/live/vnuioa.prom"
         self.write("config.toml", "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))
         self.advance()
+        self.advance_cpu_times()
 
     def _replace(self, path: str, text: str) -> None:
         self.write("draft", text)
@@ -77,10 +78,15 @@ class LargeHost(FakeTree):
     def advance(self) -> None:
         now = time.monotonic()
         seconds = dict.fromkeys(self.pids, now - self.began) | {self.pids[-1]: now - (self.woken or now)}
-        for pid, ran in seconds.items():
+        for number, (pid, ran) in enumerate(seconds.items()):
             self._replace(f"proc/{pid}/stat", stat_line(pid, "qemu", ticks=round(100 * LOAD * ran), threads=VCPUS + 4))
+            if number % 20 == 0:
+                self.advance_cpu_times()
         rows = (f"{self.TAP}{pid}: 0 {round(PACKETS * ran)} {'0 ' * 14}\n" for pid, ran in seconds.items())
         self._replace("proc/net/dev", f"Inter-|\n face |\n{''.join(rows)}")
+
+    def advance_cpu_times(self) -> None:
+        now = time.monotonic()
         ticks = 100 * (now - self.began)
         busy = round(ticks * LOAD * len(self.pids) / self.cpus)
         cpus = "".join(f"cpu{cpu} {busy} 0 0 {round(ticks) - busy} 0 0 0 0 0 0\n" for cpu in range(self.cpus))
@@ -90,7 +96,9 @@ class LargeHost(FakeTree):
         began = time.monotonic()
         while time.monotonic() < began + seconds and not until():
             self.advance()
-            time.sleep(0.1)
+            for _ in range(20):  # the spill watcher would take CPUs whose idle time stands still for full
+                self.advance_cpu_times()
+                time.sleep(0.01)
         return time.monotonic() - began
 
 
