@@ -310,7 +310,8 @@ class HostLife(RuleBasedStateMachine):
             for tid, group in domain.groups.items():
                 expected = domain.theirs.get(group, domain.floating) & domain.allowed
                 # An emulatorpin confines the other threads, which keep the mask that libvirt first gave them.
-                least = expected & domain.cpuset if domain.cpuset and group in domain.theirs else expected
+                first_mask = domain.defined_pins.get(group) or domain.cpuset
+                least = expected & first_mask if first_mask and group in domain.theirs else expected
                 assert least <= domain.cpus_of(tid) <= expected, (domain.name, group)
 
 
