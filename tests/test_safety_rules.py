@@ -276,7 +276,16 @@ class HostLife(RuleBasedStateMachine):
         if status == 0:
             assert [domain.name for domain in running(self) if not (domain.theirs or domain.floats())] == []
         elif status is not None:
-            assert self.guests("migrating") or self.kernel.for_guests != self.kernel.every
+            is_confined = self.kernel.for_guests != self.kernel.every or self.pinned_outside_their_scope()
+            assert self.guests("migrating") or is_confined
+
+    def pinned_outside_their_scope(self):
+        """The guests whose own pins name only CPUs that their operator's limit denies. `undo` waits for those."""
+        return [
+            domain
+            for domain in running(self)
+            if any(cpus and cpus.isdisjoint(domain.scope_cpus) for cpus in (domain.cpuset, *domain.theirs.values()))
+        ]
 
     @invariant()
     def what_the_operator_set_is_theirs(self):
@@ -302,6 +311,8 @@ class HostLife(RuleBasedStateMachine):
     def everything_can_be_taken_back(self):
         for domain in self.guests("migrating"):
             domain.state = "running"
+        for domain in self.pinned_outside_their_scope():
+            domain.scope_cpus = self.kernel.every
         self.kernel.set_online(self.kernel.every)
         self.kernel.set_slice(self.kernel.every)
         assert self.host.vnuioa("undo") == 0
