@@ -101,6 +101,8 @@ class HostLife(RuleBasedStateMachine):
             self.launch(domain)
         self.libvirt.hooked = True
         self.host.ticks(5)
+        if running(self):  # later steps often leave no guest placed, so every life has one burst that counts
+            self.burst(chosen=range(len(guests)))
 
     def cpus(self, span):
         return frozenset((span[0] + step) % self.every for step in range(span[1]))
