@@ -33,6 +33,11 @@ def planned(vnuioa):
     return {vm["name"]: vm["reason"] for vm in vnuioa.json("plan")["vms"]}
 
 
+def has_moved(vnuioa, guest, pins):
+    """Its masks would not tell: two busy guests keep the lab so full that either may stay spilled from node 1."""
+    return guest.share_on(1) >= 0.95 and vnuioa.log().count("threads to CPUs 2-3") >= pins
+
+
 @pytest.mark.core
 def test_busy_guests_of_incus_and_proxmox_move_once_opted_in_and_are_undone(lab, vnuioa, make):
     incus = make(IncusGuest, "shop", slot=3).start()
@@ -52,7 +57,7 @@ def test_busy_guests_of_incus_and_proxmox_move_once_opted_in_and_are_undone(lab,
         # On a slow machine, one of two busy guests can make under 40 packets a second.
         vnuioa.configure(manage_platforms=["incus", "proxmox"], overload_percent=100, io_threshold=5)
         lab.run(f"systemctl reload {vnuioa.service}")
-        vnuioa.wait_for(lambda: incus.is_on(1), "Incus's guest to move")
+        vnuioa.wait_for(lambda: has_moved(vnuioa, incus, pins=1), "Incus's guest to move")
         assert "locked" in vnuioa.json("explain 104")["reason"]
         assert proxmox.runs_on(EVERY_CPU)
         assert proxmox.share_on(0) > 0.9
@@ -60,7 +65,7 @@ def test_busy_guests_of_incus_and_proxmox_move_once_opted_in_and_are_undone(lab,
         vnuioa("undo shop")  # which also makes room: the emulator's guests keep all that they get busy
         assert incus.runs_on(EVERY_CPU)
         proxmox.write()
-        vnuioa.wait_for(lambda: proxmox.is_on(1), "Proxmox's guest to move")
+        vnuioa.wait_for(lambda: has_moved(vnuioa, proxmox, pins=2), "Proxmox's guest to move")
         vnuioa("undo 104")
         assert proxmox.runs_on(EVERY_CPU)
 
