@@ -97,6 +97,10 @@ class LabHost:
     def alive(self, pid):
         return self.succeeds(f"grep -q '^State:.[^Z]' /proc/{pid}/status")
 
+    def out_of_memory_kills(self):
+        """Counts them since the boot. Some tests cause one on purpose."""
+        return int(self.out("grep oom_kill /proc/vmstat").split()[1])
+
     def once(self, make):
         """What `make` gave for this host since it last booted."""
         if make not in self._made:

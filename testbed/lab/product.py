@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from testbed.waiting import wait_for
+from vnuioa.host.memory.damon import MONITORS
 
 CONFIG = "/etc/vnuioa/config.toml"
 LOG = "/tmp/vnuioa.log"
@@ -123,4 +124,6 @@ class Vnuioa:
     def reset(self):
         self.stop("KILL")
         self.host.run(f"rm -rf /var/lib/vnuioa /run/vnuioa {LOG} {UNITS}/vnuioa-lab-*")
+        # A daemon that was killed while it measured has left its monitor, and the record of that is now gone.
+        self.host.run(f"echo off >{MONITORS}/0/state || true; echo 0 >{MONITORS}/nr_kdamonds", check=False)
         self.configure()

@@ -15,10 +15,6 @@ def free_mib(lab, node):
     return int(re.search(r"MemFree:\s+(\d+)", meminfo)[1]) >> 10
 
 
-def out_of_memory_kills(lab):
-    return int(lab.out("grep oom_kill /proc/vmstat").split()[1])
-
-
 def test_a_bound_guest_that_would_be_killed_gets_room_whatever_the_budget(lab, vnuioa, guests, no_balancing):
     vnuioa.configure(mode="start-only")
     vnuioa("setup")
@@ -33,20 +29,20 @@ def test_a_bound_guest_that_would_be_killed_gets_room_whatever_the_budget(lab, v
         bound = guests("bound", "none", slot=4, mib=mib, extra=NOVA + FILLS_ITS_MEMORY + BOUND)
 
         # With no daemon to make room, the kernel kills it.
-        kills = out_of_memory_kills(lab)
+        kills = lab.out_of_memory_kills()
         bound.write()
         assert not lab.succeeds(f"virsh -q create {bound.file} --paused")
-        assert out_of_memory_kills(lab) > kills
+        assert lab.out_of_memory_kills() > kills
 
         vnuioa.configure(move_gib_per_hour=0, move_mib_per_s=1)
         vnuioa.start()
         vnuioa.wait_ticks(5)
         assert all(guest.share_on(1) >= 0.95 for guest in floating)
-        kills = out_of_memory_kills(lab)
+        kills = lab.out_of_memory_kills()
         bound.start(paused=True)
         print(f"{mib} MiB: {bound.ram()}; the others: {[guest.ram() for guest in floating]}")
         assert bound.ram()[1] == mib << 20
-        assert out_of_memory_kills(lab) == kills
+        assert lab.out_of_memory_kills() == kills
         assert any(guest.share_on(0) >= 0.95 for guest in floating)
         assert "strictly bound to node 1 would run out of memory" in vnuioa.log()
         assert str(mib) in lab.out("cat /var/lib/vnuioa/largest-bound.json")

@@ -125,7 +125,7 @@ def test_crashes_at_each_step_then_shared_pages_then_a_new_nic(lab, vnuioa, twin
     guest, twin = twins
     assert sum(name.startswith("vhost-") for name, _ in guest.threads().values()) == 4
     lab.put("/tmp/crashing_daemon.py", Path(crashing_daemon.__file__).read_text())
-    vnuioa.configure(**PINGED, **SLOW_MOVES, pin_via="libvirt", exclude=["tw*"])
+    vnuioa.configure(**PINGED, **SLOW_MOVES, pin_via="libvirt", exclude=["tw*", "web"])
     with guest.pings():
         for step in crashing_daemon.STEPS:
             crashed = lab.run(f"timeout 90 /opt/vnuioa/bin/python /tmp/crashing_daemon.py {step}", check=False)

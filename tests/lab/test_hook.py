@@ -83,11 +83,12 @@ def free_mib(lab, node):
 
 @pytest.mark.core
 def test_page_cache_on_the_nics_node_is_freed(lab, hook, guests):
+    kills = lab.out_of_memory_kills()
     lab.run("truncate -s 2200M /root/filler; numactl --membind=1 dd if=/root/filler of=/dev/null bs=4M")
     try:
         assert free_mib(lab, 1) < 150
         assert_placed(guests("cached", "vf").start(paused=True), 1)
-        assert lab.out("grep oom_kill /proc/vmstat") == "oom_kill 0"
+        assert lab.out_of_memory_kills() == kills
     finally:
         lab.run("rm /root/filler")
 
