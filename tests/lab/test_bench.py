@@ -29,14 +29,19 @@ def servers(lab):
 
 
 @pytest.fixture
-def untouched(lab, vnuioa, servers):
-    """Says whether the guests, the forwarding entries and the IRQ masks are as they were before the test."""
+def assert_untouched(lab, vnuioa, servers):
+    """Checks that the guests, the forwarding entries and the IRQ masks are as they were before the test."""
     before = lab.out(TRACES)
-    yield lambda: lab.out(TRACES) == before and not lab.out("find /var/lib/vnuioa -type f -not -path '*/last-good/*'")
+
+    def check():
+        assert lab.out(TRACES) == before
+        assert lab.out("find /var/lib/vnuioa -type f -not -path '*/last-good/*'") == ""
+
+    yield check
     lab.run(f"rm -f {OUT}.*")
 
 
-def test_every_experiment_completes_and_is_placed_as_asked(lab, vnuioa, untouched):
+def test_every_experiment_completes_and_is_placed_as_asked(lab, vnuioa, assert_untouched):
     results = vnuioa.json(f"bench {VF} {BRIDGE} {SMALL} --repeats 1 --workload tcp_rr")
     samples = {(sample["experiment"], sample["case"]): sample for sample in results["samples"]}
     assert results["stopped_early"] is None
@@ -55,10 +60,10 @@ def test_every_experiment_completes_and_is_placed_as_asked(lab, vnuioa, untouche
     assert (memory_node, thread_nodes in ([1], [0, 1])) == (1, True)
     assert [found["thread_nodes"] for found in samples["rails", "2 rails together"]["achieved"]] == [[1], [0]]
     assert "parallel efficiency" in lab.out(f"cat {OUT}.html")
-    assert untouched()
+    assert_untouched()
 
 
-def test_a_lost_boot_is_repeated_and_ctrl_c_restores_the_host_and_keeps_what_was_measured(lab, untouched):
+def test_a_lost_boot_is_repeated_and_ctrl_c_restores_the_host_and_keeps_what_was_measured(lab, assert_untouched):
     masks = lab.out(MASKS)
     pid = lab.spawn(f"vnuioa bench {BRIDGE} {SMALL} --experiment affinity", LOG)
     try:
@@ -71,7 +76,7 @@ def test_a_lost_boot_is_repeated_and_ctrl_c_restores_the_host_and_keeps_what_was
     finally:
         lab.run(f"kill -INT {pid}", check=False)
         wait_for(lambda: not lab.alive(pid), "the benchmark to exit", 60, 0.5)
-    assert untouched()
+    assert_untouched()
     assert "is started again" in lab.out(f"cat {LOG}")
     results = json.loads(lab.out(f"cat {OUT}.json"))
     assert results["stopped_early"] == "it was interrupted"

@@ -26,7 +26,7 @@ def test_busy_guests_get_a_domain_each_with_their_workers_and_interrupts(lab, vn
 
     vnuioa.configure(mode="observe", manage_irqs=True)
     vnuioa.start()
-    vnuioa.wait_for_log("L3 domain")
+    vnuioa.wait_for_log("which share one L3 cache")
     assert virtio.masks() == vf.masks() == {frozenset(range(4))}
 
     vnuioa.configure(manage_irqs=True)
