@@ -107,6 +107,12 @@ def test_acl_is_configured_or_else_scaled_from_distances(tree):
     assert (unknown.node, unknown.acl_source) == (0, "configured")
 
 
+@pytest.mark.parametrize(("nodes", "expected"), [(1, 0), (2, None)])
+def test_a_nic_that_the_firmware_gives_no_node_is_on_a_hosts_only_one(tmp_path, nodes, expected):
+    topology = read_topology(FakeTree(tmp_path, nodes=nodes).root)
+    assert describe_nic(Nic("a", None, None), topology, Settings()).node == expected
+
+
 def test_a_floating_osd_counts_evenly_wherever_it_ran(tree):
     tree.add_task(70, 70, "ceph-osd")
     sampler = Sampler(tree.root, LibvirtFiles(tree.root))

@@ -13,6 +13,8 @@ VF = f"--rail 0000:{pf_bus(1):02x}:11.0=192.0.2.201/24"
 BRIDGE = "--rail br0=192.0.2.200/24"
 MASKS = "for irq in $(ls /sys/class/net/pf0/device/msi_irqs); do cat /proc/irq/$irq/smp_affinity_list; done"
 TRACES = f"virsh list --all --name; bridge fdb show dev pf0 | grep 'self perm' | sort; {MASKS}"
+# The history rightly keeps what the engine did to the benchmark's guest.
+RECORDS = "find /var/lib/vnuioa -type f -not -path '*/last-good/*' -not -path '*/history/*'"
 
 
 @pytest.fixture
@@ -35,7 +37,7 @@ def assert_untouched(lab, vnuioa, servers):
 
     def check():
         assert lab.out(TRACES) == before
-        assert lab.out("find /var/lib/vnuioa -type f -not -path '*/last-good/*'") == ""
+        assert lab.out(RECORDS) == ""
 
     yield check
     lab.run(f"rm -f {OUT}.*")

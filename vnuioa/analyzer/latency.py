@@ -27,6 +27,7 @@ def describe_nic(nic: Nic, topology: Topology, settings: Settings, calibration: 
         calibration.home if calibration else None,
         nic.node,
         min(configured, key=configured.__getitem__, default=None),
+        nodes[0] if len(nodes) == 1 else None,  # such a host's firmware often names no node, and need not
     )
     nic_node = next((node for node in most_trusted_first if node in nodes), None)
     if nic_node is None:

@@ -16,7 +16,7 @@ PACKAGED_UNIT = "/usr/lib/systemd/system/vnuioa.service"
 PACKAGED_PREFIX = "/usr/lib/vnuioa"  # `sys.prefix` of the distribution packages
 # Ends a sentence that tells the operator what a missing hook costs.
 WITHOUT_HOOK = (
-    "guests are not placed as they start, so one with a VF keeps whatever node its RAM lands on; "
+    "guests are not placed as they start, and one with a VF keeps whatever node its RAM lands on; "
     "the daemon still moves the others"
 )
 
