@@ -13,7 +13,10 @@ from testbed.hosts import GIB, host, vm, with_guest
 from testbed.reasons import codes
 from tests.engine.test_loop import BUSY, Run
 from vnuioa.engine.connection import OTHER_RELEASE, SOCKET_NAME, RequestServer
+from vnuioa.engine.harm import GRACE_S, WINDOW_S
+from vnuioa.engine.homes import CALM_S
 from vnuioa.engine.hosting import HostedEngine, engine_link, try_engine_lock
+from vnuioa.engine.jobs import RETURN_WAIT_S
 from vnuioa.engine.requests import FollowPlan, PlaceGuest, SetTargets
 from vnuioa.errors import Failure
 from vnuioa.model.outcome import Status
@@ -58,6 +61,40 @@ def test_a_command_remembers_that_an_earlier_ones_move_did_harm(command):
         commands.host.orders, request = Orders({uuid: 1}), FollowPlan(guests=frozenset({uuid}))
     assert [moved_gib(commands.run(request)) for _ in range(3)] == [16, 0, 0]  # there and back, once
     assert commands.guest.resident == {0: 8 * GIB}
+
+
+class CrowdedAfterTheMove(SimHost):
+    """A host whose own work fills node 1 in the seconds after a guest's memory has arrived that `is_crowded` picks."""
+
+    def __init__(self, is_crowded):
+        super().__init__(host(vm("a", io=BUSY)), ACTIVE)
+        (self.guest,) = self.guests.values()
+        self.is_crowded = is_crowded
+        self.since_the_move_s = 0
+
+    def sleep(self, seconds):
+        if 0 not in self.guest.resident:
+            self.unseen_load = {1: 40 if self.is_crowded(self.since_the_move_s) else 0}
+            self.since_the_move_s += seconds
+        super().sleep(seconds)
+
+
+def test_apply_waits_for_a_guest_that_spilled_for_a_moment_and_leaves_it_at_home():
+    crowded = CrowdedAfterTheMove(lambda seconds: 8 <= seconds < 10)
+    assert "spill" in [outcome.kind for outcome in apply_once(crowded, ACTIVE)]
+    assert crowded.guest.cpus == crowded.topology.cpus_of([1])
+
+
+@pytest.mark.parametrize(
+    ("is_crowded", "most_wait_s"),
+    [(lambda seconds: seconds >= 10, CALM_S), (lambda seconds: seconds % 10 >= 8, RETURN_WAIT_S)],
+    ids=["for good", "again and again"],
+)
+def test_apply_ends_soon_and_leaves_a_guest_wide_whose_home_stays_crowded(is_crowded, most_wait_s):
+    crowded = CrowdedAfterTheMove(is_crowded)
+    apply_once(crowded, ACTIVE)
+    assert crowded.guest.cpus == crowded.topology.cpus
+    assert most_wait_s < crowded.since_the_move_s < GRACE_S + WINDOW_S + most_wait_s + 3 * ACTIVE.interval_s
 
 
 def test_a_new_order_ends_the_back_off_although_no_daemon_saw_it_come():

@@ -164,6 +164,13 @@ class HomeControl:
     def any_spilled(self) -> bool:
         return any(stay.level for stay in self._stays.values())
 
+    def likely_to_return(self) -> set[str]:
+        """Returns the spilled guests whose home has room, or has not been full for long."""
+        self._take_news()
+        now = self._host.now()
+        spilled = {uuid: stay for uuid, stay in self._stays.items() if stay.level}
+        return {uuid for uuid, stay in spilled.items() if stay.had_room or now - stay.room_changed_at < CALM_S}
+
     def is_home_of(self, uuid: str, masks: CpuTarget) -> bool:
         """Says whether these are the home masks that the guest was last given."""
         stay = self._stays.get(uuid)

@@ -11,6 +11,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from vnuioa.engine.executor import Step, steps_of
+from vnuioa.engine.homes import CALM_S
 from vnuioa.engine.requests import (
     DEFAULT_UNPLUG_S,
     Acted,
@@ -30,6 +31,7 @@ from vnuioa.model.snapshot import Snapshot
 from vnuioa.planner.request import ExplicitTarget, PlanRequest
 
 _STEP_KINDS = ("pin", "migrate_memory", "rehome")
+RETURN_WAIT_S = 3 * CALM_S  # for how long a command that is otherwise done waits for its spilled guests
 
 
 class Requester(Protocol):
@@ -50,6 +52,7 @@ class _Job:
     owed: dict[str, set[ActionKind]] = field(default_factory=dict)  # the actions that each guest still waits for
     pinned: set[str] = field(default_factory=set)  # the guests that it has pinned
     left_alone: dict[str, Reasons] = field(default_factory=dict)
+    awaits_return_since: float | None = None  # when it began to wait for a spilled guest
 
     def concerns(self, uuid: str) -> bool:
         return self.guests is None or uuid in self.guests
@@ -291,17 +294,32 @@ class Jobs:
                 if job.owed.pop(outcome.uuid, None):
                     job.requester.send(Acted(outcome=outcome))
 
-    def finish_those_that_are_done(self, unjudged: Collection[str]) -> None:
+    def finish_those_that_are_done(self, unjudged: Collection[str], returning: Collection[str], now: float) -> None:
         """Ends the jobs that wait for nothing more.
 
-        `unjudged` has the guests whose harm check or revert is still to come. A requester that holds targets does not
-        wait for that, since it measures meanwhile and hears of any harm later.
+        `unjudged` has the guests whose harm check or revert is still to come. `returning` has the spilled guests that
+        only a request keeps watched, and that would stay wide for good if it ended now. A requester that holds targets
+        waits for neither, since it measures meanwhile and hears of any harm later.
         """
         for job in self._unfinished():
-            awaits_check = not isinstance(job.request, SetTargets) and any(map(job.concerns, unjudged))
-            if job.has_begun and not job.owed and not awaits_check:
+            if not job.has_begun or job.owed:
+                continue
+            is_holding = isinstance(job.request, SetTargets)
+            if is_holding or not (any(map(job.concerns, unjudged)) or self._await_return(job, returning, now)):
                 job.is_finished = True
                 job.requester.send(Finished(left_alone=job.left_alone))
+
+    @staticmethod
+    def _await_return(job: _Job, returning: Collection[str], now: float) -> bool:
+        """Returns whether the job goes on waiting for a guest that it pinned to come home. It says when it begins."""
+        if job.pinned.isdisjoint(returning):
+            return False
+        if job.awaits_return_since is None:
+            job.awaits_return_since = now
+            job.requester.send(
+                ProgressLine(text=f"Waiting up to {RETURN_WAIT_S:g} s for spilled guests to return home")
+            )
+        return now - job.awaits_return_since < RETURN_WAIT_S
 
     def _unfinished(self) -> list[_Job]:
         return [job for job in self._jobs.values() if not job.is_finished]

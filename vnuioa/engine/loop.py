@@ -404,8 +404,9 @@ class Engine:
         if self._jobs.any_unfinished and not has_acted:
             if not self.moving:
                 self._jobs.give_up(self._admission.blocked_steps(snapshot))
-            unjudged = self.past.unjudged(snapshot)
-            self._jobs.finish_those_that_are_done(unjudged)
+            # A daemon that watches every guest brings a spilled one home by itself, after the command has gone.
+            returning = () if self._watches_all_homes else self._homes.likely_to_return()
+            self._jobs.finish_those_that_are_done(self.past.unjudged(snapshot), returning, self._host.now())
 
     def _report_placing(self, outcomes: Iterable[Outcome]) -> bool:
         """Reports outcomes that change where guests are, and so call for a new plan. Returns whether there were any."""
