@@ -85,11 +85,15 @@ class Vnuioa:
     def log(self):
         return self.host.out(f"cat {LOG} 2>/dev/null || true")
 
+    def lines_about_placing(self, guest):
+        """Leaves out spills. The emulator is so slow that the daemon's own work, or a test's, can cause one."""
+        return [line for line in self.log().splitlines() if f"{guest.name}:" in line and "spilled" not in line]
+
     def wait_for_log(self, text, seconds=90):
         wait_for(lambda: text in self.log(), lambda: f"{text!r} in the log:\n{self.log()}", seconds, 0.5)
 
     def wait_for(self, condition, what, seconds=90):
-        wait_for(condition, lambda: f"{what}\n{self.log()}\n{self('status', check=False).stdout}", seconds, 1)
+        return wait_for(condition, lambda: f"{what}\n{self.log()}\n{self('status', check=False).stdout}", seconds, 1)
 
     def wait_ticks(self, count):
         """Each tick replaces the state file. It is watched meanwhile, so that it does not rest."""

@@ -58,7 +58,7 @@ def test_every_experiment_completes_and_is_placed_as_asked(lab, vnuioa, assert_u
     assert where("affinity", "none") == ([0], [1], 0)
     assert where("placement", "default")[1] == [0, 1]
     _, thread_nodes, memory_node = where("placement", "vNUIOA")
-    # On nodes of two CPUs the move itself can make the guest spill, and with no daemon to watch it, it then stays wide.
+    # Under load, a guest can be short of a node's two CPUs for as long as the command watches it. It then stays wide.
     assert (memory_node, thread_nodes in ([1], [0, 1])) == (1, True)
     assert [found["thread_nodes"] for found in samples["rails", "2 rails together"]["achieved"]] == [[1], [0]]
     assert "parallel efficiency" in lab.out(f"cat {OUT}.html")

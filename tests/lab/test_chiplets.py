@@ -32,12 +32,16 @@ def test_busy_guests_get_a_domain_each_with_their_workers_and_interrupts(lab, vn
     vnuioa.configure(manage_irqs=True)
     lab.run(f"systemctl reload {vnuioa.service}")
     apart = {frozenset({0, 1}), frozenset({2, 3})}
-    vnuioa.wait_for(lambda: virtio.masks() | vf.masks() == apart and len(virtio.masks()) == 1, "a domain each")
+
+    def vfs_domain_once_they_are_apart():
+        of_virtio, of_vf = virtio.masks(), vf.masks()
+        return of_virtio | of_vf == apart and len(of_virtio) == len(of_vf) == 1 and of_vf.pop()
+
+    cpus = vnuioa.wait_for(vfs_domain_once_they_are_apart, "a domain each")
     assert any(name.startswith("vhost") for name, _ in virtio.threads().values())
-    (cpus,) = vf.masks()
     masks = "for n in $(grep vfio-msix /proc/interrupts | cut -d: -f1); do cat /proc/irq/$n/smp_affinity_list; done"
     vnuioa.wait_for(lambda: {*lab.out(masks).split()} == {f"{min(cpus)}-{max(cpus)}"}, "the VF's interrupts")
-    assert vnuioa.json("explain b")["l3_domains"] == [min(cpus) // 2]
+    vnuioa.wait_for(lambda: vnuioa.json("explain b")["l3_domains"] == [min(cpus) // 2], "explain to name its domain")
     assert "L3 domains" in vnuioa("topology").stdout
     vnuioa.wait_for_log("the move is kept")
 

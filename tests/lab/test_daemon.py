@@ -10,11 +10,6 @@ from testbed.waiting import wait_for
 EVERYWHERE = {0, 1, 2, 3}
 
 
-def lines_about_placing(vnuioa):
-    """The emulator is so slow that the daemon's own work, or a test's, can make a guest spill."""
-    return [line for line in vnuioa.log().splitlines() if "web:" in line and "spilled" not in line]
-
-
 @pytest.mark.core
 def test_busy_virtio_guest_moves_to_its_nic_then_rests_and_is_undone_after_a_crash(lab, vnuioa, web, no_balancing):
     # On nodes this small the move itself makes the guest spill, and the kernel's balancing would take pages back.
@@ -27,9 +22,9 @@ def test_busy_virtio_guest_moves_to_its_nic_then_rests_and_is_undone_after_a_cra
         vnuioa.start()
         vnuioa.wait_for(lambda: web.is_on(1), "web to reach node 1")
         vnuioa.wait_for_log("web: the move is kept")
-        settled = lines_about_placing(vnuioa)
+        settled = vnuioa.lines_about_placing(web)
         vnuioa.wait_ticks(8)
-        assert lines_about_placing(vnuioa) == settled
+        assert vnuioa.lines_about_placing(web) == settled
         assert vnuioa.json("status")["actions"] == []
     assert "<vcpupin" not in web.live_xml()
     assert "already running" in vnuioa("run", check=False).stderr

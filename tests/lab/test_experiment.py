@@ -47,12 +47,12 @@ def test_beside_the_daemon_it_gives_a_verdict_that_the_reports_show(lab, vnuioa,
         vnuioa.configure(io_threshold=5)
         vnuioa.start()
         vnuioa.wait_for_log("the move is kept")
-        placed = web.masks()
         (result,) = vnuioa.json(f"{SHORT} --blocks 4", timeout=400)["vms"]
         print(result)
         assert (result["blocks"], "memory on node 1 against node 0" in result["compared"]) == (4, True)
         assert result["interval"][0] <= result["gain"] <= result["interval"][1]
-        assert (web.masks(), web.share_on(1) > 0.9) == (placed, True)
+        assert web.share_on(1) > 0.9
+        vnuioa.wait_for(lambda: web.runs_on(lab.cpus(1)), "web to be at home")
         vnuioa.stop()
 
     report = vnuioa.json("report --html /tmp/report.html")

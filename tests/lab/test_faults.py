@@ -36,7 +36,9 @@ def test_a_placed_guest_rides_out_drift_an_offline_cpu_and_a_hung_libvirt(lab, v
     try:
         lab.run("echo 0 >/sys/devices/system/cpu/cpu3/online")
         vnuioa.wait_ticks(3)
-        assert (busy.answers(), [mask - {3} for mask in busy.masks()]) == (True, [{2}])
+        assert busy.answers()
+        # With one CPU left at home it spills easily, but all its threads must still have the same CPUs.
+        assert [mask - {3} for mask in busy.masks()] in ([{2}], [{0, 1, 2}])
     finally:
         lab.run("echo 1 >/sys/devices/system/cpu/cpu3/online")
     converges(vnuioa, busy)

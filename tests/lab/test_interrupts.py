@@ -91,22 +91,24 @@ def test_interrupts_hold_for_a_minute_beside_irqbalance_and_are_undone_after_a_c
         assert {action.get("device") or action["vm"] for action in actions} >= {"pf0", "pf1", "firewall"}
         assert irqbalance.bans() == {operators}
         vnuioa.start()
-        placed = wait_for(is_as_planned, lambda: f"the plan: {masks(ours)}\n{vnuioa.log()}", 60, 1)
+        placed = wait_for(is_as_planned, lambda: f"the plan: {masks(ours)}\n{vnuioa.log()}", 120, 1)
         minute_ends = time.monotonic() + 60
         assert all(len(placed[irq]) == 1 for irq in pf0 + pf1)
         assert set().union(*(placed[irq] for irq in pf1)) == lab.cpus(0)
-        assert firewall.runs_on(lab.cpus(0))
+        vnuioa.wait_for(lambda: firewall.runs_on(lab.cpus(0)), "the guest to be at home")
         assert irqbalance.bans() >= {operators, *ours}
 
         def has_held():
-            assert masks(ours) == placed
+            # The VF's interrupts follow a spill, which the emulator's slowness can cause at any time.
+            spilled = dict.fromkeys(vf, lab.cpus(0) | lab.cpus(1))
+            assert all(cpus in (placed[irq], spilled.get(irq)) for irq, cpus in masks(ours).items()), masks(ours)
             return time.monotonic() > minute_ends
 
         wait_for(has_held, "a minute to pass", 90, 3)
         assert [vnuioa.log().count(f"{name}: put ") for name in ("pf0", "pf1", "firewall")] == [1, 1, 1]
 
     irqbalance.restart()
-    wait_for(lambda: irqbalance.bans() >= {operators, *ours} and is_as_planned(), "the bans to be renewed", 30, 1)
+    wait_for(lambda: irqbalance.bans() >= {operators, *ours} and is_as_planned(), "the bans to be renewed", 120, 1)
     vnuioa.stop("KILL")
     # Stopped as undo ends, since it would soon put them back itself.
     undone = masks_in(

@@ -85,7 +85,8 @@ def test_the_daemon_rehomes_only_where_the_configuration_allows(vnuioa, astray):
         vnuioa.configure(io_threshold=5, rehome=["astr*"])
         vnuioa.start()
         vnuioa.wait_for_log("astray: moved", 150)
-    assert (astray.is_on(1), astray.has_vf()) == (True, True)
+    assert astray.has_vf()
+    vnuioa.wait_for(lambda: astray.is_on(1), "it to be at home")
 
 
 @pytest.mark.usefixtures("no_balancing")

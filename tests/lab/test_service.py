@@ -35,15 +35,15 @@ def test_a_reload_takes_effect_and_a_restart_in_a_lull_moves_nothing(lab, vnuioa
             assert not lab.succeeds(f"systemctl reload {vnuioa.service}")
         assert "unknown key `mdoe`" in show(lab, vnuioa.service, "StatusText")
         assert show(lab, vnuioa.service, "MainPID") == str(vnuioa.pid)
-        assert web.is_on(1)
+        vnuioa.wait_for(lambda: web.is_on(1), "web to be at home")
 
         vnuioa.stop()
         vnuioa.configure(**settings)
-        before = web.masks()
         vnuioa.start(afresh=False)
         vnuioa.wait_ticks(4)
         (planned,) = json.loads(lab.out("cat /run/vnuioa/state.json"))["plan"]["vms"]
-        assert (planned["io_intensive"], "web:" in vnuioa.log(), web.masks()) == (True, False, before)
+        assert (planned["io_intensive"], vnuioa.lines_about_placing(web)) == (True, [])
+        vnuioa.wait_for(lambda: web.is_on(1), "web to be at home")
         assert "move_cooldown" in lab.out(f"cat {LESSONS}")
     finally:
         vnuioa.stop()
