@@ -35,6 +35,8 @@ while True:
 """
 # The threshold is low because netperf makes only a few hundred packets a second under emulation.
 LAB_SETTINGS = {"mode": "active", "io_threshold": 50, "settle_s": 0}
+# On a slow day a guest spills again and again and returns later each time, and a move's cooldown is two minutes.
+PATIENCE_S = 300
 
 
 def toml(value):
@@ -89,10 +91,10 @@ class Vnuioa:
         """Leaves out spills. The emulator is so slow that the daemon's own work, or a test's, can cause one."""
         return [line for line in self.log().splitlines() if f"{guest.name}:" in line and "spilled" not in line]
 
-    def wait_for_log(self, text, seconds=90):
+    def wait_for_log(self, text, seconds=PATIENCE_S):
         wait_for(lambda: text in self.log(), lambda: f"{text!r} in the log:\n{self.log()}", seconds, 0.5)
 
-    def wait_for(self, condition, what, seconds=90):
+    def wait_for(self, condition, what, seconds=PATIENCE_S):
         return wait_for(condition, lambda: f"{what}\n{self.log()}\n{self('status', check=False).stdout}", seconds, 1)
 
     def wait_ticks(self, count):

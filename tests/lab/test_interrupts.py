@@ -217,7 +217,7 @@ def test_a_vfs_vectors_follow_its_guest_out_in_a_spill_and_home_again(lab, vnuio
         finally:
             lab.run(f"kill {' '.join(map(str, hogs))}")
     with firewall.pings():
-        vnuioa.wait_for(lambda: vectors_are_on(lab.cpus(1)), "the vectors to come home", 120)
+        vnuioa.wait_for(lambda: vectors_are_on(lab.cpus(1)), "the vectors to come home")
         assert sum(handled(lab, vectors, at_least=30)[1][:2]) <= 2  # a move takes effect at the next interrupt
     vnuioa.stop()
     vnuioa("undo")

@@ -59,7 +59,7 @@ def cgroups_of(guest, prefix):
 
 
 def wait_until_resting(lab, vnuioa):
-    vnuioa.wait_for(lambda: lab.succeeds("grep -rqs '\"resting\": *true' /run/vnuioa"), "the daemon to rest", 120)
+    vnuioa.wait_for(lambda: lab.succeeds("grep -rqs '\"resting\": *true' /run/vnuioa"), "the daemon to rest")
 
 
 def cpu_and_polling(lab, pid):

@@ -22,9 +22,9 @@ def test_a_move_that_hurts_is_reverted(lab, vnuioa, web, no_balancing):
         lab.run("systemctl set-property --runtime hog.slice CPUWeight=2000")
         try:
             vnuioa.start()
-            vnuioa.wait_for_log("web: moved", 180)
+            vnuioa.wait_for_log("web: moved")
             vnuioa.wait_for_log("web: the move did harm")
-            vnuioa.wait_for_log("MiB to node 0", 180)
+            vnuioa.wait_for_log("MiB to node 0")
             assert "threads to CPUs 0-1" in vnuioa.log()  # its masks are no proof, since it may have spilled since
         finally:
             lab.run("systemctl stop hog")

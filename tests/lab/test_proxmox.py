@@ -63,7 +63,7 @@ def test_disk_traffic_is_seen_with_nothing_changed_and_a_throttle_leaves_nothing
     vnuioa.start()
     vnuioa.wait_ticks(3)
     expected = {drives["slow"], drives["fast"], "lan0b"}
-    vnuioa.wait_for(lambda: busy_links().keys() == expected, "traffic to all three disks", 45)
+    vnuioa.wait_for(lambda: busy_links().keys() == expected, "traffic to all three disks")
     vnuioa.wait_ticks(6)
     request_kib = {use["drive"]: use["read_bytes_per_s"] / use["requests_per_s"] / 1024 for use in seen()["disks"]}
     assert request_kib == pytest.approx(dict.fromkeys(drives.values(), 16), rel=0.3)
@@ -83,7 +83,7 @@ def test_disk_traffic_is_seen_with_nothing_changed_and_a_throttle_leaves_nothing
     regulating = {"regulate_disks": "throttle", "batch": ["106"], "disk_bounds": {drives["slow"]: 0.2}}
     vnuioa.configure(manage_platforms=["proxmox"], io_threshold=1e9, hold_floor_mib_per_s=0.05, **regulating)
     lab.run(f"systemctl reload {vnuioa.service}")
-    vnuioa.wait_for(lambda: "rbps=" in limit(), "a throttle", 60)
+    vnuioa.wait_for(lambda: "rbps=" in limit(), "a throttle")
     print(limit())
     vnuioa.stop("KILL")
     vnuioa("release-holds")

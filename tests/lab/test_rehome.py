@@ -84,7 +84,7 @@ def test_the_daemon_rehomes_only_where_the_configuration_allows(vnuioa, astray):
         vnuioa.stop()
         vnuioa.configure(io_threshold=5, rehome=["astr*"])
         vnuioa.start()
-        vnuioa.wait_for_log("astray: moved", 150)
+        vnuioa.wait_for_log("astray: moved")
     assert astray.has_vf()
     vnuioa.wait_for(lambda: astray.is_on(1), "it to be at home")
 

@@ -90,7 +90,7 @@ def test_each_guest_reaches_the_nic_behind_its_layers(cloud, lab, vnuioa, guests
             wait_for(stack.enter_context(each.pings(interval=0.5)), f"{each.name} to answer")
         vnuioa.start()
         for each in everyone:
-            vnuioa.wait_for(lambda each=each: each.is_on(each.node), f"{each.name} to reach node {each.node}", 150)
+            vnuioa.wait_for(lambda each=each: each.is_on(each.node), f"{each.name} to reach node {each.node}")
         paths = {vm["name"]: vm["vior"]["links"][0]["path"][1:] for vm in vnuioa.json("status")["vms"]}
         assert [paths[each.name] for each in everyone] == [
             ["br7", "bond0.7", "bond0", "lan1a"],
@@ -104,7 +104,7 @@ def test_each_guest_reaches_the_nic_behind_its_layers(cloud, lab, vnuioa, guests
         for each in (direct, natted, tunnelled):
             each.remove()
         lab.run("vnuioa resume; ip link set lan1a down")
-        vnuioa.wait_for(lambda: bonded.is_on(0), "the bonded guest to follow the failover", 150)
+        vnuioa.wait_for(lambda: bonded.is_on(0), "the bonded guest to follow the failover")
         assert bonded.answers()
 
         # A poll-mode thread of the real OVS, on a port that needs no DPDK.
@@ -217,7 +217,7 @@ def test_under_ovn_and_on_a_kernel_vxlan_each_guest_ends_beside_its_own_nic(ovn,
             wait_for(stack.enter_context(each.pings(interval=0.3)), f"{each.name} to answer")
         vnuioa.start()
         for each in everyone:
-            vnuioa.wait_for(lambda each=each: each.is_on(each.node), f"{each.name} to reach node {each.node}", 240)
+            vnuioa.wait_for(lambda each=each: each.is_on(each.node), f"{each.name} to reach node {each.node}")
         found = {vm["name"]: vm["vior"]["links"] for vm in vnuioa.json("status")["vms"]}
     print(found)
     nova_conf = """[neutron] physnets = physical
