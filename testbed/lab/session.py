@@ -26,7 +26,7 @@ def _boot(suite, work, kernel_options):
 def booted_lab(suite=CURRENT, kernel_options=UNAUDITED):
     """Gives a lab host; with VNUIOA_LAB=running, the one that `make lab` left. Raises LabUnavailable."""
     with ExitStack() as stack:
-        if os.environ.get("VNUIOA_LAB") == "running" and suite == CURRENT:
+        if os.environ.get("VNUIOA_LAB") == "running" and (suite, kernel_options) == (CURRENT, UNAUDITED):
             work = RUNNING
         else:
             work = stack.enter_context(tempfile.TemporaryDirectory(prefix="lab"))
