@@ -206,11 +206,11 @@ def test_a_placed_guest_boots_grows_is_restored_and_migrates_as_if_untouched(lab
     assert_placed(guest, 1)
     assert "Taint" not in guest.virsh("dominfo").stdout
 
+    # The hardest case: the guest is idle, and the daemon has never seen it with all its vCPUs at home.
+    guest.virsh("setvcpus", "2 --live")
+    assert ("CPU 1/KVM", EVERYWHERE) in guest.threads().values()
     hook.start()
-    with guest.pings():
-        guest.virsh("setvcpus", "2 --live")
-        hook.wait_for(lambda: guest.runs_on({2, 3}), "the new vCPU to join the others")
-        assert "CPU 1/KVM" in [name for name, _ in guest.threads().values()]
+    hook.wait_for(lambda: guest.runs_on({2, 3}), "the new vCPU to join the others")
     guest.virsh("vcpupin", "0 0 --live")
     hook.wait_for(lambda: guest.masks() == {frozenset({0}), frozenset(EVERYWHERE)}, "our masks to be released")
     assert "operator" in hook.status_of(guest)["reason"]

@@ -6,6 +6,7 @@ from testbed.random_hosts import random_scenario
 from testbed.reasons import arguments, codes
 from vnuioa.model.cpusets import parse_list
 from vnuioa.model.plan import Constraints
+from vnuioa.model.reading import Thread
 from vnuioa.model.reasons import Reason, ReasonCode
 from vnuioa.model.settings import Settings
 from vnuioa.planner.placement import default_policy
@@ -85,6 +86,18 @@ def test_an_idle_floating_guest_is_not_touched_and_a_busy_one_is_gathered():
     planned = Planned(host(vm("idle", load=0.01, **split), vm("busy", load=4, **split)))
     assert planned.actions == [("pin", "busy"), ("migrate_memory", "busy")]
     assert planned.where("busy") == ([0], [0])
+
+
+def test_a_vcpu_that_is_added_to_an_idle_guest_joins_the_others_if_we_placed_them():
+    snapshot = host(vm("idle", 1, load=0.01, vcpus=2))
+    (guest,) = snapshot.guests
+    at_home = Thread(tid=101, role="vcpu", group="vcpu0", cpus=parse_list("16-31"))
+    added = Thread(tid=102, role="vcpu", group="vcpu1", cpus=snapshot.topology.cpus)
+    grown = with_guest(snapshot, "idle", threads=(at_home, added))
+
+    planned = Planned(replace(grown, placed=frozenset({guest.uuid})))
+    assert (planned.actions, planned.where("idle")) == ([("pin", "idle")], ([1], [1]))
+    assert Planned(grown).actions == []  # somebody else's masks are no reason to touch an idle guest
 
 
 def test_reserved_isolated_and_dedicated_cores_are_kept_free():

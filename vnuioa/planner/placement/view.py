@@ -425,8 +425,22 @@ class HostView(Allotment):
         """Says whether nothing would be gained by touching the guest."""
         if guest.load >= QUIET_LOAD or self.is_intensive(guest) or self.requirement(guest, *BINDING_KINDS):
             return False
+        if self._has_floating_vcpu_beside_placed_ones(guest):
+            return False
         # Even an idle guest must leave the cores that a rule dedicates to another.
         return all(guest.vcpu_cpus.isdisjoint(cpus) for cpus in self.cores.values())
+
+    def _has_floating_vcpu_beside_placed_ones(self, guest: Guest) -> bool:
+        """Says whether only some of a placed guest's vCPUs are confined, as after a vCPU is hot-added.
+
+        That vCPU must join the others even while the guest is idle, or its first work would touch memory on any node.
+        """
+        if guest.uuid not in self.snapshot.placed:
+            return False
+        pins = guest.definition.operator_pins
+        vcpus = [thread for thread in guest.threads if thread.role == "vcpu" and thread.group not in pins]
+        floating = [thread for thread in vcpus if thread.cpus >= self.floating(guest)]
+        return 0 < len(floating) < len(vcpus)
 
     def shared_load(self, guest: Guest) -> float:
         """Returns what the guest takes from the CPUs that guests share."""
