@@ -1,7 +1,11 @@
 """What real hosts have: SMT, L3 domains, guests with cells of their own, overcommitment."""
 
+import pytest
+from msgspec.structs import replace
+
 from testbed.hosts import GIB, Planned, host, vm, with_guest
 from vnuioa.model.cpusets import parse_list
+from vnuioa.model.reading import Thread
 
 BUSY = 100_000
 TWO_L3 = {1: {"l3_domains": ["16-23", "24-31"]}}
@@ -49,6 +53,20 @@ def test_the_vcpus_of_a_pinned_cell_join_it_and_whole_cells_rest():
     assert (Planned(snapshot).actions, Planned(snapshot)["g"].cell_nodes) == ([], (1, 0))
     floating = with_guest(snapshot, "g", threads=host(vm("g", cpu_nodes=None)).guests[0].threads)
     assert Planned(floating).actions == [("pin", "g")]
+
+
+@pytest.mark.parametrize("cell_nodes", [(1, 0), (1, 1)])
+def test_a_vcpu_that_is_added_to_an_idle_guest_joins_its_cell_and_no_memory_moves(cell_nodes):
+    snapshot = host(with_cells(*({node: 4 * GIB} for node in cell_nodes), load=0.01))
+    topology = snapshot.topology
+    at_home = [topology.cpus_of([node]) for node in cell_nodes for _ in range(4)]
+    masks = [*at_home[:-1], topology.cpus]
+    threads = tuple(Thread(tid=100 + n, role="vcpu", group=f"vcpu{n}", cpus=cpus) for n, cpus in enumerate(masks))
+    grown = replace(with_guest(snapshot, "g", threads=threads), placed=frozenset({snapshot.guests[0].uuid}))
+
+    planned = Planned(grown)
+    assert planned.actions == [("pin", "g")]
+    assert [planned["g"].cpus.of(thread.group) for thread in threads] == at_home
 
 
 def test_an_overcommitted_host_is_evened_out_with_its_io_guests_beside_the_nic():

@@ -233,6 +233,11 @@ class Problem:
         gathered = candidates.with_its_memory(view, guest)
         # A quiet guest is not worth a pin.
         is_untouched = is_quiet and (has_cells or gathered.cpu_nodes != view.cpu_nodes_now(guest))
+        if is_quiet and view.is_partly_pinned(guest):
+            # A new vCPU joins the others all the same, or its first work would touch memory on any node.
+            is_untouched = False
+            if has_cells:
+                gathered = cells.as_it_lies(view, guest) or gathered
         if view.breaks_node_rule(guest, gathered):  # its vCPUs leave only with its memory
             gathered = view.present(guest)
             is_untouched = True

@@ -425,16 +425,11 @@ class HostView(Allotment):
         """Says whether nothing would be gained by touching the guest."""
         if guest.load >= QUIET_LOAD or self.is_intensive(guest) or self.requirement(guest, *BINDING_KINDS):
             return False
-        if self._has_floating_vcpu_beside_placed_ones(guest):
-            return False
         # Even an idle guest must leave the cores that a rule dedicates to another.
         return all(guest.vcpu_cpus.isdisjoint(cpus) for cpus in self.cores.values())
 
-    def _has_floating_vcpu_beside_placed_ones(self, guest: Guest) -> bool:
-        """Says whether only some of a placed guest's vCPUs are confined, as after a vCPU is hot-added.
-
-        That vCPU must join the others even while the guest is idle, or its first work would touch memory on any node.
-        """
+    def is_partly_pinned(self, guest: Guest) -> bool:
+        """Says whether we have placed the guest, and yet some of its vCPUs float, as after one is hot-added."""
         if guest.uuid not in self.snapshot.placed:
             return False
         pins = guest.definition.operator_pins
