@@ -121,14 +121,29 @@ class Vnuioa:
     def is_moving_pages(self):
         return self.host.succeeds("pgrep -f '[p]age_mover'")
 
-    def stop(self, signal="TERM"):
+    def stop(self):
         if self.pid:
-            self.host.run(f"kill -{signal} {self.pid}", check=False)
+            self.host.run(f"kill {self.pid}", check=False)
             wait_for(lambda: not self.host.alive(self.pid), "the daemon to exit", 20)
             self.pid = None
 
+    def kill(self):
+        """Kills the daemon together with its guardians.
+
+        A guardian sometimes outlasts the SIGTERM that systemd sends when only the daemon dies. It then tidies up what
+        the test wanted to look at, or writes to the runtime directory while the next test runs.
+        """
+
+        def has_ended():
+            return self.host.out(f"systemctl show -P ActiveState {self.service}") in ("inactive", "failed")
+
+        if self.service:
+            self.host.run(f"systemctl kill --signal KILL {self.service}", check=False)  # it may have ended already
+            wait_for(has_ended, "the daemon and its guardians to exit", PATIENCE_S)
+            self.pid = self.service = None
+
     def reset(self):
-        self.stop("KILL")
+        self.kill()
         self.host.run(f"rm -rf /var/lib/vnuioa /run/vnuioa {LOG} {UNITS}/vnuioa-lab-*")
         # A daemon that was killed while it measured has left its monitor, and the record of that is now gone.
         self.host.run(f"echo off >{MONITORS}/0/state || true; echo 0 >{MONITORS}/nr_kdamonds", check=False)

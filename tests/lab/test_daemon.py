@@ -30,7 +30,7 @@ def test_busy_virtio_guest_moves_to_its_nic_then_rests_and_is_undone_after_a_cra
     assert "already running" in vnuioa("run", check=False).stderr
 
     vnuioa.wait_for(lambda: web.runs_on({2, 3}), "web to be at home")
-    vnuioa.stop("KILL")
+    vnuioa.kill()
     vnuioa("undo")
     assert web.masks() == {frozenset({0, 1})}
     assert lab.out("sha256sum /etc/libvirt/qemu/web.xml; virsh dumpxml --inactive web") == definition
@@ -65,7 +65,7 @@ def test_vf_guest_is_seen_by_its_interrupts_and_pinned_to_its_memory_through_lib
     assert "migrate_memory" not in vnuioa.log()
     assert lab.out("sysctl -n kernel.numa_balancing") == "1"
 
-    vnuioa.stop("KILL")
+    vnuioa.kill()
     vnuioa("undo")
     assert firewall.runs_on(EVERYWHERE)
     # The widened pins stay in the live XML, and must not pass for the operator's.

@@ -44,7 +44,7 @@ def busy(lab, vnuioa):
     before = masks_in(lab.out(READ_MASKS))
     lab.run(f"systemd-run --unit {BUSY} -p CPUWeight=1 sha1sum /dev/zero")
     yield int(lab.out(f"systemctl show -P MainPID {BUSY}"))
-    vnuioa.stop("KILL")
+    vnuioa.kill()
     print(vnuioa("undo", check=False))
     lab.run(f"systemctl stop {BUSY} irqbalance")
     writes = (f"echo {','.join(map(str, cpus))} >/proc/irq/{irq}/smp_affinity_list" for irq, cpus in before.items())
@@ -151,8 +151,7 @@ def test_irqbalance_a_guest_in_system_slice_and_a_crash(lab, vnuioa, pinned_serv
         vnuioa.wait_for(lambda: banned_cpus() == {core}, "irqbalance to avoid the core")
         assert plain.runs_on(every)
 
-        lab.run(f"systemctl kill --signal KILL {vnuioa.service}")  # with its guardians
-        vnuioa.stop("KILL")
+        vnuioa.kill()
         assert allowed(lab, busy) == every - {core}
         print(vnuioa("undo").stdout)
         assert host_state(lab) == before

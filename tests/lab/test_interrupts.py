@@ -109,7 +109,7 @@ def test_interrupts_hold_for_a_minute_beside_irqbalance_and_are_undone_after_a_c
 
     irqbalance.restart()
     wait_for(lambda: irqbalance.bans() >= {operators, *ours} and is_as_planned(), "the bans to be renewed", 120, 1)
-    vnuioa.stop("KILL")
+    vnuioa.kill()
     # Stopped as undo ends, since it would soon put them back itself.
     undone = masks_in(
         lab.out(f"vnuioa undo; kill -STOP $(pidof irqbalance); {READ_MASKS}; kill -CONT $(pidof irqbalance)")

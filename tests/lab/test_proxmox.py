@@ -85,7 +85,7 @@ def test_disk_traffic_is_seen_with_nothing_changed_and_a_throttle_leaves_nothing
     lab.run(f"systemctl reload {vnuioa.service}")
     vnuioa.wait_for(lambda: "rbps=" in limit(), "a throttle")
     print(limit())
-    vnuioa.stop("KILL")
+    vnuioa.kill()
     vnuioa("release-holds")
     wait_for(lambda: not guest.has_io_controller(), "the io controller to go", 20)
     assert lab.out("systemctl show -P IOAccounting 106.scope") == "no"

@@ -192,6 +192,6 @@ def test_each_queues_vhost_worker_runs_on_the_cell_of_the_vcpu_that_it_serves(la
         hook.start()
         hook.wait_for(are_beside_their_vcpus, "the workers to join their vCPUs")
         assert "single queue" not in hook("explain queues").stdout
-    hook.stop("KILL")
+    hook.kill()
     hook("undo")
     assert guest.runs_on(EVERYWHERE)
